@@ -1,0 +1,1 @@
+"""CosmoFlow: regression of cosmological parameters from dark-matter histograms."""

@@ -1,0 +1,1 @@
+"""OpenCatalyst: DimeNet++ on the forces of OC20."""

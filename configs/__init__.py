@@ -1,0 +1,1 @@
+"""Presets, one Hydra group per benchmark."""

@@ -1,0 +1,79 @@
+"""The `mlhpc` command. Each subcommand is a module, imported only when it is the one asked for."""
+
+import argparse
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from mlhpc import __version__
+from mlhpc.cli.output import Output
+from mlhpc.errors import InputError, MlhpcError, suggest
+
+# Name: (module in mlhpc.cli, summary). A module has EXAMPLE, arguments(parser) and run(args, output) -> exit status.
+COMMANDS = {
+    "list": ("listing", "show the benchmarks, their targets, presets and settings"),
+    "train": ("train", "train one model; under torchrun, mpiexec or srun, one rank of it"),
+    "evaluate": ("evaluate", "measure a checkpoint on the validation data"),
+    "data convert": ("data_convert", "turn a raw download into the official format"),
+}
+
+
+def _overview(names: Sequence[str]) -> str:
+    rows = "\n".join(f"  {name:<15}{COMMANDS[name][1]}" for name in names)
+    return (
+        f"usage: mlhpc COMMAND [--help] [--json] ...\n\ncommands:\n{rows}\n\n"
+        "example:\n  mlhpc train cosmoflow\n\n"
+        "exit status: 0 done, 1 a verdict of no, 2 bad input, 3 failure while running"
+    )
+
+
+def _dispatch(words: list[str], output: Output) -> int:
+    if words == ["--version"]:
+        output.text(f"mlhpc {__version__}")
+        return 0
+    family = [name for name in COMMANDS if words and name.startswith(f"{words[0]} ")]
+    depth = 2 if family else 1
+    name, rest = " ".join(words[:depth]), words[depth:]
+    if name not in COMMANDS:
+        choices = family or list(COMMANDS)
+        if words[depth - 1 : depth] in (["-h"], ["--help"], ["help"]):
+            output.text(_overview(choices))
+            return 0
+        if len(words) < depth:
+            raise InputError(f"name a command\n\n{_overview(choices)}")
+        raise InputError(f"unknown command {name!r}; {suggest(name, choices)}")
+
+    module_name, summary = COMMANDS[name]
+    module = importlib.import_module(f"mlhpc.cli.{module_name}")
+    parser = argparse.ArgumentParser(
+        prog=f"mlhpc {name}",
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog=f"example:\n  {module.EXAMPLE}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    module.arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON document; all else goes to standard error")
+    args = parser.parse_intermixed_args(rest)
+    with output.reserved(args.json):
+        return module.run(args, output)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    output = Output()
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv), output)
+    except MlhpcError as error:
+        output.error(str(error))
+        return error.exit_status
+    except KeyboardInterrupt:
+        output.error("interrupted")
+        return 130
+    except BrokenPipeError:  # `mlhpc list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except Exception as error:  # Python's own status, 1, would read as a verdict
+        traceback.print_exc()
+        output.error(f"{type(error).__name__}: {error}")
+        return MlhpcError.exit_status

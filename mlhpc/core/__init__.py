@@ -1,0 +1,1 @@
+"""Settings, ranks, loading, logging and the one training loop. Knows no benchmark."""

@@ -1,0 +1,48 @@
+"""What the MLPerf HPC rules fix, per benchmark and rule set."""
+
+from dataclasses import dataclass
+
+RULE_SETS = ("1.0.0", "2.0.0", "3.0.0")
+LATEST_RULES = RULE_SETS[-1]
+DIVISIONS = ("closed", "open")
+STATUSES = ("onprem", "cloud", "preview", "research")
+
+
+@dataclass(frozen=True)
+class Target:
+    """The validation quality at which a run has converged."""
+
+    key: str  # the MLLOG record that carries the metric
+    metric: str  # its name for people
+    value: float
+    higher_is_better: bool
+
+    def met_by(self, quality: float) -> bool:
+        # The checker takes an error of exactly 0 for a broken evaluation.
+        return self.value <= quality <= 1 if self.higher_is_better else 0 < quality <= self.value
+
+    def __str__(self) -> str:
+        return f"{self.metric} {'>=' if self.higher_is_better else '<='} {self.value:g}"
+
+
+@dataclass(frozen=True)
+class BenchmarkRules:
+    target: Target
+    runs: int  # in a time-to-solution result; also the fewest in a throughput result
+    train_samples: int | None = None  # of the official data set
+    eval_samples: int | None = None
+    rule_sets: tuple[str, ...] = RULE_SETS
+
+
+OFFICIAL = {
+    "cosmoflow": BenchmarkRules(Target("eval_error", "mean absolute error", 0.124, False), 10, 524_288, 65_536),
+    "deepcam": BenchmarkRules(Target("eval_accuracy", "IoU", 0.82, True), 5, 121_266, 15_158),
+    "oc20": BenchmarkRules(Target("eval_error", "force MAE", 0.036, False), 5, 2_000_000, 999_866),
+    # Its logs can be scored; the suite does not train it.
+    "openfold": BenchmarkRules(Target("eval_accuracy", "lDDT-Ca", 0.8, True), 10, rule_sets=("3.0.0",)),
+}
+
+
+def staging_is_timed(rule_set: str, to_memory: bool) -> bool:
+    """Since 3.0.0 data may start on a node's own disk, but never in its memory."""
+    return to_memory or rule_set in ("1.0.0", "2.0.0")

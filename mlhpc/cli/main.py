@@ -17,6 +17,11 @@ COMMANDS = {
     "train": ("train", "train one model; under torchrun, mpiexec or srun, one rank of it"),
     "evaluate": ("evaluate", "measure a checkpoint on the validation data"),
     "data convert": ("data_convert", "turn a raw download into the official format"),
+    "score": ("score", "give the time to solution or the throughput of logs, anyone's"),
+    "check": ("check", "say whether a result would be accepted, and what to mend"),
+    "prune": ("prune", "choose the throughput runs to score"),
+    "system": ("system", "write this machine's system description"),
+    "package": ("package", "build a submission tree and check it"),
 }
 
 

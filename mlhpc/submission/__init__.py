@@ -1,0 +1,1 @@
+"""Reading logs, scoring, checking, pruning and packaging. Imports no torch."""

@@ -1,0 +1,27 @@
+"""`mlhpc train`."""
+
+import argparse
+from typing import Any
+
+from mlhpc.cli import options
+from mlhpc.cli.output import Output
+
+EXAMPLE = "mpiexec -n 8 mlhpc train cosmoflow preset=rcp-64 data.dir=/data/cosmoflow out=runs/first"
+arguments = options.add_settings
+
+
+def _summary(result: dict[str, Any], metric: str) -> str:
+    quality = "not validated" if result["eval_metric"] is None else f"{metric} {result['eval_metric']:.4g}"
+    return (
+        f"{result['status']}{'' if result['official'] else ' (unofficial)'}: {result['reason']}\n"
+        f"{quality} (target {result['target']:g}) after {result['epochs']} epoch(s) and {result['seconds']:.1f} s\n"
+        f"results in {result['out']}"
+    )
+
+
+def run(args: argparse.Namespace, output: Output) -> int:
+    description, settings = options.read_settings(args)
+    from mlhpc.core.train import train
+
+    train(description, settings, lambda result: output.answer(result, _summary(result, description.rules.target.metric)))
+    return 0

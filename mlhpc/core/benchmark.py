@@ -1,0 +1,86 @@
+"""The plug: what the training loop needs from a benchmark."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mlhpc.core.collectives import Group
+from mlhpc.core.data import Sample
+from mlhpc.core.hardware import Hardware
+from mlhpc.core.order import Order
+from mlhpc.core.settings import Batching, Settings
+
+Batch = dict[str, Tensor]
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class Loss(NamedTuple):
+    """An update descends the sum of all `total`s over the sum of all `count`s, across its ranks and steps."""
+
+    total: Tensor
+    count: Tensor | int
+    records: Callable[[], Sequence[Tensor]] = tuple  # the values of `step_records`, worked out only when logged
+
+
+class Totals(NamedTuple):
+    """Sums over a validation batch. Loss and metric are these, summed over the split, divided by the count."""
+
+    loss: Tensor
+    metric: Tensor
+    count: Tensor | int
+
+
+@dataclass
+class Benchmark(ABC, Generic[SettingsT]):
+    settings: SettingsT
+    facts: dict[str, Any]  # what its `DataFormat` learnt of the data
+    batching: Batching
+    hardware: Hardware
+    group: Group  # all ranks of the run
+
+    order = Order()
+    step_records = ()  # type: tuple[str, ...]  # MLLOG keys for the latest training batch, averaged over ranks
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """The network, freshly initialised from torch's global generator, on the CPU."""
+
+    @abstractmethod
+    def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer: ...
+
+    @abstractmethod
+    def learning_rate(self, update: int, epoch: int) -> float:
+        """The rate of an update; both count from 0."""
+
+    @abstractmethod
+    def hyperparameters(self) -> dict[str, Any]:
+        """MLLOG records of the settings as applied. They may replace the core's `global_batch_size`."""
+
+    @abstractmethod
+    def made_up(self, random: np.random.Generator) -> Sample:
+        """A sample of the data's shape, for warming up without touching the data."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Loss: ...
+
+    @abstractmethod
+    def score(self, model: nn.Module, batch: Batch) -> Totals: ...
+
+    @abstractmethod
+    def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
+        """The model's state from a checkpoint that is not ours."""
+
+    @staticmethod
+    def collate(samples: Sequence[Sample]) -> Batch:
+        """Join samples into a batch. Runs in the loader's processes."""
+        stack = np.stack if len(samples) > 1 else lambda arrays: arrays[0][None]  # a lone sample needs no copy
+        return {name: torch.from_numpy(stack([sample[name] for sample in samples])) for name in samples[0]}
+
+    def compile(self, model: nn.Module) -> None:
+        model.compile()

@@ -1,0 +1,92 @@
+"""`checkpoint.pt`, and weights from any checkpoint. Reading one never runs code."""
+
+import pickle
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlhpc.core.benchmark import Benchmark
+from mlhpc.core.files import replacing
+from mlhpc.errors import InputError, RunError
+
+FORMAT = 1
+
+
+def save(path: Path, benchmark: str, content: Mapping[str, Any]) -> None:
+    try:
+        with replacing(path) as aside, aside.open("wb") as stream:
+            torch.save({"format": FORMAT, "benchmark": benchmark, **content}, stream)
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise RunError(f"cannot write {path} ({cause}); any earlier checkpoint is intact") from None
+
+
+def read_torch_file(path: Path) -> Mapping[str, Any]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        cause = "it asks to run code" if "GLOBAL" in str(error) else "it is not a PyTorch file"
+        raise InputError(f"cannot load {path}: {cause}; is it a checkpoint of this benchmark?") from None
+    except Exception:  # a damaged archive can raise nearly anything
+        raise InputError(f"cannot load {path}: it is damaged, or not a PyTorch checkpoint") from None
+    if not isinstance(content, Mapping):
+        raise InputError(f"{path} is a PyTorch file, but not a checkpoint")
+    return content
+
+
+def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
+    """The content of a checkpoint that mlhpc wrote; None for any other file."""
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise InputError(f"cannot read the checkpoint {path}: {error.strerror}") from None
+    if not zipfile.is_zipfile(path):
+        return None
+    content = read_torch_file(path)
+    if "format" not in content or "benchmark" not in content:
+        return None
+    if content["benchmark"] != benchmark:
+        raise InputError(f"{path} is a checkpoint of {content['benchmark']}, not of {benchmark}")
+    if content["format"] != FORMAT:
+        raise InputError(f"{path} has format {content['format']}, and this mlhpc reads format {FORMAT}; upgrade mlhpc")
+    return content
+
+
+def unwrapped_state(path: Path, key: str) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
+    """The tensors under `key` (or at the top) without the prefixes of parallel wrappers, and the whole file."""
+    content = read_torch_file(path)
+    entries = content[key] if isinstance(content.get(key), Mapping) else content
+    state = {}
+    for name, value in entries.items():
+        if isinstance(value, Tensor):
+            while str(name).startswith("module."):
+                name = name.removeprefix("module.")
+            state[name] = value
+    return state, content
+
+
+def check_fit(state: Mapping[str, Tensor], model: nn.Module, path: Path, benchmark: str) -> None:
+    wanted = model.state_dict()
+    missing, extra = [name for name in wanted if name not in state], [name for name in state if name not in wanted]
+    if len(missing) > len(wanted) // 2:
+        raise InputError(f"{path} is not a checkpoint of {benchmark}: it lacks {missing[0]} and {len(missing) - 1} more")
+    advice = "it was trained with other model settings or another sample shape"
+    if missing or extra:
+        raise InputError(f"{path} {f'lacks {missing[0]}' if missing else f'has an extra {extra[0]}'}; {advice}")
+    for name, value in wanted.items():
+        if state[name].shape != value.shape:
+            raise InputError(f"{path}: {name} is {tuple(state[name].shape)}, not {tuple(value.shape)}; {advice}")
+
+
+def load_weights(path: Path, name: str, benchmark: Benchmark[Any], model: nn.Module) -> None:
+    ours = read_ours(path, name)
+    state = benchmark.reference_weights(path, model) if ours is None else ours["model"]
+    check_fit(state, model, path, name)
+    model.load_state_dict(state)

@@ -1,0 +1,103 @@
+"""Settling `auto` for the device, the number format, the backend, the threads and the loaders."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mlhpc.core.settings import Settings
+from mlhpc.errors import InputError
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str = "fp32"
+    backend: str = "gloo"
+    threads: int = 1
+    workers: int = 0
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        if self.precision not in _AUTOCAST:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, _AUTOCAST[self.precision])
+
+
+def _cpuinfo(name: str) -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            key, _, value = line.partition(":")
+            if key.strip() == name:
+                return value.strip()
+    return ""
+
+
+def processor_name() -> str:
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
+
+
+def cpu_precision(flags: str) -> str:
+    """A processor without bfloat16 instructions emulates them, many times slower than float32."""
+    return "bf16" if {"amx_bf16", "avx512_bf16"} & set(flags.split()) else "fp32"
+
+
+def device_type(settings: Settings) -> str:
+    """Refuses what this machine cannot do. Called before the ranks meet."""
+    has_gpu = settings.device != "cpu" and torch.cuda.is_available()
+    if settings.device == "cuda" and not has_gpu:
+        cause = "no GPU is visible" if torch.backends.cuda.is_built() else f"torch {torch.__version__} has no GPU support"
+        raise InputError(f"device=cuda, but {cause}; run on a GPU node with a GPU build of torch, or set device=cpu")
+    if settings.backend == "nccl" and not has_gpu:
+        raise InputError("backend=nccl needs GPUs, and this run is on CPUs; use backend=gloo or backend=mpi")
+    return "cuda" if has_gpu else "cpu"
+
+
+def _asked_threads() -> int | None:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
+        return None  # torchrun's default, not the user's wish
+    return int(asked) if asked.isdecimal() and int(asked) > 0 else None
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks to the kernel, which would zero them again at every step."""
+    trim_threshold, mmap_max = -1, -4
+    with contextlib.suppress(OSError, AttributeError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
+    """Choose for this rank, and set torch up accordingly."""
+    workers = settings.data.workers
+    if device_type(settings) == "cuda":
+        # With one GPU per task, each rank sees only its own.
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = settings.precision != "fp32"
+        has_bf16 = torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
+        precision, backend = "bf16" if has_bf16 else "fp16", "nccl"
+        workers = min(max(cores - 1, 1), 12) if workers is None else workers
+        threads = max(1, cores - workers)
+    else:
+        device, precision, backend = torch.device("cpu"), cpu_precision(_cpuinfo("flags")), "gloo"
+        # Loading takes a few percent of a CPU step, so a loader pays only where it takes no larger share of the cores.
+        workers = min(cores // 8, 2) if workers is None else workers
+        threads = cores
+        _keep_freed_memory()
+    threads = settings.threads or _asked_threads() or threads
+    torch.set_num_threads(threads)
+    precision = precision if settings.precision == "auto" else settings.precision
+    return Hardware(device, precision, backend if settings.backend == "auto" else settings.backend, threads, workers)

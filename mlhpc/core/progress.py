@@ -1,0 +1,58 @@
+"""Telling the user how a run is going: a bar in a terminal, plain lines in a batch job."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+_LINE_SECONDS = 30
+
+
+class Progress:
+    """Speaks on standard error, from rank 0 only."""
+
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._bar: Any = None
+        self._spoke = time.monotonic()
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            self.close()
+            print(text, file=sys.stderr, flush=True)
+            self._spoke = time.monotonic()
+
+    def step(self, epoch: int, done: int, total: int, loss: float | None) -> None:
+        if not self._speaks:
+            return
+        note = "" if loss is None else f"loss {loss:.4g}"
+        if sys.stderr.isatty():
+            if self._bar is None:
+                from rich import console, progress
+
+                columns = ["{task.description}", progress.BarColumn(), progress.MofNCompleteColumn()]
+                columns += [progress.TimeRemainingColumn(), "{task.fields[note]}"]
+                self._bar = progress.Progress(
+                    *columns,  # type: ignore[arg-type]
+                    console=console.Console(stderr=True),
+                    transient=True,
+                    refresh_per_second=4,
+                )
+                self._bar.add_task(f"epoch {epoch}", total=total, note=note)
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], completed=done, note=note)
+        elif time.monotonic() - self._spoke > _LINE_SECONDS:
+            self.say(f"epoch {epoch}  step {done}/{total}  {note}")
+
+    def epoch(self, line: Mapping[str, Any], metric: str, training_seconds: float) -> None:
+        waiting = line["data_wait_seconds"] / training_seconds
+        self.say(
+            f"epoch {line['epoch']}  train loss {line['train_loss']:.4g}  eval loss {line['eval_loss']:.4g}  "
+            f"{metric} {line['eval_metric']:.4g}  {line['samples_per_second']:.4g} samples/s  "
+            f"{waiting:.0%} waiting for data"
+        )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None

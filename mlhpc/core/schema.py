@@ -1,0 +1,203 @@
+"""Filling settings dataclasses from what a user wrote, with errors that name the key.
+
+The schema, not the look of a value, decides its type: `1e-3` is a number where one is wanted, and `0123` stays text.
+"""
+
+import dataclasses
+import math
+import os
+import re
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+from mlhpc.errors import InputError, suggest
+
+T = TypeVar("T")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What a setting, or each element of it, may be."""
+
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    choices: Sequence[str] = ()
+
+    def admit(self, number: float) -> bool:
+        return (
+            (self.at_least is None or number >= self.at_least)
+            and (self.above is None or number > self.above)
+            and (self.at_most is None or number <= self.at_most)
+            and (self.below is None or number < self.below)
+        )
+
+    def __str__(self) -> str:
+        bounds = {"at least": self.at_least, "above": self.above, "at most": self.at_most, "below": self.below}
+        return " and ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
+
+
+def setting(default: Any, text: str, **limits: Any) -> Any:
+    """A dataclass field with its documentation and its `Limits`."""
+    metadata = {"text": text, "limits": Limits(**limits)}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def _unwrap(kind: Any) -> tuple[Any, bool]:
+    """A type without its `| None`, and whether it had one."""
+    if get_origin(kind) is types.UnionType:
+        return next(arg for arg in get_args(kind) if arg is not type(None)), True
+    return kind, False
+
+
+def walk(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any, "dataclasses.Field[Any]"]]:
+    """Every dotted key of a schema, sections included, with its type and its field."""
+    hints = get_type_hints(schema)
+    for field in dataclasses.fields(schema):
+        kind, _ = _unwrap(hints[field.name])
+        yield prefix + field.name, kind, field
+        if dataclasses.is_dataclass(kind):
+            yield from walk(kind, f"{prefix}{field.name}.")
+
+
+def kind_of(schema: Any, key: str) -> Any:
+    """The type of a dotted key. An unknown key is refused with its nearest match."""
+    kinds = {name: kind for name, kind, _ in walk(schema)}
+    if key in kinds:
+        return kinds[key]
+    for name, kind in kinds.items():
+        if get_origin(kind) is dict and key.startswith(f"{name}."):
+            return get_args(kind)[1]
+    misplaced = [name for name in kinds if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f"did you mean {' or '.join(misplaced)}?" if misplaced else suggest(key, kinds)
+    if not hint.endswith("?"):
+        hint = "`mlhpc list BENCH` shows every setting"
+    raise InputError(f"unknown setting {key!r}; {hint}")
+
+
+def _number(kind: type, value: Any, key: str, limits: Limits) -> int | float:
+    wanted = "a whole number" if kind is int else "a number"
+    try:
+        if isinstance(value, bool):
+            raise ValueError
+        number = int(value) if kind is int and re.fullmatch(r"[+-]?\d+", str(value)) else float(value)
+        if not math.isfinite(number) or (kind is int and number != int(number)):
+            raise ValueError
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{key} must be {wanted}, not {value!r}") from None
+    if not limits.admit(number):
+        raise InputError(f"{key} must be {limits}, not {value}")
+    return kind(number)
+
+
+def _text(value: Any, key: str, limits: Limits) -> str:
+    text = str(value)
+    if not text.strip() or "\0" in text:
+        raise InputError(f"{key} is empty or unreadable; give it a value, or leave it out")
+    if not limits.choices:
+        return text
+    for choice in limits.choices:
+        if choice.lower() == text.lower():
+            return choice
+    raise InputError(f"{key} cannot be {text!r}; choose from {', '.join(limits.choices)}")
+
+
+def _convert(hint: Any, value: Any, key: str, limits: Limits, root: Any) -> Any:
+    kind, optional = _unwrap(hint)
+    origin = get_origin(kind)
+    if optional and kind not in (str, Path) and isinstance(value, str) and value.lower() in ("auto", "none"):
+        return None
+    if value is None:
+        if optional:
+            return None
+        if origin not in (list, dict) and not dataclasses.is_dataclass(kind):
+            raise InputError(f"{key} needs a value")
+        value = [] if origin is list else {}
+    if dataclasses.is_dataclass(kind) or origin is dict:
+        if not isinstance(value, Mapping):
+            raise InputError(f"{key} takes keys with values, as in {key}={{name: value}}, not {value!r}")
+        if origin is not dict:
+            return _section(kind, value, f"{key}.", root)
+        names, values = get_args(kind)
+        return {
+            _convert(names, name, f"each key of {key}", Limits(), root): _convert(
+                values, item, f"{key}.{name}", limits, root
+            )
+            for name, item in value.items()
+        }
+    if origin is list:
+        if not isinstance(value, list | tuple):  # "1 2" as the reference writes it, "1,2", or a single number
+            value = [word for word in re.split(r"[\s,]+", str(value)) if word]
+        return [_convert(get_args(kind)[0], item, f"each of {key}", limits, root) for item in value]
+    if isinstance(value, Mapping | list):
+        raise InputError(f"{key} takes a single value, not {value!r}")
+    if kind is bool:
+        if str(value).lower() not in _TRUTH:
+            raise InputError(f"{key} must be true or false, not {value!r}")
+        return _TRUTH[str(value).lower()]
+    if kind in (int, float):
+        return _number(kind, value, key, limits)
+    text = _text(value, key, limits)
+    return Path(os.path.expanduser(text)).absolute() if kind is Path else text
+
+
+def _section(schema: Any, values: Mapping[str, Any], prefix: str, root: Any) -> dict[str, Any]:
+    hints, fields = get_type_hints(schema), {field.name: field for field in dataclasses.fields(schema)}
+    checked = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if name not in fields:
+            kind_of(root, key)
+        checked[name] = _convert(hints[name], value, key, fields[name].metadata.get("limits", Limits()), root)
+    return checked
+
+
+def checked(schema: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Some of a schema's values, as nested dictionaries, each converted to its type and within its limits."""
+    return _section(schema, values, "", schema)
+
+
+def merged(schema: Any, base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections merge key by key. Lists, tables and a section that names its `type` are replaced whole."""
+    hints, result = get_type_hints(schema), dict(base)
+    for name, value in layer.items():
+        kind, _ = _unwrap(hints[name])
+        if dataclasses.is_dataclass(kind) and value is not None and "type" not in value:
+            value = merged(kind, base.get(name) or {}, value)
+        result[name] = value
+    return result
+
+
+def built(schema: type[T], values: Mapping[str, Any]) -> T:
+    """An instance from `checked` values. Each section's `__post_init__` tests its keys against each other."""
+    hints, arguments = get_type_hints(schema), {}
+    for name, value in values.items():
+        kind, _ = _unwrap(hints[name])
+        is_section = isinstance(kind, type) and dataclasses.is_dataclass(kind) and value is not None
+        arguments[name] = built(kind, value) if is_section else value
+    return schema(**arguments)
+
+
+def plain(value: Any) -> Any:
+    """Settings as dictionaries, lists, text and numbers."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return str(value) if isinstance(value, Path) else value
+
+
+def flat(settings: Any, prefix: str = "") -> dict[str, Any]:
+    """Settings by dotted key."""
+    values = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if dataclasses.is_dataclass(value):
+            values.update(flat(value, f"{prefix}{field.name}."))
+        else:
+            values[prefix + field.name] = plain(value)
+    return values

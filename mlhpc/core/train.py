@@ -1,0 +1,239 @@
+"""One training run from its settings to its result: what comes before and after the timed loop."""
+
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TextIO
+
+from mlhpc.core import checkpoint, config, files, mllog, page_cache, provenance, standing
+from mlhpc.core.folder import FORMAT, RunFolder, fresh_name
+from mlhpc.core.learner import Learner, warm_up
+from mlhpc.core.loading import Loader
+from mlhpc.core.loop import Ending, Loop, Position
+from mlhpc.core.progress import Progress
+from mlhpc.core.registry import Description
+from mlhpc.core.settings import Settings
+from mlhpc.core.setup import Setup, build, find_data, settle
+from mlhpc.core.signals import StopRequest
+from mlhpc.core.world import RUNS, World, join
+from mlhpc.errors import InputError, MlhpcError
+
+Result = dict[str, Any]
+
+
+def _header(setup: Setup) -> dict[str, Any]:
+    settings, world, batching = setup.settings, setup.world, setup.benchmark.batching
+    assert setup.data.train is not None
+    return {
+        "submission_benchmark": setup.description.name,
+        **{f"submission_{key}": value for key, value in vars(settings.submission).items()},
+        "seed": settings.seed,
+        "number_of_ranks": world.size,
+        "number_of_nodes": len(world.nodes),
+        "accelerators_per_node": max(map(len, world.nodes)) if world.hardware.on_gpu else 0,
+        "train_samples": setup.data.train.count,
+        "eval_samples": setup.data.validation.count,
+        mllog.EFFECTIVE_BATCH_RECORD: batching.effective,
+        "global_batch_size": batching.effective,
+        "gradient_accumulation_steps": batching.accumulation,
+        **setup.benchmark.hyperparameters(),
+    }
+
+
+def _flush_caches(setup: Setup, progress: Progress) -> bool:
+    """Once per node. True if the data is now in no node's memory."""
+    world, obstacle = setup.world, None
+    world.group.barrier()
+    if world.local_rank == 0:
+        paths = itertools.chain.from_iterable(source.files() for source in setup.data.sources)
+        obstacle = page_cache.flush(setup.settings.cache, paths, world.watchdog.progress)
+    unflushed = world.group.count(obstacle is not None)
+    if unflushed:
+        progress.say(f"warning: caches were not flushed on {unflushed} node(s){f': {obstacle}' if obstacle else ''}")
+    return not unflushed
+
+
+def _saved_state(setup: Setup, folder: RunFolder) -> Mapping[str, Any] | None:
+    """The checkpoint to resume from. A run that died before its first one starts again, with the same seed."""
+    if not setup.world.from_root(lambda: setup.settings.resume and folder.checkpoint.exists()):
+        return None
+    path, name = folder.checkpoint, setup.description.name
+
+    def read() -> Mapping[str, Any]:
+        saved = checkpoint.read_ours(path, name)
+        if saved is None:
+            raise InputError(f"{path} is damaged, or was not written by mlhpc; the run cannot resume from it")
+        checkpoint.check_fit(saved["model"], setup.model, path, name)
+        assert setup.data.train is not None
+        for key, now in (("ranks", setup.world.size), ("train_samples", setup.data.train.count)):
+            if saved[key] != now:
+                raise InputError(
+                    f"the run in {folder.path} had {saved[key]} {key}, and cannot resume with {now}; "
+                    f"use the same, or start a new run with weights={path}"
+                )
+        return saved
+
+    setup.world.from_root(lambda: bool(read()))
+    return read()
+
+
+def _finished_result(setup: Setup, folder: RunFolder, position: Position | None) -> Result | None:
+    """The result of a run that is asked to resume, but has nothing left to do."""
+    result = folder.read_result()
+    if result is None or result["status"] == "failed":
+        return None
+    if result["status"] == "success" and setup.target.met_by(result["eval_metric"]):
+        return result
+    if position is not None and position.ending(setup):
+        return result
+    if position is None or (result["status"] == "success" and result["official"]):
+        remedy = "it kept no checkpoint" if position is None else f"start a new run with weights={folder.checkpoint}"
+        raise InputError(f"the run in {folder.path} is complete and stays as it is; {remedy}")
+    return None
+
+
+class _Run:
+    def __init__(self, setup: Setup, folder: RunFolder, announce: Callable[[Result], None]) -> None:
+        self._setup, self._folder, self._announce = setup, folder, announce
+        self._progress = Progress(setup.world.is_root)
+        self._position = Position()
+        self._reasons = standing.data_departures(setup.description, setup.data)
+        self._reasons += standing.settings_departures(setup.description, setup.settings)
+        self._versions = provenance.versions() if setup.world.is_root else {}
+        self._loop: Loop | None = None
+        self._result: Result | None = None
+        self._stream: TextIO | None = None
+
+    def execute(self, began_ms: int, stop: StopRequest) -> Result:
+        setup, folder, progress = self._setup, self._folder, self._progress
+        settings, world = setup.settings, setup.world
+        saved = _saved_state(setup, folder)
+        if saved is not None:
+            self._position = Position.from_saved(saved["position"])
+        if settings.resume:
+            finished = world.from_root(lambda: _finished_result(setup, folder, self._position if saved else None))
+            if finished is not None:
+                progress.say("nothing is left to do; to train on, raise max_epochs or max_steps, or tighten the target")
+                if world.is_root:
+                    self._announce(finished)
+                return finished
+
+        world.from_root(self._claim)
+        world.watchdog.on_failure = self._record_failure
+        log = mllog.RunLog(self._stream)
+        if settings.resume:
+            log.event(mllog.RESUMED_RECORD, {"epoch": self._position.epochs, "step": self._position.steps})
+        log.start("init_start", time_ms=began_ms)
+        log.events({key: value for key, value in _header(setup).items() if value is not None})
+        self._introduce()
+
+        with contextlib.closing(Loader(setup.data.sources, setup.benchmark.collate, world.hardware)) as loader:
+            steps = settings.warmup_batches
+            steps = (3 if world.hardware.on_gpu else 1) if steps is None else steps
+            assert settings.eval_batch_size is not None
+            shard = -(-setup.data.validation.count // world.size)
+            warm_up(setup.benchmark, setup.model, steps, min(settings.eval_batch_size, shard))
+            learner = Learner(setup.benchmark, setup.model)
+            if saved is not None:
+                learner.restore(dict(saved))
+                del saved
+            flushed = _flush_caches(setup, progress)
+            if not flushed:
+                self._reasons.append("caches were not flushed")
+            log.event("cache_clear", flushed)
+            log.standing(self._reasons)
+            self._loop = Loop(setup, learner, loader, self._position, folder, log, progress, stop)
+            ending = self._loop.run()
+
+        progress.close()
+        try:
+            if ending is Ending.SIGNAL or not settings.checkpoint.never:
+                self._loop.save()
+        finally:  # the result stands even if there is no room for the checkpoint
+            result = self._record("success" if ending is Ending.TARGET else "aborted", ending.value)
+        return result
+
+    def _claim(self) -> None:
+        settings, folder = self._setup.settings, self._folder
+        self._stream = folder.open_log(settings.resume)
+        if settings.resume:
+            folder.reopen(self._stream)
+        files.write_text(folder.config, config.dump(self._setup.description.name, settings))
+        folder.write_metrics(self._position.history)
+
+    def _introduce(self) -> None:
+        setup, say = self._setup, self._progress.say
+        hardware, batching = setup.world.hardware, setup.benchmark.batching
+        say(
+            f"{setup.description.name}: {batching.ranks} rank(s) on {hardware.device.type} in {hardware.precision}, "
+            f"global batch {batching.effective}, seed {setup.settings.seed}, target {setup.target}"
+        )
+        say(f"writing to {self._folder.path}")
+        if self._position.steps:
+            say(f"resuming after step {self._position.steps}")
+        if self._reasons:
+            say(f"unofficial: {'; '.join(self._reasons)}")
+
+    def _record(self, status: str, reason: str) -> Result:
+        setup, position = self._setup, self._position
+        last = position.history[-1] if position.history else {}
+        self._result = {
+            "format": FORMAT,
+            "benchmark": setup.description.name,
+            "status": status,
+            "reason": reason,
+            "official": not self._reasons,
+            "unofficial_because": self._reasons,
+            "eval_metric": last.get("eval_metric"),
+            "eval_loss": last.get("eval_loss"),
+            "target": setup.target.value,
+            "epochs": last.get("epoch", 0),
+            "steps": position.steps,
+            "seconds": position.seconds,
+            "seed": setup.settings.seed,
+            "ranks": setup.world.size,
+            "effective_batch_size": setup.benchmark.batching.effective,
+            "rules": setup.settings.rules,
+            "resumed": setup.settings.resume,
+            "out": str(self._folder.path),
+            "command": sys.argv,
+            "versions": self._versions,
+            "hardware": provenance.hardware(setup.world),
+        }
+        if self._stream is not None:
+            self._folder.write_result(self._result)
+            self._announce(self._result)
+            self._stream.close()
+        return self._result
+
+    def _record_failure(self, error: MlhpcError) -> None:
+        self._progress.close()
+        if self._result is None:
+            with contextlib.suppress(OSError):  # a full disk must not hide the first error
+                if self._loop is not None:
+                    self._loop.stop_clock("aborted")
+            with contextlib.suppress(OSError):
+                self._record("failed", str(error))
+
+
+def _prepare(description: Description, asked: Settings, world: World) -> tuple[Setup, RunFolder]:
+    """Refuse bad input before the folder is claimed, so that the same `out` serves the corrected command."""
+    settings, batching = settle(description, asked, world)
+    for warning in world.from_root(lambda: settings.review(batching)):
+        Progress(world.is_root).say(f"warning: {warning}")
+    settings.out = settings.out or world.from_root(lambda: RUNS.absolute() / fresh_name(description.name))
+    folder = RunFolder(settings.out)
+    if not settings.resume:
+        world.from_root(folder.check_free)
+    data = world.from_root(lambda: find_data(description, settings, batching, folder.generated_data, world))
+    return build(description, settings, batching, data, world), folder
+
+
+def train(description: Description, settings: Settings, announce: Callable[[Result], None] = lambda _: None) -> Result:
+    """Be one rank of a run. Rank 0 calls `announce` with the result, even that of a failure."""
+    began_ms = time.time_ns() // 10**6
+    with contextlib.ExitStack() as outlasting, join(settings) as world:
+        stop = outlasting.enter_context(StopRequest().listening())
+        return _Run(*_prepare(description, settings, world), announce).execute(began_ms, stop)

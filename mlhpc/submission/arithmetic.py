@@ -1,0 +1,37 @@
+"""The sums that the rules prescribe. A failed run is an infinite value."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+
+def olympic_mean(values: Iterable[float]) -> float:
+    """The mean without one smallest and one largest value. Of fewer than three, all count."""
+    ordered = sorted(values)
+    kept = ordered[1:-1] or ordered
+    return math.fsum(kept) / len(kept)
+
+
+def median_window(times: Sequence[float], size: int) -> slice:
+    """The `size` consecutive runs with the median score; of two in the middle, the slower."""
+    windows = [slice(first, first + size) for first in range(len(times) - size + 1)]
+    return sorted(windows, key=lambda window: olympic_mean(times[window]))[len(windows) // 2]
+
+
+def most_at_once(spans: Iterable[tuple[float, float]]) -> int:
+    """The most spans that overlap. One that starts as another stops has taken its place."""
+    changes = sorted(change for start, stop in spans for change in ((start, 1), (stop, -1)))
+    return max(itertools.accumulate(step for _, step in changes), default=0)
+
+
+def covering_minutes(spans: Sequence[tuple[float, float]]) -> float:
+    """From the earliest start to the latest stop, which are in milliseconds."""
+    return (max(stop for _, stop in spans) - min(start for start, _ in spans)) / 60_000
+
+
+def instance_scale(system: int, at_once: int, logged: int | None, ranks: int | None) -> tuple[float, str]:
+    """S and its source: the first logged size of which `at_once` instances fit in the system, or else the largest."""
+    for size, source in ((logged, "nodes_x_accelerators"), (ranks, "number_of_ranks")):
+        if size and size * at_once <= system:
+            return size, source
+    return system // at_once or system / at_once, "upper_bound"

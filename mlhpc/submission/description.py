@@ -1,0 +1,94 @@
+"""The system description: its fields, reading one, and what is wrong with it."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlhpc.errors import InputError
+from mlhpc.rules import DIVISIONS
+from mlhpc.submission.findings import Finding, warning
+from mlhpc.submission.logs import count
+
+# The rules want a real answer where there is a star.
+_LISTING = """
+    submitter* division* status* system_name* number_of_nodes*
+    host_processors_per_node* host_processor_model_name* host_processor_core_count* host_processor_vcpu_count
+    host_processor_frequency host_processor_caches host_processor_interconnect
+    host_memory_capacity* host_memory_configuration* host_storage_type* host_storage_capacity*
+    host_networking* host_networking_topology*
+    accelerators_per_node* accelerator_model_name* accelerator_host_interconnect* accelerator_frequency
+    accelerator_on-chip_memories accelerator_memory_configuration* accelerator_memory_capacity*
+    accelerator_interconnect* accelerator_interconnect_topology
+    cooling* hw_notes framework* other_software_stack* operating_system* sw_notes
+"""
+FIELDS = {name.rstrip("*"): name.endswith("*") for name in _LISTING.split()}
+SIZE_FIELDS = ("number_of_nodes", "accelerators_per_node")
+_COUNTS = (*SIZE_FIELDS, "host_processors_per_node")  # MLCommons' summariser multiplies them
+_PLACEHOLDER = re.compile(r"PLACEHOLDER|^\s*(?i:placeholder|unspecified|todo|tbd|fixme)\s*$")
+
+
+def is_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and _PLACEHOLDER.search(value) is not None
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value == {} or (isinstance(value, str) and not value.strip())
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A JSON file that a person may have edited."""
+    try:
+        if not path.is_file():
+            raise InputError(f"{path}: there is no such file")
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: this is not JSON in UTF-8 ({error}); mend the file") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: this is not a JSON object; mend the file")
+    return document
+
+
+def units(description: Mapping[str, Any]) -> int | None:
+    """The system's accelerators, or its nodes where there are none."""
+    nodes, accelerators = (count(description.get(name)) for name in SIZE_FIELDS)
+    return nodes * max(1, accelerators) if nodes and accelerators is not None else None
+
+
+def completed(description: Mapping[str, Any]) -> dict[str, Any]:
+    """With every field present, and numbers as the strings that MLCommons' checker needs."""
+    whole = {**dict.fromkeys(FIELDS, ""), **{name: value for name, value in description.items() if value is not None}}
+    return {name: str(value) if isinstance(value, int | float) else value for name, value in whole.items()}
+
+
+def unanswered(description: Mapping[str, Any]) -> list[str]:
+    """The fields that still need an answer."""
+    excused = set()
+    if count(description.get("accelerators_per_node")) == 0:
+        excused = {name for name in FIELDS if name.startswith("accelerator_")}
+    if not is_blank(description.get("host_processor_vcpu_count")):
+        excused.add("host_processor_core_count")
+    return [name for name, wanted in FIELDS.items() if wanted and name not in excused and is_blank(description.get(name))]
+
+
+def faults(description: Mapping[str, Any], path: Path) -> list[Finding]:
+    """What MLCommons' system checker lets through."""
+    found = []
+    for name in _COUNTS:
+        value = description.get(name)
+        if not re.fullmatch(r"\s*[0-9]+\s*", str(value)) or (name == "number_of_nodes" and not count(value)):
+            found.append(Finding("system-invalid", f"{name} is {value!r}, which is not a count", path))
+    if description.get("division") not in DIVISIONS:
+        message = f"division is {description.get('division')!r}; write closed or open, in lower case"
+        found.append(Finding("system-invalid", message, path))
+    found += [
+        warning("placeholder", f"{name} is {value!r}", path)
+        for name, value in description.items()
+        if is_placeholder(value)
+    ]
+    if blank := unanswered(description):
+        found.append(warning("system-incomplete", f"no answer for {', '.join(blank)}", path))
+    return found

@@ -1,0 +1,109 @@
+"""A scored result, and its JSON form."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlhpc.rules import OFFICIAL
+from mlhpc.submission import description
+from mlhpc.submission.convergence import Verdict
+from mlhpc.submission.findings import Finding, codes_by_severity, errors_in
+from mlhpc.submission.folders import SINGLE, Folder
+from mlhpc.submission.runs import Run
+
+FORMAT = 1
+UNVERIFIED = "Unverified: MLCommons has not verified these figures. MLPerf is a trademark of MLCommons."
+
+
+@dataclass
+class TimeToSolution:
+    tts_raw_minutes: float | None = None
+    scaling_json: float | None = None
+    tts_minutes: float | None = None
+    tts_rcp_normalised_minutes: float | None = None
+    scale: int | None = None
+    window: list[str] | None = None  # the scored logs, when there are more than the rules ask for
+
+
+@dataclass
+class Throughput:
+    T: int | None = None
+    S: float | None = None
+    S_source: str | None = None
+    S_logged: int | None = None
+    M_scored: int = 0
+    ttta_minutes: float | None = None
+    models_per_minute: float | None = None
+    pruned_logs: int = 0
+    invalid_pruned_logs: list[str] = field(default_factory=list)
+    proven_instances: int = 0
+    proven_scale: float | None = None
+
+
+@dataclass
+class Result:
+    folder: Folder
+    benchmark: str | None
+    division: str | None
+    runs: list[Run]
+    pruned: list[Run]
+    counted: list[Run]  # those that the score and the convergence test rest on
+    figures: TimeToSolution | Throughput = field(default_factory=TimeToSolution)
+    rcp: Verdict | None = None
+    rcp_as_logged: Verdict | None = None  # by global_batch_size, where that is not the effective batch
+    findings: list[Finding] = field(default_factory=list)
+    checkers: dict[str, str] | None = None  # the verdicts of MLCommons' tools, once checked
+
+    @property
+    def system_units(self) -> int | None:
+        return description.units(self.folder.system or {})
+
+    @property
+    def has_score(self) -> bool:
+        if self.folder.metric == SINGLE:
+            return self.runs[0].valid
+        if isinstance(self.figures, Throughput):
+            return self.figures.ttta_minutes is not None
+        return self.figures.tts_raw_minutes is not None
+
+    @property
+    def passed(self) -> bool:
+        return self.has_score and not errors_in(self.findings)
+
+    @property
+    def unofficial_because(self) -> list[str]:
+        return list(dict.fromkeys(reason for run in self.runs + self.pruned for reason in run.unofficial_because))
+
+    @property
+    def shares_cpu_nodes(self) -> bool:
+        cpu_only = str((self.folder.system or {}).get("accelerators_per_node")) == "0"
+        return cpu_only and isinstance(self.figures, Throughput) and (self.figures.S or 1) < 1
+
+    def document(self) -> dict[str, Any]:
+        document = {
+            "folder": self.folder.label,
+            "ruleset": self.folder.rule_set,
+            "benchmark": self.benchmark,
+            "division": self.division,
+            "metric": self.folder.metric,
+            "unofficial": bool(self.unofficial_because),
+            "unofficial_because": self.unofficial_because,
+            "global_batch_size": next((run.logged_batch for run in self.runs if run.logged_batch), None),
+            "effective_batch_size": next((run.effective_batch for run in self.runs if run.effective_batch), None),
+            "scored_logs": len(self.runs),
+            "noncompliant_scored_logs": sorted(
+                run.name for run in self.runs if not run.compliant and (self.benchmark or "") in (*OFFICIAL, "")
+            ),
+        }
+        if isinstance(self.figures, TimeToSolution):
+            document["run_minutes"] = {run.name: run.minutes for run in self.runs}
+        return {
+            **document,
+            **dataclasses.asdict(self.figures),
+            "rcp": self.rcp and dataclasses.asdict(self.rcp),
+            "rcp_as_logged": self.rcp_as_logged and dataclasses.asdict(self.rcp_as_logged),
+            **({} if self.checkers is None else {"checkers": self.checkers}),
+            **codes_by_severity(self.findings),
+            "findings": [finding.document() for finding in self.findings],
+            "runs": [run.document() for run in self.runs + self.pruned],
+        }

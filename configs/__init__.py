@@ -1,1 +1,5 @@
-"""Presets, one Hydra group per benchmark."""
+"""Presets: a folder of YAML files per benchmark, composed by Hydra."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent

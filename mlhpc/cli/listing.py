@@ -10,6 +10,7 @@ from mlhpc.core import config, registry, schema
 from mlhpc.core.registry import Description
 
 EXAMPLE = "mlhpc list deepcam"
+_BATCH_KEYS = ("batch_size", "global_batch_size", "hparams.gradient_accumulation_frequency")
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,7 @@ def _entry(description: Description) -> dict[str, Any]:
         "train_samples": rules.train_samples,
         "eval_samples": rules.eval_samples,
         "presets": description.preset_names,
-        "tunable": list(description.tunable),
+        "tunable": [*_BATCH_KEYS, *(f"hparams.{name}" for name in description.tunable)],
     }
 
 
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
             f"{description.name}: {description.summary}",
             f"  target   {description.rules.target}, in {description.rules.runs} runs",
             f"  presets  {' '.join(description.preset_names)}",
-            f"  tunable in the closed division: {' '.join(description.tunable)}",
+            f"  tunable in the closed division: {' '.join(entries[-1]['tunable'])}",
             "",
         ]
         if args.benchmark:

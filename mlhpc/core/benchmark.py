@@ -63,7 +63,7 @@ class Benchmark(ABC, Generic[SettingsT]):
         """MLLOG records of the settings as applied. They may replace the core's `global_batch_size`."""
 
     @abstractmethod
-    def made_up(self, random: np.random.Generator) -> Sample:
+    def made_up(self, random: np.random.RandomState) -> Sample:
         """A sample of the data's shape, for warming up without touching the data."""
 
     @abstractmethod
@@ -76,8 +76,7 @@ class Benchmark(ABC, Generic[SettingsT]):
     def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
         """The model's state from a checkpoint that is not ours."""
 
-    @staticmethod
-    def collate(samples: Sequence[Sample]) -> Batch:
+    def collate(self, samples: Sequence[Sample]) -> Batch:
         """Join samples into a batch. Runs in the loader's processes."""
         stack = np.stack if len(samples) > 1 else lambda arrays: arrays[0][None]  # a lone sample needs no copy
         return {name: torch.from_numpy(stack([sample[name] for sample in samples])) for name in samples[0]}

@@ -1,8 +1,9 @@
 """What the core knows of data on disk: splits of numbered samples, each a few named arrays."""
 
 import os
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from mlhpc.core.files import write_json
+from mlhpc.core.jobs import Job, Stages, refuse_unfinished
 from mlhpc.core.settings import DataSettings, Generate
 from mlhpc.errors import InputError
 
 Sample = dict[str, np.ndarray]
-Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # `map`, or a parallel one
 GENERATED_MARK = "generated.json"
 GENERATED_FORMAT = 1
 
@@ -31,6 +32,9 @@ class Source(ABC):
     @abstractmethod
     def files(self) -> Iterable[Path]:
         """The files that `read` touches."""
+
+    def release(self) -> None:  # noqa: B027
+        """Close what `read` has left open."""
 
 
 class FileSource(Source):
@@ -66,11 +70,21 @@ class DataFormat:
     """A benchmark's official files."""
 
     open: Callable[[Any, bool], Data]  # (its `data` settings, whether the training split is needed)
-    generate: Callable[[Path, Any, Mapper], None]  # (an empty root, its `data.generate` settings, a map)
+    generate: Callable[[Path, Any], Stages]  # (an empty root, its `data.generate` settings)
+
+
+def damaged(path: Path, problem: str) -> InputError:
+    return InputError(f"{path} {problem}; fetch or convert that file again")
+
+
+def sample_random(seed: int, split: str, index: int) -> np.random.RandomState:
+    """The stream of one generated sample. NumPy promises that RandomState's never changes."""
+    return np.random.RandomState([seed, zlib.crc32(split.encode()), index])
 
 
 def list_files(folder: Path, suffix: str) -> list[str]:
     """Sorted names with the suffix. Hidden ones, such as macOS's `._*` and unfinished copies, are passed over."""
+    refuse_unfinished(folder)
     try:
         names = sorted(name for name in os.listdir(folder) if name.endswith(suffix) and not name.startswith("."))
     except OSError as error:
@@ -85,6 +99,7 @@ def split_folder(root: Path, *choices: str) -> Path:
     if not os.path.isdir(root):
         state = "is not a folder" if os.path.exists(root) else "does not exist"
         raise InputError(f"data.dir {root} {state}; name the data set's root, or leave data.dir out for generated data")
+    refuse_unfinished(root)
     for choice in choices:
         if (root / choice).is_dir():
             return root / choice
@@ -94,11 +109,10 @@ def split_folder(root: Path, *choices: str) -> Path:
     raise InputError(f"data.dir {root} has no folder {choices[0]}/; {hint}")
 
 
-def generate(data_format: DataFormat, root: Path, recipe: Generate, mapper: Mapper = map) -> None:
-    """Write a data set, marked so that no run on it passes for official."""
-    root.mkdir(parents=True, exist_ok=True)
-    write_json(root / GENERATED_MARK, {"format": GENERATED_FORMAT, **vars(recipe)})
-    data_format.generate(root, recipe, mapper)
+def generation(data_format: DataFormat, root: Path, recipe: Generate) -> Stages:
+    """The jobs that write a data set, marked so that no run on it passes for official."""
+    mark = Job(root / GENERATED_MARK, write_json, ({"format": GENERATED_FORMAT, **vars(recipe)},))
+    return [[mark], *data_format.generate(root, recipe)]
 
 
 def open_data(data_format: DataFormat, settings: DataSettings, with_train: bool) -> Data:

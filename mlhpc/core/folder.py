@@ -37,9 +37,7 @@ class RunFolder:
         for path in (self.log, self.result, self.checkpoint, self.metrics, self.config):
             if os.path.lexists(path):
                 raise self._taken(path.name)
-        existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise InputError(f"out cannot be {self.path}: {existing} is not a folder that you may write to")
+        files.check_writable(self.path, "out")
 
     def open_log(self, resume: bool) -> TextIO:
         """Claim the folder, and hold it for as long as the log is open."""

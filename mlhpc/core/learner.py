@@ -160,7 +160,7 @@ def warm_up(benchmark: Benchmark[Any], model: nn.Module, steps: int, eval_batch_
     """Run kernels, compilers and the fabric once on made-up data, and leave the model as it was."""
     if steps == 0:
         return
-    random, device = np.random.default_rng(0), benchmark.hardware.device
+    random, device = np.random.RandomState(0), benchmark.hardware.device
 
     def made_up(size: int) -> Batch:
         batch = benchmark.collate([benchmark.made_up(random) for _ in range(size)])

@@ -23,12 +23,16 @@ class Progress:
             self._spoke = time.monotonic()
 
     def step(self, epoch: int, done: int, total: int, loss: float | None) -> None:
+        self.count(f"epoch {epoch}", done, total, "" if loss is None else f"loss {loss:.4g}")
+
+    def count(self, task: str, done: int, total: int, note: str = "") -> None:
+        """`close`, or `say`, comes between one task and the next."""
         if not self._speaks:
             return
-        note = "" if loss is None else f"loss {loss:.4g}"
         if sys.stderr.isatty():
             if self._bar is None:
                 from rich import console, progress
+                from rich.markup import escape
 
                 columns = ["{task.description}", progress.BarColumn(), progress.MofNCompleteColumn()]
                 columns += [progress.TimeRemainingColumn(), "{task.fields[note]}"]
@@ -38,11 +42,11 @@ class Progress:
                     transient=True,
                     refresh_per_second=4,
                 )
-                self._bar.add_task(f"epoch {epoch}", total=total, note=note)
+                self._bar.add_task(escape(task), total=total, note=note)
                 self._bar.start()
             self._bar.update(self._bar.task_ids[0], completed=done, note=note)
         elif time.monotonic() - self._spoke > _LINE_SECONDS:
-            self.say(f"epoch {epoch}  step {done}/{total}  {note}")
+            self.say(f"{task}  {done}/{total}  {note}".rstrip())
 
     def epoch(self, line: Mapping[str, Any], metric: str, training_seconds: float) -> None:
         waiting = line["data_wait_seconds"] / training_seconds

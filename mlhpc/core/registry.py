@@ -28,7 +28,7 @@ class Description:
     settings: type[Settings]
     presets: Path  # a folder of YAML files, mini.yaml among them
     batch_size: int  # per rank, where the settings leave it open
-    tunable: tuple[str, ...]  # the keys that the closed division may change
+    tunable: tuple[str, ...]  # the names under `hparams` that the closed division may change, beside the batch
     data_format: Callable[[], "DataFormat"]  # these two import late
     benchmark: Callable[[], "type[Benchmark[Any]]"]
 

@@ -184,6 +184,12 @@ def built(schema: type[T], values: Mapping[str, Any]) -> T:
     return schema(**arguments)
 
 
+def changed(section: Any, *names: str) -> list[tuple[str, Any]]:
+    """Those of the named settings that differ from their defaults, each with its default."""
+    usual = type(section)()
+    return [(name, getattr(usual, name)) for name in names if getattr(section, name) != getattr(usual, name)]
+
+
 def plain(value: Any) -> Any:
     """Settings as dictionaries, lists, text and numbers."""
     if dataclasses.is_dataclass(value):

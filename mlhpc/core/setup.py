@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from mlhpc.core import checkpoint
+from mlhpc.core import checkpoint, jobs
 from mlhpc.core.benchmark import Benchmark
-from mlhpc.core.data import GENERATED_MARK, Data, generate, open_data
+from mlhpc.core.data import GENERATED_MARK, Data, generation, open_data
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Batching, Settings, plan_batches
 from mlhpc.core.world import World
@@ -56,18 +55,15 @@ def find_data(
     """Open the user's data, or generate some in `scratch`. Without `batching`, only for validation."""
     data_format, wanted, order = description.data_format(), settings.data, description.benchmark().order
 
-    def watched(work: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-        for item in items:
-            yield work(item)
-            world.watchdog.progress()
-
     if not wanted.given:
         if (scratch / GENERATED_MARK).exists():
             shutil.rmtree(scratch)
         elif scratch.exists():
             raise InputError(f"{scratch} is in the way of the generated data; choose another out")
         count = order.fitting(wanted.generate.train, batching) if batching else wanted.generate.train
-        generate(data_format, scratch, dataclasses.replace(wanted.generate, train=count), watched)
+        recipe = dataclasses.replace(wanted.generate, train=count)
+        for _ in jobs.run_here(scratch, generation(data_format, scratch, recipe)):
+            world.watchdog.progress()
         wanted = dataclasses.replace(wanted, dir=scratch)
     data = open_data(data_format, wanted, with_train=batching is not None)
     if batching and data.train:

@@ -29,8 +29,8 @@ class World:
         self.nodes = list(nodes.values())  # the ranks of each
         self.node = nodes[members[self.rank].host]
         self.local_rank = self.node.index(self.rank)
-        own_cores = cores.share(members[self.rank], [members[rank] for rank in self.node], cores.quota())
-        self.hardware = hardware.configure(settings, self.local_rank, own_cores)
+        self.cores = cores.share(members[self.rank], [members[rank] for rank in self.node], cores.quota())
+        self.hardware = hardware.configure(settings, self.local_rank, self.cores)
         self.group = collectives.Group(watchdog, self.hardware.device)
         self._agreed: BaseException | None = None
 

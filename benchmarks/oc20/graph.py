@@ -1,0 +1,77 @@
+"""The edges of a periodic frame, and batches of frames laid out for the network."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlhpc.benchmarks.oc20.description import CUTOFF
+from mlhpc.core.data import Sample
+
+MAX_NEIGHBOURS = 50
+MAX_OFFSET = 500  # cells between the two ends of an edge
+_MAX_IMAGES = 20_000_000
+
+
+def find_edges(
+    pos: np.ndarray, cell: np.ndarray, cutoff: float = CUTOFF, most: int = MAX_NEIGHBOURS
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each atom's nearest periodic images, as (neighbour, centre) rows [2, E] and cell offsets [E, 3]."""
+    from scipy.spatial import KDTree
+
+    pos, cell = pos.astype(np.float64), cell.astype(np.float64)
+    if not abs(np.linalg.det(cell)) > 1e-6:
+        raise ValueError("has a cell without volume")
+    inverse = np.linalg.inv(cell)
+    reach = cutoff * np.linalg.norm(inverse, axis=0) + 1e-9  # in cells, along each axis
+    fractions = pos @ inverse
+    if np.prod(2 * np.ceil(reach) + 1) * len(pos) > _MAX_IMAGES or np.abs(fractions).max() > MAX_OFFSET / 4:
+        raise ValueError("has a cell far too small for its atoms")
+    wraps = np.floor(fractions)
+    inside = fractions - wraps
+    shells = np.meshgrid(*(np.arange(-count, count + 1) for count in np.ceil(reach)), indexing="ij")
+    shifts = np.stack(shells, axis=-1).reshape(-1, 3)
+    images = shifts[:, None] + inside
+    shift, atom = np.nonzero((np.abs(images - 0.5) <= 0.5 + reach).all(axis=-1))
+    tree = KDTree(images[shift, atom] @ cell)
+    distances, found = tree.query(inside @ cell, most + 1, distance_upper_bound=cutoff + 1e-12)
+    centre, place = np.nonzero(np.isfinite(distances) & (distances > 1e-8))
+    image = found[centre, place]
+    offsets = shifts[shift[image]] - wraps[atom[image]] + wraps[centre]
+    return np.stack([atom[image], centre]), offsets.astype(np.int64)
+
+
+def _slots(atom: np.ndarray, atoms: int) -> tuple[np.ndarray, np.ndarray]:
+    """A table with a row of edges per atom, padded with edge 0, and where each edge lies in the flattened table."""
+    counts = np.bincount(atom, minlength=atoms)
+    width, order = counts.max(), np.argsort(atom, kind="stable")
+    slots = np.empty_like(order)
+    slots[order] = np.arange(len(atom)) + np.repeat(np.arange(atoms) * width - (np.cumsum(counts) - counts), counts)
+    table = np.zeros(atoms * width, np.int64)
+    table[slots] = np.arange(len(atom))
+    return table.reshape(atoms, width), slots
+
+
+def join_frames(frames: Sequence[Sample]) -> Sample:
+    """One graph of many frames. Edge e runs from `source[e]` to `target[e]`."""
+    sizes = [len(frame["pos"]) for frame in frames]
+    batch = {name: np.concatenate([frame[name] for frame in frames]) for name in ("pos", "force", "fixed")}
+    starts = np.cumsum([0, *sizes])
+    ends = [frame["edge_index"] + start for frame, start in zip(frames, starts[:-1, None, None], strict=True)]
+    source, target = np.concatenate(ends, axis=1)
+    offsets = np.concatenate([frame["cell_offsets"] for frame in frames])
+    shift = np.concatenate([frame["cell_offsets"].astype(np.float32) @ frame["cell"] for frame in frames])
+    pos = batch.pop("pos")
+    vectors = pos.take(source, axis=0) - pos.take(target, axis=0) + shift
+    apart = np.einsum("ij,ij->i", vectors, vectors) > 0
+    if not apart.all():  # as in the reference: two atoms in one place are not joined
+        source, target, offsets, vectors = source[apart], target[apart], offsets[apart], vectors[apart]
+    batch["incoming"], batch["incoming_slot"] = _slots(target, len(pos))
+    batch["outgoing"], batch["outgoing_slot"] = _slots(source, len(pos))
+    return {
+        **batch,
+        "atomic_numbers": np.concatenate([frame["atomic_numbers"] for frame in frames]).astype(np.int64),
+        "source": source,
+        "target": target,
+        "offsets": offsets,
+        "vectors": vectors,
+    }

@@ -1,0 +1,53 @@
+"""Making a data set as many independent pieces, which any number of processes can share and a later attempt can skip."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core.files import read_json
+from mlhpc.errors import InputError
+
+MAKING = "making.json"  # how the data set in a folder is being, or was, made
+SCRATCH = ".scratch"  # under the root: what one stage leaves for the next
+
+
+@dataclass(frozen=True)
+class Job:
+    """Calls `work(output, *arguments)`, which must leave `output` whole or absent, and write it last."""
+
+    output: Path
+    work: Callable[..., Any]  # a module's own function, so that it can be sent to another process
+    arguments: tuple[Any, ...] = ()
+
+    def run(self) -> None:
+        self.output.parent.mkdir(parents=True, exist_ok=True)
+        self.work(self.output, *self.arguments)
+
+
+Stages = Sequence[Sequence[Job]]  # a stage starts when the one before is complete
+
+
+def missing(jobs: Sequence[Job]) -> list[Job]:
+    present: dict[Path, set[str]] = {}
+    for folder in {job.output.parent for job in jobs}:  # one listing is cheaper than half a million look-ups
+        present[folder] = set(os.listdir(folder)) if folder.is_dir() else set()
+    return [job for job in jobs if job.output.name not in present[job.output.parent]]
+
+
+def run_here(root: Path, stages: Stages) -> Iterator[Job]:
+    """Do all in this process, giving each job once it is done."""
+    for stage in stages:
+        for job in stage:
+            job.run()
+            yield job
+    shutil.rmtree(root / SCRATCH, ignore_errors=True)
+
+
+def refuse_unfinished(folder: Path) -> None:
+    """A part of a data set would train without complaint, to a wrong result. The folder is a root or a split."""
+    for root in (folder, folder.parent):
+        if os.path.isfile(root / MAKING) and not (making := read_json(root / MAKING)).get("complete"):
+            raise InputError(f"{root} is unfinished; run `mlhpc data {making.get('command')}` again to complete it")

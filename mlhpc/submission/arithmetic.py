@@ -15,7 +15,8 @@ def olympic_mean(values: Iterable[float]) -> float:
 def median_window(times: Sequence[float], size: int) -> slice:
     """The `size` consecutive runs with the median score; of two in the middle, the slower."""
     windows = [slice(first, first + size) for first in range(len(times) - size + 1)]
-    return sorted(windows, key=lambda window: olympic_mean(times[window]))[len(windows) // 2]
+    scores = [olympic_mean(times[window]) for window in windows]
+    return windows[sorted(range(len(windows)), key=scores.__getitem__)[len(windows) // 2]]
 
 
 def most_at_once(spans: Iterable[tuple[float, float]]) -> int:

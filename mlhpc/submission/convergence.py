@@ -2,6 +2,7 @@
 
 import functools
 import importlib.resources
+import itertools
 import json
 import math
 import statistics
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlhpc.rules import OFFICIAL
+from mlhpc.rules import LATEST_RULES, OFFICIAL
 from mlhpc.submission.arithmetic import olympic_mean
 
 _CONFIDENCE = 0.95
@@ -60,7 +61,7 @@ def _points(benchmark: str, rule_set: str) -> list[_Point]:
     points = sorted(_Point(batch, olympic_mean(e), statistics.pstdev(e), len(e) - 2) for batch, e in entries)
     points = points[points.index(min(points, key=lambda point: point.mean)) :]
     kept = points[:1]
-    for point, upper in zip(points[1:], points[2:], strict=False):
+    for point, upper in itertools.pairwise(points[1:]):
         if point.mean <= _between(kept[-1], upper, point.batch, 0).mean:
             kept.append(point)
     return kept + points[1:][-1:]
@@ -99,6 +100,11 @@ def reference(benchmark: str, rule_set: str, batch: int) -> Reference | None:
     return Reference(match, point.mean, _limit(point, runs - 2))
 
 
+def has_convergence_point(benchmark: str, batch: int, rule_set: str = LATEST_RULES) -> bool:
+    """Whether closed runs at this many samples per update can be judged: at, between or below the reference points."""
+    return applies(benchmark, "closed", rule_set) and reference(benchmark, rule_set, batch) is not None
+
+
 def judge(benchmark: str, rule_set: str, batches: Sequence[int | None], epochs: Sequence[float | None]) -> Verdict:
     """Test runs, given each one's batch size and its epochs to converge (None if it did not)."""
     sizes = sorted({batch for batch in batches if batch})
@@ -120,4 +126,6 @@ def judge(benchmark: str, rule_set: str, batches: Sequence[int | None], epochs: 
         f" ({point.match.replace('_', ' ')}) and the least allowed is {point.limit:.6g}"
     )
     factor = max(1.0, point.mean / mean) if mean > 0 else None
-    return Verdict("pass" if mean >= point.limit else "fail", reason, batch, point.match, mean, point.mean, point.limit, factor)
+    return Verdict(
+        "pass" if mean >= point.limit else "fail", reason, batch, point.match, mean, point.mean, point.limit, factor
+    )

@@ -1,12 +1,10 @@
-"""The system description: its fields, reading one, and what is wrong with it."""
+"""The system description: its fields, and what is wrong with it."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlhpc.errors import InputError
 from mlhpc.rules import DIVISIONS
 from mlhpc.submission.findings import Finding, warning
 from mlhpc.submission.logs import count
@@ -37,25 +35,15 @@ def is_blank(value: Any) -> bool:
     return value is None or value == {} or (isinstance(value, str) and not value.strip())
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """A JSON file that a person may have edited."""
-    try:
-        if not path.is_file():
-            raise InputError(f"{path}: there is no such file")
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: this is not JSON in UTF-8 ({error}); mend the file") from None
-    if not isinstance(document, dict):
-        raise InputError(f"{path}: this is not a JSON object; mend the file")
-    return document
-
-
 def units(description: Mapping[str, Any]) -> int | None:
     """The system's accelerators, or its nodes where there are none."""
     nodes, accelerators = (count(description.get(name)) for name in SIZE_FIELDS)
     return nodes * max(1, accelerators) if nodes and accelerators is not None else None
+
+
+def overlaid(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Of each field, the last answer that is not blank."""
+    return {name: value for layer in layers for name, value in layer.items() if not is_blank(value)}
 
 
 def completed(description: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,23 +59,23 @@ def unanswered(description: Mapping[str, Any]) -> list[str]:
         excused = {name for name in FIELDS if name.startswith("accelerator_")}
     if not is_blank(description.get("host_processor_vcpu_count")):
         excused.add("host_processor_core_count")
-    return [name for name, wanted in FIELDS.items() if wanted and name not in excused and is_blank(description.get(name))]
+    return [
+        name for name, wanted in FIELDS.items() if wanted and name not in excused and is_blank(description.get(name))
+    ]
+
+
+def unusable(name: str, value: Any) -> str | None:
+    """Why a field cannot have this value, although MLCommons' system checker lets it through."""
+    if name in _COUNTS and not (re.fullmatch(r"\s*[0-9]+\s*", str(value)) and (count(value) or "accelerator" in name)):
+        return f"{name} is {value!r}, which is not a count"
+    if name == "division" and value not in DIVISIONS:
+        return f"division is {value!r}; write closed or open, in lower case"
+    return None
 
 
 def faults(description: Mapping[str, Any], path: Path) -> list[Finding]:
-    """What MLCommons' system checker lets through."""
-    found = []
-    for name in _COUNTS:
-        value = description.get(name)
-        if not re.fullmatch(r"\s*[0-9]+\s*", str(value)) or (name == "number_of_nodes" and not count(value)):
-            found.append(Finding("system-invalid", f"{name} is {value!r}, which is not a count", path))
-    if description.get("division") not in DIVISIONS:
-        message = f"division is {description.get('division')!r}; write closed or open, in lower case"
-        found.append(Finding("system-invalid", message, path))
-    found += [
-        warning("placeholder", f"{name} is {value!r}", path)
-        for name, value in description.items()
-        if is_placeholder(value)
+    found = [
+        Finding("system-invalid", cause, path) for name in FIELDS if (cause := unusable(name, description.get(name)))
     ]
     if blank := unanswered(description):
         found.append(warning("system-incomplete", f"no answer for {', '.join(blank)}", path))

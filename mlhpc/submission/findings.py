@@ -43,6 +43,8 @@ CODES = {
     ),
     # A results folder
     "no-logs": ("A results folder holds logs named result_<i>.txt.", "Point at the folder of logs, or rename them."),
+    "log-misnamed": ("A log is named result_<i>.txt.", "Rename it, or move it away if it is no run of this result."),
+    "log-absent": ("Every run that was launched is accounted for.", "Wait for the launch to end, or restore the log."),
     "metric-unknown": ("A result is a time to solution or a throughput.", "Score it by itself, with --metric."),
     "too-few-runs": (
         "A result needs 5 runs of DeepCAM or OpenCatalyst, or 10 of CosmoFlow or OpenFold.",
@@ -58,12 +60,19 @@ CODES = {
         "Pruned logs are compliant, converged runs; only those prove scale.",
         "Take the log out of pruned_results; `mlhpc prune --apply` sets it apart.",
     ),
+    "left-out": (
+        "A crashed or unconverged instance is neither scored nor pruned, and proves nothing.",
+        "Keep its log with your own records.",
+    ),
     "pruned-tts": ("Only a throughput result may be pruned.", "Move the logs back; the median window is scored."),
     "duplicate-log": ("Each log is a run of its own.", "Remove the copy."),
     "mixed-benchmarks": ("A results folder holds one benchmark.", "Move the log to its benchmark's folder."),
     "mixed-divisions": ("A results folder holds one division.", "Move the log to a folder of its division."),
     "mixed-scales": ("The runs of a result have one size.", "Keep the runs of each size in a folder of their own."),
-    "mixed-settings": ("The runs of a result differ only in their seeds.", "Repeat the odd runs with the same settings."),
+    "mixed-settings": (
+        "The runs of a result differ only in their seeds.",
+        "Repeat the odd runs with the same settings.",
+    ),
     "mixed-headers": ("The logs of a result name one organisation and platform.", "Set them alike for every run."),
     "seed-missing": (
         "Closed runs log their seed. No HPC round demanded it, but today's seed checker does.",
@@ -131,7 +140,11 @@ CODES = {
         "Package the runs with their folders, or give `mlhpc package --code DIR`.",
     ),
     "code-differs": ("The submitted code is the code that ran.", "Give that code with `mlhpc package --code DIR`."),
-    "official-seeds": ("The result passes MLCommons' seed checker.", "Mend what it names."),
+    "official-seeds": ("The result passes MLCommons' seed checker.", "Log each run's seed once, from one rank."),
+    "official-score": (
+        "MLCommons' summariser times every compliant log, even one that did not converge.",
+        "Expect another figure from it, or repeat the set.",
+    ),
     "official-package": ("The result passes MLCommons' package checker.", "Mend what it names."),
     # Hyperparameter borrowing
     "borrow-no-original": ("A re-run replaces a result of the same benchmark and metric.", "Point --original at it."),
@@ -165,6 +178,9 @@ class Finding:
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}" if self.line else str(self.file)
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.severity} {self.code}: {self.message}"
 
     def document(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "file": str(self.file), "rule": self.rule, "remedy": self.remedy}

@@ -3,19 +3,23 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlhpc.errors import InputError, suggest
 from mlhpc.rules import LATEST_RULES, RULE_SETS
-from mlhpc.submission.description import read_object, units
+from mlhpc.submission.description import units
+from mlhpc.submission.documents import read_object, read_versioned
 from mlhpc.submission.findings import Finding, warning
+from mlhpc.submission.logs import count
 
 LOG_PATTERN = "result_*.txt"
 RUN_LOG = "mllog.txt"
 PRUNED = "pruned_results"
+FAILED = "failed_runs"
+POWER = "power"
 LAUNCH_FILE = "launch.json"
 PACKAGE_FILE = "mlhpc_package.json"
 SCALING_FILE = "scaling.json"
@@ -39,12 +43,27 @@ class Folder:
     organisation: Path | None = None  # the root of the submission tree that holds it
     faults: list[Finding] = field(default_factory=list)
 
+    @property
+    def is_one_log(self) -> bool:
+        return self.metric == SINGLE
 
-def rule_set_named(text: str) -> str:
+    @property
+    def location(self) -> Path:
+        return _location(self.path)
+
+
+def submitted_names(logs: Sequence[str]) -> dict[str, str]:
+    """The name that each log has in a submission: its own, unless one lies in a run's folder."""
+    if all("/" not in name and fnmatch.fnmatchcase(name, LOG_PATTERN) for name in logs):
+        return {name: name for name in logs}
+    return {name: f"result_{index}.txt" for index, name in enumerate(logs)}
+
+
+def rule_set_named(text: str, source: str = "") -> str:
     """Accept 2, 2.0 and v2.0 for 2.0.0."""
     name = ".".join([*text.strip().lower().removeprefix("v").split("."), "0", "0"][:3])
     if name not in RULE_SETS or text.count(".") > 2:
-        raise InputError(f"unknown rule set {text!r}; give --rules with one of {', '.join(RULE_SETS)}")
+        raise InputError(f"{source}unknown rule set {text!r}; give --rules with one of {', '.join(RULE_SETS)}")
     return name
 
 
@@ -80,17 +99,17 @@ def _organisation(location: Path) -> Path | None:
     return parents[3] if len(parents) > 3 and parents[0].name in _METRICS and parents[2].name == "results" else None
 
 
-def _implied_rule_set(location: Path, launch: dict[str, Any]) -> str:
+def _implied_rule_set(location: Path, launch_file: Path | None) -> str:
     organisation = _organisation(location)
-    stated = launch.get("rules")
-    if stated is None and organisation and (organisation / PACKAGE_FILE).is_file():
-        stated = read_object(organisation / PACKAGE_FILE).get("rules")
-    if stated is not None:
-        return rule_set_named(str(stated))
+    for file in (launch_file, organisation and organisation / PACKAGE_FILE):
+        if file and file.is_file() and (stated := read_versioned(file).get("rules")) is not None:
+            return rule_set_named(str(stated), f"{file}: ")
     inner = organisation or location  # a system's name may end in its framework's version
     for folder in (inner, *inner.parents):
-        if named := re.search(r"hpc_results_v(\d+\.\d+)", folder.name) or re.search(r"_v([123]\.0)(\.0)?$", folder.name):
-            return rule_set_named(named[1])
+        if named := re.search(r"hpc_results_v(\d+\.\d+)", folder.name) or re.search(
+            r"_v([123]\.0)(\.0)?$", folder.name
+        ):
+            return rule_set_named(named[1], f"{folder}: ")
     return LATEST_RULES
 
 
@@ -110,13 +129,31 @@ def _attach_system(folder: Folder, location: Path, launch: dict[str, Any]) -> No
         folder.faults.append(warning("system-invalid", message, folder.system_file))
 
 
+def _overlooked(folder: Folder, launch: dict[str, Any]) -> Iterator[Finding]:
+    """Runs that the score would pass over in silence."""
+    names = _entries(folder.path)
+    for name in names:
+        if re.fullmatch(r"(?i)results?[-_ ]?[0-9]+(\.(txt|log|out)(\.gz|\.txt)?)?", name) and name not in folder.logs:
+            yield warning("log-misnamed", "this is not named result_<i>.txt, so it is not scored", folder.path / name)
+    names += [*folder.pruned, *(_entries(folder.path / FAILED) if (folder.path / FAILED).is_dir() else [])]
+    logged = {int(named[1]) for name in names if (named := re.search(r"result_([0-9]+)\.txt$", name))}
+    instances = launch.get("instances")
+    for instance in instances if isinstance(instances, list) else []:
+        index = count(instance.get("index")) if isinstance(instance, dict) else None
+        if index is not None and index not in logged:
+            outcome = ": ".join(str(instance[key]) for key in ("status", "reason") if instance.get(key))
+            message = f"instance {index} ({outcome or 'no outcome'}) has no result_{index}.txt"
+            yield warning("log-absent", message, folder.path / LAUNCH_FILE)
+
+
 def _results_folder(path: Path, label: str, logs: list[str], metric: str | None, rule_set: str | None) -> Folder:
     location = _location(path)
-    launch = read_object(path / LAUNCH_FILE) if (path / LAUNCH_FILE).exists() else {}
+    launch = read_versioned(path / LAUNCH_FILE) if (path / LAUNCH_FILE).exists() else {}
     stated = _METRICS.get(location.parent.name) or next((m for m in PLACES if m == launch.get("metric")), None)
-    rule_set = rule_set or _implied_rule_set(location, launch)
+    rule_set = rule_set or _implied_rule_set(location, path / LAUNCH_FILE)
     folder = Folder(path, label, stated or metric, rule_set, logs, _pruned_logs(path))
     _attach_system(folder, location, launch)
+    folder.faults += _overlooked(folder, launch)
     return folder
 
 
@@ -124,7 +161,7 @@ def _single(log: Path, label: str, rule_set: str | None) -> Folder:
     home = _location(log.parent)
     # A launch's log lies in its folder, in pruned_results/ or in runs/<i>/.
     launches = [folder / LAUNCH_FILE for folder in (home, *home.parents)[:3] if (folder / LAUNCH_FILE).is_file()]
-    rule_set = rule_set or _implied_rule_set(home, read_object(launches[0]) if launches else {})
+    rule_set = rule_set or _implied_rule_set(home, launches[0] if launches else None)
     return Folder(log.parent, label, SINGLE, rule_set, [log.name])
 
 
@@ -148,8 +185,11 @@ def _walk(path: Path, root: Path, metric: str | None, rule_set: str | None, seen
                 yield from _walk(path / name, root, metric, rule_set, seen)
 
 
-def find(path: Path, metric: str | None = None, rule_set: str | None = None) -> list[Folder]:
-    """Every result under `path`. `metric` is for folders that do not state theirs; `rule_set` overrides."""
+def find(path: Path, metric: str | None = None, rule_set: str | None = None, insist: bool = True) -> list[Folder]:
+    """Every result under `path`. `rule_set` overrides.
+
+    `metric` is for folders that do not state theirs. With `insist`, `path` itself may not state another.
+    """
     if metric is not None and metric not in PLACES:
         raise InputError(f"unknown metric {metric!r}; {suggest(metric, PLACES)}")
     rule_set = rule_set and rule_set_named(rule_set)
@@ -158,6 +198,8 @@ def find(path: Path, metric: str | None = None, rule_set: str | None = None) -> 
     if not path.is_dir():
         return [_single(path, path.name, rule_set)]
     found = list(_walk(path, path, metric, rule_set, set())) or [_results_folder(path, ".", [], metric, rule_set)]
+    if insist and metric and found[0].label == "." and found[0].metric not in (metric, SINGLE):
+        raise InputError(f"{path} holds a {found[0].metric} result, not a {metric} one; give another folder or metric")
     if all(folder.metric is None and folder.logs for folder in found):
         raise InputError(
             f"{found[0].path}: nothing says whether these logs are a time to solution or a throughput;"

@@ -13,6 +13,7 @@ _FIELDS = ("time_ms", "key", "value", "metadata")
 
 
 class Record(NamedTuple):
+    order: int  # among the records; several may share a line
     line: int
     time_ms: float
     key: str
@@ -39,7 +40,7 @@ def count(value: Any) -> int | None:
     return int(parsed) if parsed is not None and 0 <= parsed < 2**53 and parsed.is_integer() else None
 
 
-def _record(line: int, text: bytes) -> Record:
+def _record(order: int, line: int, text: bytes) -> Record:
     try:
         fields = json.loads(text.decode("latin-1").strip())
     except json.JSONDecodeError as error:
@@ -55,12 +56,13 @@ def _record(line: int, text: bytes) -> Record:
         raise ValueError(f"the record lacks {', '.join(name for name in _FIELDS if name not in fields)}") from None
     if time_ms is None or abs(time_ms) >= 2**53 or not isinstance(key, str):
         raise ValueError("the record's time_ms is not a time, or its key is not text")
-    return Record(line, time_ms, key, value, metadata)
+    return Record(order, line, time_ms, key, value, metadata)
 
 
 def parse(lines: Iterable[bytes], path: Path) -> tuple[list[Record], list[Finding]]:
     """The whole records in file order, and what is wrong with the others."""
-    records, faults = [], []
+    records: list[Record] = []
+    faults = []
     for index, line in enumerate(lines, 1):
         if MARKER not in line:
             continue
@@ -71,7 +73,7 @@ def parse(lines: Iterable[bytes], path: Path) -> tuple[list[Record], list[Findin
             if MARKER in before:
                 faults.append(warning("records-merged", "two records share this line; the first is lost", path, index))
             try:
-                records.append(_record(index, text))
+                records.append(_record(len(records), index, text))
             except ValueError as error:
                 faults.append(Finding("record-damaged", str(error), path, index))
     return records, faults

@@ -5,12 +5,13 @@ library's, and other users of mlperf-logging in the process see no difference.
 """
 
 import functools
+import glob
 import importlib.util
 import json
 import re
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
@@ -80,15 +81,19 @@ def _complaint(key: str | None, message: str, records: Sequence[Record], path: P
     """One of the checker's messages, without its dump of internal state."""
     line = re.match(r"CHECK for '\w+' failed in line (\d+)", message)
     test = re.search(r"^failed test: (.*)|^Failed executing CHECK code:\n(.*)", message, re.MULTILINE)
-    record = next((r for r in records if (r.line == int(line[1]) if line else r.key == key)), None)
+    record = next((r for r in records if (r.order == int(line[1]) if line else r.key == key)), None)
     if test and record:
         message = f"{key} = {json.dumps(record.value)[:80]} fails the test {(test[1] or test[2]).strip()}"
-    return Finding("noncompliant", message.partition("\n")[0][:300], path, record.line if record else None)
+    elif message.startswith("Required AT_LEAST_ONE occurrence of") and " or " in message:
+        # The checker lists these names, and the values cut off below, in an order that changes from call to call.
+        message = "Required one of " + " or ".join(sorted(re.findall(r"'\w+'", message)))
+    message = re.sub(r"(different values): .*", r"\1", message.partition("\n")[0])
+    return Finding("noncompliant", f"not compliant: {message[:300]}", path, record.line if record else None)
 
 
 def compliance(records: Sequence[Record], rule_set: str, path: Path) -> list[Finding]:
     """What the compliance checker holds against a log's records."""
-    lines = [LogLine("", r.time_ms, r.key, {"value": r.value, "metadata": r.metadata}, r.line) for r in records]
+    lines = [LogLine("", r.time_ms, r.key, {"value": r.value, "metadata": r.metadata}, r.order) for r in records]
     with _LOCK:
         module = _compliance()
         module.enqueued_configs.clear()
@@ -98,7 +103,8 @@ def compliance(records: Sequence[Record], rule_set: str, path: Path) -> list[Fin
         except Exception as error:  # a null or textual quality value, for one
             checker.put_message(f"a value stops the checker: {type(error).__name__}: {error}")
     messages = [*checker.overwritable.items(), *((None, message) for message in checker.not_overwritable)]
-    return [_complaint(key, message, records, path) for key, message in messages]
+    complaints = {_complaint(key, message, records, path) for key, message in messages}
+    return sorted(complaints, key=lambda found: (found.line is None, found.line or 0, found.message))
 
 
 def _objections(passes: Callable[[], bool]) -> list[str]:
@@ -118,7 +124,10 @@ def _seed_checker() -> Any:
 
 @functools.cache
 def _package_checker() -> Any:
-    convergence = _instance("rcp_checker.rcp_checker")
+    in_order = SimpleNamespace(
+        glob=lambda pattern, recursive: sorted(glob.glob(pattern))
+    )  # its verdict can depend on it
+    convergence = _instance("rcp_checker.rcp_checker", glob=in_order)
     return _instance(
         "package_checker.package_checker",
         mlp_compliance=_compliance(),
@@ -141,7 +150,7 @@ def system_objections(path: Path, rule_set: str) -> list[str]:
 
 
 def package_objections(
-    logs: Sequence[Path], power: Path, place: str, division: str, rule_set: str, rcp_bypass: bool
+    logs: Mapping[str, Path], power: Path, place: str, division: str, rule_set: str, rcp_bypass: bool
 ) -> list[str]:
     """The package checker's verdict on one result, whose `place` is such as strong/deepcam. Seeds are left out.
 
@@ -152,10 +161,12 @@ def package_objections(
         folder.mkdir(parents=True)
         Path(scratch, "systems").mkdir()
         Path(scratch, "systems", "system.json").write_text(json.dumps({"division": division}))
-        for index, log in enumerate(logs):
-            (folder / (log.name if log.match("result_*.txt") else f"result_{index}.txt")).symlink_to(log.absolute())
+        for name, log in logs.items():
+            (folder / name).symlink_to(log.absolute())
         if power.is_dir():
             (folder / "power").symlink_to(power.absolute())
         check = _package_checker().check_training_result_files
-        reports = _objections(lambda: check(scratch, "hpc", rule_set, True, False, rcp_bypass, False, True))
+        reports = _objections(
+            lambda: check(scratch, "hpc", rule_set, True, False, rcp_bypass, False, seed_checker_bypass=True)
+        )
         return [report.replace(str(folder), place).replace(scratch, "") for report in reports]

@@ -8,10 +8,10 @@ from mlhpc.rules import OFFICIAL
 from mlhpc.submission import description
 from mlhpc.submission.convergence import Verdict
 from mlhpc.submission.findings import Finding, codes_by_severity, errors_in
-from mlhpc.submission.folders import SINGLE, Folder
+from mlhpc.submission.folders import Folder
+from mlhpc.submission.logs import count
 from mlhpc.submission.runs import Run
 
-FORMAT = 1
 UNVERIFIED = "Unverified: MLCommons has not verified these figures. MLPerf is a trademark of MLCommons."
 
 
@@ -50,9 +50,8 @@ class Result:
     counted: list[Run]  # those that the score and the convergence test rest on
     figures: TimeToSolution | Throughput = field(default_factory=TimeToSolution)
     rcp: Verdict | None = None
-    rcp_as_logged: Verdict | None = None  # by global_batch_size, where that is not the effective batch
     findings: list[Finding] = field(default_factory=list)
-    checkers: dict[str, str] | None = None  # the verdicts of MLCommons' tools, once checked
+    checkers: dict[str, str] = field(default_factory=dict)  # the verdicts of MLCommons' tools, once checked
 
     @property
     def system_units(self) -> int | None:
@@ -60,7 +59,7 @@ class Result:
 
     @property
     def has_score(self) -> bool:
-        if self.folder.metric == SINGLE:
+        if self.folder.is_one_log:
             return self.runs[0].valid
         if isinstance(self.figures, Throughput):
             return self.figures.ttta_minutes is not None
@@ -68,6 +67,7 @@ class Result:
 
     @property
     def passed(self) -> bool:
+        """There is a score, and no error."""
         return self.has_score and not errors_in(self.findings)
 
     @property
@@ -76,20 +76,22 @@ class Result:
 
     @property
     def shares_cpu_nodes(self) -> bool:
-        cpu_only = str((self.folder.system or {}).get("accelerators_per_node")) == "0"
-        return cpu_only and isinstance(self.figures, Throughput) and (self.figures.S or 1) < 1
+        figures = self.figures
+        if not isinstance(figures, Throughput) or count((self.folder.system or {}).get("accelerators_per_node")) != 0:
+            return False
+        return (figures.S or 1) < 1 and (figures.S_logged or 1) <= (figures.T or 0)
 
     def document(self) -> dict[str, Any]:
-        document = {
+        document: dict[str, Any] = {
             "folder": self.folder.label,
             "ruleset": self.folder.rule_set,
             "benchmark": self.benchmark,
             "division": self.division,
             "metric": self.folder.metric,
+            "passed": self.passed,
             "unofficial": bool(self.unofficial_because),
             "unofficial_because": self.unofficial_because,
             "global_batch_size": next((run.logged_batch for run in self.runs if run.logged_batch), None),
-            "effective_batch_size": next((run.effective_batch for run in self.runs if run.effective_batch), None),
             "scored_logs": len(self.runs),
             "noncompliant_scored_logs": sorted(
                 run.name for run in self.runs if not run.compliant and (self.benchmark or "") in (*OFFICIAL, "")
@@ -101,8 +103,7 @@ class Result:
             **document,
             **dataclasses.asdict(self.figures),
             "rcp": self.rcp and dataclasses.asdict(self.rcp),
-            "rcp_as_logged": self.rcp_as_logged and dataclasses.asdict(self.rcp_as_logged),
-            **({} if self.checkers is None else {"checkers": self.checkers}),
+            **({"checkers": self.checkers} if self.checkers else {}),
             **codes_by_severity(self.findings),
             "findings": [finding.document() for finding in self.findings],
             "runs": [run.document() for run in self.runs + self.pruned],

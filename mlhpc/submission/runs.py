@@ -1,8 +1,11 @@
 """One log, judged: what it says of its run, and whether that run counts."""
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,19 +14,28 @@ from mlhpc.core import registry
 from mlhpc.core.mllog import EFFECTIVE_BATCH_RECORD, RESUMED_RECORD, RUN_RECORD
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, BenchmarkRules, Target
-from mlhpc.submission import logs, official
-from mlhpc.submission.findings import Finding, errors_in, regraded, warning
+from mlhpc.submission import logs, official, timeline
+from mlhpc.submission.findings import Finding, Severity, errors_in, regraded
 from mlhpc.submission.logs import Record, count, number
 
-_MILESTONES = frozenset({"run_start", "epoch_start", "epoch_stop", "eval_start", "eval_stop", "run_stop"})
-# Ranks on different nodes disagree a little about the time. A step back of a minute is no such disagreement.
-_SKEW_MS, _JUMP_MS = 1_000, 60_000
+_SETTING = re.compile(
+    r"(sgd_)?opt_(?!step$)|scheduler_|gradient_accum|dropout$|batchnorm_|(global|effective)_batch_size"
+)
 
 
+def _plain(value: Any) -> str:
+    return re.sub(r"[0-9]+\.[0-9]+(e-?[0-9]+)?", lambda digits: f"{float(digits[0]):.6g}", str(value))
+
+
+@functools.cache
 def rules_of(benchmark: str | None) -> BenchmarkRules | None:
-    if benchmark in OFFICIAL:
-        return OFFICIAL[benchmark]
-    return registry.find(benchmark).rules if benchmark in registry.names() else None
+    """The rules of an official benchmark or of an installed plug-in."""
+    if benchmark is None or benchmark in OFFICIAL:
+        return OFFICIAL.get(benchmark or "")
+    try:
+        return registry.find(benchmark).rules
+    except (InputError, ImportError):
+        return None
 
 
 @dataclass
@@ -35,7 +47,7 @@ class Run:
     compliant: bool = False  # by MLCommons' checker
     epochs: float | None = None  # to converge; None if it did not
     quality: float | None = None  # the last before run_stop
-    fingerprint: bytes = b""
+    fingerprint: bytes = b""  # equal for copies of one run
 
     def value(self, key: str) -> Any:
         return self.first[key].value if key in self.first else None
@@ -86,10 +98,21 @@ class Run:
         return count(self.value("global_batch_size"))
 
     @property
-    def effective_batch(self) -> int | None:
-        """Samples per optimiser update. DeepCAM's reference leaves accumulation out of global_batch_size."""
-        accumulation = count(self.value("gradient_accumulation_frequency")) or 1
-        return count(self.value(EFFECTIVE_BATCH_RECORD)) or (self.logged_batch or 0) * accumulation or None
+    def batch(self) -> int | None:
+        """What convergence is judged by: the samples per update where the log states them, as ours do."""
+        return count(self.value(EFFECTIVE_BATCH_RECORD)) or self.logged_batch
+
+    @property
+    def rival_batch(self) -> int | None:
+        """The other reading of a log with accumulation, which DeepCAM leaves out of global_batch_size."""
+        if EFFECTIVE_BATCH_RECORD in self.first or not self.logged_batch:
+            return self.logged_batch
+        return self.logged_batch * (count(self.value("gradient_accumulation_frequency")) or 1)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The logged hyperparameters, to the digits that survive single precision."""
+        return {key: _plain(record.value) for key, record in self.first.items() if _SETTING.match(key)}
 
     @property
     def units(self) -> int | None:
@@ -128,56 +151,9 @@ class Run:
         }
 
 
-def _second_run(run: Run, records: Sequence[Record]) -> Record | None:
-    """A further run_start is a new run, and not another rank's echo, after a new init_start or the first run's end."""
-    start, stop = run.first.get("run_start"), run.first.get("run_stop")
-    initialised_again = False
-    for record in records:
-        if start is None or record.line <= start.line:
-            continue
-        initialised_again |= record.key == "init_start"
-        after_stop = stop is not None and record.line > stop.line and abs(record.time_ms - start.time_ms) > _SKEW_MS
-        if record.key == "run_start" and (initialised_again or after_stop):
-            return record
-    return None
-
-
-def _clock_faults(run: Run, records: Sequence[Record]) -> Iterator[Finding]:
-    start, stop = run.first["run_start"], run.first["run_stop"]
-    if stop.time_ms <= start.time_ms:
-        seconds = (start.time_ms - stop.time_ms) / 1000
-        message = f"the clock runs backwards or stands still: run_stop is {seconds:g} s before run_start"
-        yield Finding("clock-backwards", message, run.path, stop.line)
-        return
-    milestones: dict[tuple[str, float | None], Record] = {}
-    for record in records:
-        if record.key in _MILESTONES and start.line <= record.line <= stop.line:
-            milestones.setdefault((record.key, number(record.about("epoch_num"))), record)
-    ordered = list(milestones.values())
-    steps = [(before.time_ms - after.time_ms, after.line) for before, after in zip(ordered, ordered[1:], strict=False)]
-    back, line = max(steps, default=(0, 0))
-    if back > _SKEW_MS:
-        message = f"the clock runs backwards by {back / 1000:g} s, so the run may have taken that much longer"
-        yield Finding("clock-backwards", message, run.path, line, "error" if back > _JUMP_MS else "warning")
-
-
-def _shape_faults(run: Run, records: Sequence[Record]) -> Iterator[Finding]:
-    if RESUMED_RECORD in run.first:
-        yield Finding("resumed", "the run was resumed, so it has no valid time", run.path, run.line(RESUMED_RECORD))
-    elif second := _second_run(run, records):
-        yield Finding("multiple-runs", "a second run starts here, in the same file", run.path, second.line)
-    elif "run_stop" not in run.first:
-        message = "the log is cut short: it has no run_stop, so the run crashed or is still going"
-        yield Finding("log-truncated", message, run.path, records[-1].line)
-    elif "run_start" not in run.first:
-        yield Finding("log-truncated", "the log's beginning is cut off: it has no run_start", run.path, records[0].line)
-    else:
-        yield from _clock_faults(run, records)
-
-
 def _judge_convergence(run: Run, records: Sequence[Record], target: Target) -> None:
     stop = run.first.get("run_stop")
-    measured = [record for record in records if record.key == target.key and (stop is None or record.line < stop.line)]
+    measured = [record for record in records[: stop.order if stop else None] if record.key == target.key]
     qualities = [quality for record in measured if (quality := number(record.value)) is not None]
     run.quality = qualities[-1] if qualities else None
     if stop is None:
@@ -198,8 +174,8 @@ def _judge_convergence(run: Run, records: Sequence[Record], target: Target) -> N
 
 def _target(run: Run, rules: BenchmarkRules) -> Target:
     """The benchmark's target, unless the run calls itself unofficial and states its own."""
-    own = number(run.standing.get("target")) if run.unofficial_because else None
-    return rules.target if own is None else Target(**{**vars(rules.target), "value": own})
+    own = number(run.value("target_accuracy_reached")) if run.unofficial_because else None
+    return rules.target if own is None else dataclasses.replace(rules.target, value=own)
 
 
 def read_run(path: Path, name: str, rule_set: str) -> Run:
@@ -207,14 +183,12 @@ def read_run(path: Path, name: str, rule_set: str) -> Run:
     run = Run(path, name, {record.key: record for record in reversed(records)}, list(damage))
     if not records:
         return run
-    timeline = [(record.time_ms, record.key) for record in records]
-    run.fingerprint = hashlib.blake2b(repr((run.seed, timeline)).encode(), digest_size=16).digest()
-    run.faults += _shape_faults(run, records)
+    events = list(dict.fromkeys((record.time_ms, record.key) for record in records))
+    run.fingerprint = hashlib.blake2b(repr((run.seed, events)).encode(), digest_size=16).digest()
+    if fault := timeline.fault(records, run.first, path):
+        run.faults.append(fault)
 
-    try:
-        rules = rules_of(run.benchmark)
-    except InputError:  # a plug-in that does not load
-        rules = None
+    rules = rules_of(run.benchmark)
     if rules is None:
         said = "the log names no benchmark" if run.benchmark is None else f"{run.benchmark!r} is not a known benchmark"
         run.faults.append(Finding("unknown-benchmark", said, path, run.line("submission_benchmark")))
@@ -230,9 +204,11 @@ def read_run(path: Path, name: str, rule_set: str) -> Run:
     return run
 
 
-def one_for_all(code: str, runs: Sequence[Run], key: str, message: str) -> list[Finding]:
-    """One warning for a fault that several logs share, placed at the first of them."""
+def one_for_all(
+    code: str, runs: Sequence[Run], key: str, message: str, severity: Severity = "warning"
+) -> list[Finding]:
+    """One finding for a fault that several logs share, placed at the first of them."""
     if not runs:
         return []
     others = f" (and in {len(runs) - 1} more)" if len(runs) > 1 else ""
-    return [warning(code, f"{message}{others}", runs[0].path, runs[0].line(key))]
+    return [Finding(code, f"{message}{others}", runs[0].path, runs[0].line(key), severity)]

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlhpc.errors import InputError
-from mlhpc.submission import arithmetic, convergence, description, folders
+from mlhpc.submission import arithmetic, convergence, description, documents, folders
+from mlhpc.submission.convergence import Verdict
 from mlhpc.submission.findings import Finding, Severity, errors_in, regraded, warning
-from mlhpc.submission.folders import SCALING_FILE, SINGLE, Folder
+from mlhpc.submission.folders import SCALING_FILE, Folder
 from mlhpc.submission.logs import count, number
 from mlhpc.submission.results import Result, Throughput, TimeToSolution
 from mlhpc.submission.runs import Run, one_for_all, read_run, rules_of
@@ -24,12 +25,13 @@ def score(path: Path, metric: str | None = None, rule_set: str | None = None) ->
 
 def score_folder(folder: Folder) -> Result:
     runs, pruned = (
-        [read_run(folder.path / name, name, folder.rule_set) for name in names] for names in (folder.logs, folder.pruned)
+        [read_run(folder.path / name, name, folder.rule_set) for name in names]
+        for names in (folder.logs, folder.pruned)
     )
     benchmark = commonest(run.benchmark for run in runs or pruned)
     division = commonest(run.division for run in runs or pruned)
     result = Result(folder, benchmark, division, runs, pruned, list(runs), findings=list(folder.faults))
-    mixture = list(_strangers(result, runs))
+    mixture = list(strangers(result, runs))
     result.findings += mixture
     rules = rules_of(benchmark)
     needed = rules.runs if rules and not mixture else None  # None: these logs can have no score
@@ -40,7 +42,7 @@ def score_folder(folder: Folder) -> Result:
         _score_throughput(result, needed)
     elif folder.metric == "tts":
         _score_time(result, needed)
-    elif folder.metric == SINGLE:
+    elif folder.is_one_log:
         result.findings += runs[0].faults
     elif runs:
         result.findings.append(Finding("metric-unknown", "the folder is under neither strong/ nor weak/", folder.path))
@@ -53,7 +55,7 @@ def commonest(values: Iterable[_Value | None]) -> _Value | None:
     return tally.most_common(1)[0][0] if tally else None
 
 
-def _strangers(result: Result, runs: Sequence[Run]) -> Iterator[Finding]:
+def strangers(result: Result, runs: Sequence[Run]) -> Iterator[Finding]:
     for code, key, usual in (
         ("mixed-benchmarks", "submission_benchmark", result.benchmark),
         ("mixed-divisions", "submission_division", result.division),
@@ -88,27 +90,30 @@ def _labels(result: Result) -> Iterator[Finding]:
     yield from one_for_all("unofficial", trials, "mlhpc_run", f"unofficial: {'; '.join(result.unofficial_because)}")
 
 
+def convergence_of(result: Result, runs: Sequence[Run], rival: bool = False) -> Verdict | None:
+    """The convergence test on some of a result's runs; None where it does not apply."""
+    if result.benchmark is None or not convergence.applies(result.benchmark, result.division, result.folder.rule_set):
+        return None
+    batches = [run.rival_batch if rival else run.batch for run in runs]
+    return convergence.judge(result.benchmark, result.folder.rule_set, batches, [run.epochs for run in runs])
+
+
 def _test_convergence(result: Result) -> None:
-    rule_set, runs = result.folder.rule_set, result.counted
-    if result.benchmark is None or not convergence.applies(result.benchmark, result.division, rule_set):
-        return
-    epochs = [run.epochs for run in runs]
-    result.rcp = convergence.judge(result.benchmark, rule_set, [run.effective_batch for run in runs], epochs)
-    if not result.rcp.passed:
-        # The reference points say little about a trial on other data.
-        severity: Severity = "warning" if result.unofficial_because else "error"
-        message = f"the convergence test fails: {result.rcp.reason}"
-        result.findings.append(Finding("rcp-fail", message, result.folder.path, None, severity))
-    if accumulating := [run for run in runs if run.effective_batch != run.logged_batch]:
-        theirs = convergence.judge(result.benchmark, rule_set, [run.logged_batch for run in runs], epochs)
-        result.rcp_as_logged = theirs
-        if (theirs.verdict, theirs.factor) != (result.rcp.verdict, result.rcp.factor):
-            message = (
-                f"judged at the effective batch, {result.rcp.batch_size}; MLCommons' checker would say"
-                f" {theirs.verdict}, with factor {theirs.factor or 1:.6g}: {theirs.reason}"
+    runs = result.counted
+    result.rcp = ours = convergence_of(result, runs)
+    if ours and not ours.passed:
+        result.findings.append(Finding("rcp-fail", f"the convergence test fails: {ours.reason}", result.folder.path))
+    if ours and (accumulating := [run for run in runs if run.batch != run.rival_batch]):
+        rival = convergence_of(result, runs, rival=True)
+        if rival and (rival.verdict, rival.factor) != (ours.verdict, ours.factor):
+            reading = (
+                "with accumulation" if ours.batch_size == runs[0].logged_batch else "as MLCommons' checker reads it"
             )
-            first = accumulating[0]
-            result.findings.append(warning("rcp-batch-differs", message, first.path, first.line("global_batch_size")))
+            message = (
+                f"judged at batch {ours.batch_size}; {reading}, the verdict is {rival.verdict}"
+                f" with factor {rival.factor or 1:.6g}: {rival.reason}"
+            )
+            result.findings += one_for_all("rcp-batch-differs", accumulating[:1], "global_batch_size", message)
 
 
 def _too_few(result: Result, have: int, needed: int, kind: str) -> None:
@@ -155,7 +160,7 @@ def _apply_factors(result: Result, figures: TimeToSolution) -> None:
         figures.tts_rcp_normalised_minutes = raw * computed
     if file.exists():
         try:
-            stored = number(description.read_object(file).get("scaling_factor"))
+            stored = number(documents.read_object(file).get("scaling_factor"))
         except InputError:
             stored = None
         if stored is None or not 0 < stored < 1e9:
@@ -195,6 +200,13 @@ def _score_throughput(result: Result, needed: int | None) -> None:
             result.findings.append(Finding("mixed-scales", message, run.path, run.line("number_of_nodes")))
 
 
+def why_not_prunable(result: Result, run: Run) -> list[Finding]:
+    """A pruned log is a valid run of the folder's kind. Only among other trials may it be a non-compliant trial."""
+    complaints = [fault for fault in run.faults if fault.code == "noncompliant"]
+    excused = not complaints or all(other.unofficial_because for other in result.counted)
+    return errors_in(run.faults) or list(strangers(result, [run])) or ([] if excused else complaints)
+
+
 def _valid_pruned(result: Result, figures: Throughput) -> list[Run]:
     """The pruned runs that prove scale. The others are reported."""
     # The rule was written down as the 2.0 round was being run.
@@ -202,7 +214,7 @@ def _valid_pruned(result: Result, figures: Throughput) -> list[Run]:
     known = {run.fingerprint: run for run in result.runs}
     proving = []
     for run in result.pruned:
-        if causes := errors_in(run.faults) or list(_strangers(result, [run])):
+        if causes := why_not_prunable(result, run):
             figures.invalid_pruned_logs.append(run.name)
             message = f"the pruned log {run.name} is not valid: {causes[0].message}"
             result.findings.append(Finding("pruned-invalid", message, run.path, causes[0].line, severity))

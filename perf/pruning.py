@@ -1,0 +1,49 @@
+"""What `mlhpc prune` would gain on published throughput results, and how long its search takes.
+
+python -m perf.pruning hpc_results_v1.0 hpc_results_v2.0 hpc_results_v3.0
+"""
+
+import argparse
+import random
+import time
+from pathlib import Path
+
+from mlhpc.errors import InputError
+from mlhpc.submission import folders, pruning
+from mlhpc.submission.selection import Candidate, best_subset
+
+
+def gain(folder: folders.Folder) -> str:
+    try:
+        options = pruning.plan(folder.path).options
+    except InputError as error:
+        return str(error).removeprefix(f"{folder.path}: ")
+    before, after = options[0], options[-1]
+    figures = (f"{o.models} in {o.ttta_minutes:.2f} min, {o.models_per_minute:.3f} a minute" for o in (before, after))
+    return f"{' -> '.join(figures)} ({after.models_per_minute / before.models_per_minute - 1:+.1%})"
+
+
+def search_seconds(size: int, limit: float) -> float:
+    """On runs that start within a minute and take ten minutes an epoch, for 18 epochs on average."""
+    chance = random.Random(0)
+    runs = [(chance.uniform(0, 1), round(chance.gauss(18, 1))) for _ in range(size)]
+    candidates = [Candidate(start, start + epochs * chance.gauss(10, 0.2), epochs) for start, epochs in runs]
+    began = time.process_time()
+    best_subset(candidates, 10, limit)
+    return time.process_time() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("repositories", type=Path, nargs="*")
+    for repository in parser.parse_args().repositories:
+        for folder in folders.find(repository):
+            if folder.metric == "throughput":
+                print(f"{folder.path}\n    {gain(folder)}")
+    for size in (1000, 10_000):
+        loose, tight = (search_seconds(size, limit) for limit in (17.5, 18.2))
+        print(f"search of {size} runs: {loose:.2f} CPU s; {tight:.2f} where the convergence test fails on all together")
+
+
+if __name__ == "__main__":
+    main()

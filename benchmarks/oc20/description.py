@@ -20,6 +20,10 @@ CUTOFF = 6.0  # Angstrom
 class Generate(settings.Generate):
     atoms: int = setting(6, "atoms in a generated frame; official frames have up to 225", at_least=3, at_most=5000)
 
+    @property
+    def sample_bytes(self) -> int:
+        return 4096 + 1500 * self.atoms
+
 
 @dataclass
 class DataSettings(settings.DataSettings):

@@ -16,7 +16,7 @@ _FRAMES_PER_FILE = 1000
 _METALS, _ADSORBATES = (29, 78), (6, 8)
 _RADIUS = np.zeros(100)
 _RADIUS[[*_METALS, *_ADSORBATES]] = 1.35, 1.45, 0.85, 0.75  # Angstrom; a bond is at rest at the sum of two
-_DEPTH, _STIFFNESS = 0.6, 1.0  # eV, 1/Angstrom
+_DEPTH, _STIFFNESS = 1.5, 1.0  # eV, 1/Angstrom
 
 
 def morse(pos: np.ndarray, cell: np.ndarray, numbers: np.ndarray) -> tuple[float, np.ndarray]:

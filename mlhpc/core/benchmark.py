@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import default_collate, get_worker_info
 
 from mlhpc.core.collectives import Group
 from mlhpc.core.data import Sample
@@ -78,8 +79,10 @@ class Benchmark(ABC, Generic[SettingsT]):
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Join samples into a batch. Runs in the loader's processes."""
-        stack = np.stack if len(samples) > 1 else lambda arrays: arrays[0][None]  # a lone sample needs no copy
-        return {name: torch.from_numpy(stack([sample[name] for sample in samples])) for name in samples[0]}
+        tensors = [{name: torch.from_numpy(array) for name, array in sample.items()} for sample in samples]
+        if len(samples) == 1 and get_worker_info() is None:
+            return {name: tensor[None] for name, tensor in tensors[0].items()}
+        return default_collate(tensors)  # in a loader's process, straight into shared memory
 
     def compile(self, model: nn.Module) -> None:
         model.compile()

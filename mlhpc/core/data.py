@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from mlhpc.core.jobs import Job, Stages, refuse_unfinished
 from mlhpc.core.settings import DataSettings, Generate
 from mlhpc.errors import InputError
 
+T = TypeVar("T")
 Sample = dict[str, np.ndarray]
 GENERATED_MARK = "generated.json"
 GENERATED_FORMAT = 1
@@ -75,6 +76,19 @@ class DataFormat:
 
 def damaged(path: Path, problem: str) -> InputError:
     return InputError(f"{path} {problem}; fetch or convert that file again")
+
+
+def usual(probe: Callable[[int], T], count: int) -> T:
+    """What the first, middle and last samples agree on most, so that an odd first file is the one to be blamed."""
+    found, errors = [], []
+    for index in sorted({0, count // 2, count - 1}):
+        try:
+            found.append(probe(index))
+        except InputError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    return max(found, key=found.count)
 
 
 def sample_random(seed: int, split: str, index: int) -> np.random.RandomState:

@@ -18,6 +18,11 @@ class Generate:
     validation: int = setting(32, "validation samples to generate", at_least=1)
     seed: int = setting(0, "seed of the generated data, apart from the run's", at_least=0, below=2**32)
 
+    @property
+    def sample_bytes(self) -> int:
+        """Roughly, on disk; 0 if unknown."""
+        return 0
+
 
 @dataclass
 class DataSettings:

@@ -1,0 +1,79 @@
+"""CosmoFlow's plug: loss, metric, optimiser and schedule."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mlhpc.benchmarks.cosmoflow import keras_weights
+from mlhpc.benchmarks.cosmoflow.data import TARGETS
+from mlhpc.benchmarks.cosmoflow.description import Settings
+from mlhpc.benchmarks.cosmoflow.model import CosmoFlowNet, normalised
+from mlhpc.benchmarks.cosmoflow.optimizer import KerasSGD
+from mlhpc.core.benchmark import Batch, Benchmark, Loss, Totals
+from mlhpc.core.data import Sample
+from mlhpc.core.order import Order, Remainder
+from mlhpc.errors import InputError
+
+_PENALISED = ("hidden.0.weight", "hidden.1.weight")
+
+
+class CosmoFlow(Benchmark[Settings]):
+    order = Order(Remainder.REFUSE)
+    step_records = ("train_mae",)
+
+    def model(self) -> nn.Module:
+        return CosmoFlowNet(self.facts["shape"], self.settings.hparams, self.settings.channels_last is not False)
+
+    def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer:
+        hparams = self.settings.hparams
+        others = [parameter for name, parameter in model.named_parameters() if name not in _PENALISED]
+        penalised = {"params": list(map(model.get_parameter, _PENALISED)), "weight_decay": 2 * hparams.l2}
+        return KerasSGD([penalised, {"params": others}], hparams.momentum)
+
+    def learning_rate(self, update: int, epoch: int) -> float:
+        return self.settings.hparams.lr_schedule.rate(self.batching.effective, epoch)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        hparams, schedule = self.settings.hparams, self.settings.hparams.lr_schedule
+        scale, decays = schedule.scale(self.batching.effective), sorted(schedule.decay_schedule.items())
+        return {
+            "opt_name": "SGD",
+            "sgd_opt_momentum": hparams.momentum,
+            "opt_weight_decay": hparams.l2,
+            "dropout": hparams.dropout,
+            "opt_base_learning_rate": schedule.base_lr * scale,
+            "opt_learning_rate_warmup_epochs": schedule.n_warmup_epochs,
+            "opt_learning_rate_warmup_factor": scale,
+            "opt_learning_rate_decay_boundary_epochs": [boundary for boundary, _ in decays],
+            "opt_learning_rate_decay_factor": [factor for _, factor in decays] or 1,
+        }
+
+    def made_up(self, random: np.random.RandomState) -> Sample:
+        counts = random.randint(0, 8, self.facts["shape"], np.int16)
+        return {"x": counts, "y": random.uniform(-1, 1, TARGETS).astype(np.float32)}
+
+    def penalty(self, model: nn.Module) -> Tensor | float:
+        """Only reported: the optimiser's decay applies its gradient."""
+        l2 = self.settings.hparams.l2
+        return l2 and l2 * sum(model.get_parameter(name).detach().square().sum() for name in _PENALISED)
+
+    def _errors(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        errors = model(normalised(batch["x"], self.settings.hparams.apply_log)) - batch["y"]
+        return (errors.square().mean(1) + self.penalty(model)).sum(), errors.detach()
+
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+        total, errors = self._errors(model, batch)
+        return Loss(total, len(errors), lambda: [errors.abs().mean()])
+
+    def score(self, model: nn.Module, batch: Batch) -> Totals:
+        total, errors = self._errors(model, batch)
+        return Totals(total, errors.abs().mean(1).sum(), len(errors))
+
+    def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
+        weights, names = keras_weights.read(path), list(model.state_dict())
+        if len(weights) != len(names):
+            raise InputError(f"{path} has {len(weights)} weights, and this model {len(names)}; check hparams.n_conv_layers")
+        return dict(zip(names, weights, strict=True))

@@ -1,0 +1,64 @@
+"""CosmoFlow's network.
+
+Bias and LeakyReLU commute with max pooling, so here they follow it, on an eighth of the data. The files are channel
+last, as Keras is; a permuted view hands them to the convolutions, and back to the flatten, without a copy.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mlhpc.benchmarks.cosmoflow.data import TARGETS
+from mlhpc.benchmarks.cosmoflow.description import Hyperparameters
+from mlhpc.errors import InputError
+
+_SLOPE = 0.3
+_OUTPUT_SCALE = 1.2
+
+
+def normalised(counts: Tensor, apply_log: bool) -> Tensor:
+    """Always in float32: 16-bit floats would round large counts, and 32767 + 1 overflows int16."""
+    x = counts.to(torch.float32, copy=True)
+    return x.add_(1).log_() if apply_log else x.div_(x.mean((1, 2, 3, 4), keepdim=True))
+
+
+class CosmoFlowNet(nn.Module):
+    def __init__(self, shape: Sequence[int], hparams: Hyperparameters, channels_last: bool = True) -> None:
+        super().__init__()
+        *sides, channels = shape
+        depth = hparams.n_conv_layers
+        if min(sides) < 2**depth:
+            raise InputError(
+                f"samples of shape {tuple(shape)} are too small for {depth} poolings; "
+                f"use sides of {2**depth} or more, or lower hparams.n_conv_layers"
+            )
+        widths = [channels, *(hparams.conv_size * 2**layer for layer in range(depth))]
+        sizes = [widths[-1] * math.prod(side >> depth for side in sides), hparams.fc1_size, hparams.fc2_size]
+        self.convolutions = nn.ModuleList(
+            nn.Conv3d(inputs, outputs, hparams.kernel_size) for inputs, outputs in itertools.pairwise(widths)
+        )
+        self.hidden = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in itertools.pairwise(sizes))
+        self.head = nn.Linear(sizes[-1], TARGETS)
+        self.dropout = nn.Dropout(hparams.dropout)
+        for name, parameter in self.named_parameters():
+            (nn.init.zeros_ if name.endswith("bias") else nn.init.xavier_uniform_)(parameter)
+        self._layout = torch.channels_last_3d if channels_last else torch.contiguous_format
+        self._padding = hparams.kernel_size // 2 if hparams.kernel_size % 2 else "same"
+        self.convolutions.to(memory_format=self._layout)  # type: ignore[call-overload]
+
+    def forward(self, x: Tensor) -> Tensor:
+        """From normalised [batch, side, side, side, channel]."""
+        x = x.permute(0, 4, 1, 2, 3).contiguous(memory_format=self._layout)
+        for layer in self.convolutions:
+            assert isinstance(layer, nn.Conv3d) and layer.bias is not None
+            x = functional.max_pool3d(functional.conv3d(x, layer.weight, padding=self._padding), 2)
+            x = functional.leaky_relu_(x + layer.bias.to(x.dtype).view(-1, 1, 1, 1), _SLOPE)
+        x = x.permute(0, 2, 3, 4, 1).flatten(1)
+        for layer in self.hidden:
+            x = self.dropout(functional.leaky_relu(layer(x), _SLOPE))
+        with torch.autocast(x.device.type, enabled=False):  # the metric hovers near its target
+            return _OUTPUT_SCALE * torch.tanh(self.head(x.float()))

@@ -1,0 +1,135 @@
+"""DeepCAM's plug: input, loss, metric and data order."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mlhpc.benchmarks.deepcam import optimizer
+from mlhpc.benchmarks.deepcam.batch_norm import pool_statistics
+from mlhpc.benchmarks.deepcam.data import CLASSES, STATISTICS
+from mlhpc.benchmarks.deepcam.description import OUTPUT_STRIDE, Settings
+from mlhpc.benchmarks.deepcam.model import DeepLab
+from mlhpc.core.benchmark import Batch, Benchmark, Loss, Totals
+from mlhpc.core.checkpoint import unwrapped_state
+from mlhpc.core.data import Sample
+from mlhpc.core.order import Order, Remainder
+from mlhpc.errors import InputError
+
+_CLASS_FREQUENCIES = (0.986267818390377, 0.0004578708870701058, 0.01327431072255291)
+
+
+def reference_permutation(count: int, epoch: int, seed: int) -> np.ndarray:
+    """The reference's order, in which the run's seed plays no part."""
+    shuffled = np.random.RandomState(12345).permutation(count)
+    return shuffled[torch.randperm(count, generator=torch.Generator().manual_seed(epoch)).numpy()]
+
+
+def iou(predictions: Tensor, labels: Tensor) -> Tensor:
+    """Per sample, the mean over the classes. One that is in neither map scores 1."""
+    scores = []
+    for kind in range(CLASSES):
+        predicted, labelled = predictions == kind, labels == kind
+        union = (predicted | labelled).sum((1, 2))
+        scores.append(torch.where(union > 0, (predicted & labelled).sum((1, 2)) / union, 1.0))
+    return torch.stack(scores).mean(0)
+
+
+class DeepCam(Benchmark[Settings]):
+    order = Order(Remainder.CARRY, reference_permutation)
+    step_records = ("train_accuracy", "train_loss")
+
+    def _check_fit(self) -> None:
+        height, width, stored = self.facts["shape"]
+        if height % OUTPUT_STRIDE or width % OUTPUT_STRIDE:
+            raise InputError(f"samples are {height} x {width}, but the network needs multiples of {OUTPUT_STRIDE}")
+        for channel in self.settings.hparams.channels:
+            if channel >= stored:
+                raise InputError(f"hparams.channels names channel {channel}, but the samples have 0 to {stored - 1}")
+            if not self.facts["minval"][channel] < self.facts["maxval"][channel]:
+                raise InputError(
+                    f"by {STATISTICS}, channel {channel} is constant, so it cannot be scaled; "
+                    "mend that file, or leave the channel out of hparams.channels"
+                )
+
+    def model(self) -> nn.Module:
+        self._check_fit()
+        hparams, channels_last = self.settings.hparams, self.settings.channels_last
+        model = DeepLab(len(hparams.channels), True if channels_last is None else channels_last)
+        if min(hparams.batchnorm_group_size, self.group.size) > 1 and self.group.size % hparams.batchnorm_group_size == 0:
+            pool_statistics(model, self.group.split(hparams.batchnorm_group_size))
+        return model
+
+    def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer:
+        height, width, _ = self.facts["shape"]
+        if self.batching.size * self.settings.hparams.batchnorm_group_size * height * width == OUTPUT_STRIDE**2:
+            raise InputError(f"one sample of {height} x {width} leaves batch norm a single value; raise batch_size")
+        return optimizer.make_optimizer(parameters, self.settings.hparams)
+
+    def learning_rate(self, update: int, epoch: int) -> float:
+        return optimizer.learning_rate(self.settings.hparams, update + 1)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        hparams, schedule = self.settings.hparams, self.settings.hparams.lr_schedule
+        records = {
+            "global_batch_size": self.batching.per_step,  # the rules define it without accumulation here
+            "gradient_accumulation_steps": None,
+            "gradient_accumulation_frequency": self.batching.accumulation,
+            "batchnorm_group_size": hparams.batchnorm_group_size,
+            "opt_name": hparams.optimizer,
+            "opt_lr": hparams.start_lr,
+            "opt_betas": hparams.optimizer_betas,
+            "opt_eps": optimizer.EPS,
+            "opt_weight_decay": hparams.weight_decay,
+        }
+        if hparams.optimizer == "LAMB":
+            records |= {"opt_bias_correction": True, "opt_grad_averaging": True, "opt_max_grad_norm": 1.0}
+        if schedule is not None:
+            names = ("milestones", "decay_rate") if schedule.type == "multistep" else ("t_max", "eta_min")
+            records |= {f"scheduler_{name}": getattr(schedule, name) for name in ("type", *names)}
+            records |= {f"scheduler_{name}": getattr(hparams, name) for name in ("lr_warmup_steps", "lr_warmup_factor")}
+        return records
+
+    def made_up(self, random: np.random.RandomState) -> Sample:
+        shape = self.facts["shape"]
+        fields = random.uniform(self.facts["minval"], self.facts["maxval"], shape).astype(np.float32)
+        return {"data": fields, "labels": random.randint(0, CLASSES, shape[:2], np.uint8)}
+
+    @functools.cached_property
+    def _constants(self) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+        """On the device: the channels to pick (None for all), their shift and scale, and the classes' weights."""
+        channels, device = self.settings.hparams.channels, self.hardware.device
+        low, high = (torch.tensor(self.facts[name], device=device)[channels] for name in ("minval", "maxval"))
+        picked = None if channels == list(range(self.facts["shape"][2])) else torch.tensor(channels, device=device)
+        return picked, low, 1 / (high - low), torch.tensor([share**-0.125 for share in _CLASS_FREQUENCIES], device=device)
+
+    def normalised(self, batch: Batch) -> Tensor:
+        """[batch, channel, row, column], as a view of the stored channel-last layout. Uses up the batch's memory."""
+        picked, low, scale, _ = self._constants
+        fields = batch.pop("data")
+        fields = fields if picked is None else fields.index_select(3, picked)
+        # A whole row at a time keeps the vector units busy; 16 channels would not.
+        rows = fields.view(-1, fields.shape[2] * fields.shape[3])
+        rows.sub_(low.repeat(fields.shape[2])).mul_(scale.repeat(fields.shape[2]))
+        return fields.permute(0, 3, 1, 2)
+
+    def _losses(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Per sample. The divisor is the number of pixels, not the sum of their weights."""
+        logits = model(self.normalised(batch)).float()
+        losses = nn.functional.cross_entropy(logits, batch["labels"].long(), self._constants[3], reduction="none")
+        return losses.mean((1, 2)), logits.detach()
+
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+        losses, logits = self._losses(model, batch)
+        shown, labels = losses.detach().mean() / self.batching.accumulation, batch["labels"]
+        return Loss(losses.sum(), len(losses), lambda: [iou(logits.max(1).indices, labels).mean(), shown])
+
+    def score(self, model: nn.Module, batch: Batch) -> Totals:
+        losses, logits = self._losses(model, batch)
+        return Totals(losses.sum(), iou(logits.max(1).indices, batch["labels"]).sum(), len(losses))
+
+    def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
+        return unwrapped_state(path, "model")[0]

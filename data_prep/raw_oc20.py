@@ -3,7 +3,6 @@
 import io
 import lzma
 import math
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from mlhpc.benchmarks.oc20.data import RAW_SUFFIXES, frame_fields, to_sample, wr
 from mlhpc.core.data import damaged
 from mlhpc.core.jobs import Job, Stages
 from mlhpc.data_prep.options import Conversion
+from mlhpc.data_prep.search import files_under
 from mlhpc.errors import InputError
 
 GROWTH = 40  # of compressed raw frames, once they have edges
@@ -23,12 +23,7 @@ _UNREADABLE = (lzma.LZMAError, EOFError, OSError, ValueError, KeyError, IndexErr
 
 def find(source: Path) -> list[Path]:
     """The files of frames, with 10 after 9. Where one lies both packed and unpacked, it counts once."""
-    found = {}
-    for folder, folders, names in os.walk(source, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for name in sorted(names):
-            if name.endswith(RAW_SUFFIXES) and not name.startswith("."):
-                found[Path(folder), name.removesuffix(".xz").zfill(64)] = Path(folder, name)
+    found = {(path.parent, path.name.removesuffix(".xz").zfill(64)): path for path in files_under(source, RAW_SUFFIXES)}
     return [found[key] for key in sorted(found)]
 
 
@@ -70,7 +65,9 @@ def _fields(atoms: Any, sid: int, fid: int, reference_energy: float) -> dict[str
         fixed[constraint.index] = True
     identity = {"y": float(results["energy"]) - reference_energy, "sid": sid, "fid": fid}
     tags = atoms.get_tags().astype(np.int64)
-    fields = frame_fields(atoms.positions, atoms.cell.array, atoms.numbers, results["forces"], fixed, tags=tags, **identity)
+    fields = frame_fields(
+        atoms.positions, atoms.cell.array, atoms.numbers, results["forces"], fixed, tags=tags, **identity
+    )
     to_sample(fields)
     return fields
 

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class MlhpcError(Exception):
@@ -14,6 +15,7 @@ class InputError(MlhpcError):
     """Bad input. The message names the file or key, the cause and the remedy."""
 
     exit_status = 2
+    path: Path | None = None  # of a damaged file
 
 
 class RunError(MlhpcError):

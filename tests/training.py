@@ -13,18 +13,19 @@ import torch
 
 from mlhpc.core import checkpoint, config, registry
 from mlhpc.core.collectives import Group
-from mlhpc.core.data import open_data
+from mlhpc.core.datasets import open_data
 from mlhpc.core.hardware import Hardware
 from mlhpc.core.settings import plan_batches
 from tests.support import MLHPC, mlhpc_json, shared
 
 # The quickest run of each benchmark that still takes several steps an epoch and misses its target.
 TINY = {
-    "cosmoflow": ["data.generate.train=8", "data.generate.validation=5", "hparams.conv_size=4"],
-    "deepcam": ["data.generate.train=8", "data.generate.validation=3", "data.generate.height=32", "data.generate.width=32"],
-    "oc20": ["data.generate.train=8", "data.generate.validation=5", "hparams.hidden_channels=16"],
-}  # fmt: skip
-TINY = {name: [*words, "precision=fp32", "seed=7", "warmup_batches=0"] for name, words in TINY.items()}
+    "cosmoflow": ["hparams.conv_size=4"],
+    "deepcam": ["data.generate.width=32"],
+    "oc20": ["hparams.hidden_channels=16"],
+}
+_SMALL = ["data.generate.train=8", "data.generate.validation=5", "precision=fp32", "seed=7", "warmup_batches=0"]
+TINY = {name: [*words, *_SMALL] for name, words in TINY.items()}
 
 
 def golden(benchmark):
@@ -42,7 +43,9 @@ def parity_weights(benchmark):
 
 
 def hparams(values):
-    return [f"hparams.{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in values.items()]
+    return [
+        f"hparams.{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in values.items()
+    ]
 
 
 def settings_of(benchmark, *pairs):
@@ -54,7 +57,7 @@ class Built:
 
     def __init__(self, name, *pairs, precision="fp32"):
         description, self.settings = registry.find(name), settings_of(name, *pairs)
-        self.data = open_data(description.data_format(), self.settings.data, with_train=True)
+        self.data = open_data(description, self.settings.data)
         batching = plan_batches(self.settings, 1, description.batch_size)
         self.hardware = Hardware(torch.device("cpu"), precision)
         self.benchmark = description.benchmark()(self.settings, self.data.facts, batching, self.hardware, Group())

@@ -75,5 +75,7 @@ class CosmoFlow(Benchmark[Settings]):
     def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
         weights, names = keras_weights.read(path), list(model.state_dict())
         if len(weights) != len(names):
-            raise InputError(f"{path} has {len(weights)} weights, and this model {len(names)}; check hparams.n_conv_layers")
+            raise InputError(
+                f"{path} has {len(weights)} weights, and this model {len(names)}; check hparams.n_conv_layers"
+            )
         return dict(zip(names, weights, strict=True))

@@ -1,14 +1,17 @@
 """CosmoFlow's official files: `train/` and `validation/`, with one TFRecord per sample."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mlhpc.benchmarks.cosmoflow import tfrecord
 from mlhpc.benchmarks.cosmoflow.description import OFFICIAL_SHAPE, DataSettings
-from mlhpc.core.data import Data, FileSource, Sample, damaged, split_folder, usual
+from mlhpc.core.data import Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
 from mlhpc.core.files import replacing
 from mlhpc.errors import InputError
 
@@ -16,13 +19,19 @@ SUFFIX = ".tfrecord"
 TARGETS = 4
 
 
-def read_file(path: Path) -> tuple[np.ndarray, np.ndarray]:
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        counts, targets = tfrecord.parse(tfrecord.read_payload(path))
+        yield
     except OSError as error:
         raise damaged(path, f"cannot be read ({error.strerror})") from None
     except tfrecord.BadRecord as error:
         raise damaged(path, str(error)) from None
+
+
+def read_file(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    with _blaming(path):
+        counts, targets = tfrecord.parse(tfrecord.read_payload(path))
     if len(targets) != TARGETS or not np.isfinite(targets).all():
         raise damaged(path, f"has the targets {targets[:8]}, not {TARGETS} finite numbers")
     if not counts.size or counts.min() < 0:
@@ -36,14 +45,9 @@ def write_file(path: Path, counts: np.ndarray, targets: np.ndarray, compressed: 
 
 
 class Cubes(FileSource):
-    def __init__(self, folder: Path, shape: Sequence[int] | None) -> None:
-        if not any(folder.glob(f"*{SUFFIX}")) and any(folder.rglob("*.hdf5")):
-            raise InputError(
-                f"{folder} holds raw universes, not TFRecords; run `mlhpc data convert cosmoflow {folder.parent} DST` "
-                "and set data.dir=DST"
-            )
-        super().__init__(folder, SUFFIX)
-        self.shape = tuple(shape or usual(self._cube_shape, self.count))
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        return usual(self._cube_shape, self.count)
 
     def _cube_shape(self, index: int) -> tuple[int, ...]:
         size = read_file(self.path(index))[0].size
@@ -60,11 +64,26 @@ class Cubes(FileSource):
             raise damaged(self.path(index), f"has {counts.size:,} counts, where samples have the shape {self.shape}")
         return {"x": counts.reshape(self.shape), "y": targets}
 
+    def glance(self, index: int) -> None:
+        with _blaming(self.path(index)):
+            tfrecord.check_length(self.path(index))
 
-def open_data(settings: DataSettings, with_train: bool) -> Data:
+
+def split(settings: DataSettings, name: str, complain: Complain) -> Cubes:
     assert settings.dir is not None
-    train = Cubes(split_folder(settings.dir, "train"), settings.sample_shape) if with_train else None
-    validation = Cubes(split_folder(settings.dir, "validation"), train.shape if train else settings.sample_shape)
-    shape = validation.shape
-    departures = [] if shape == OFFICIAL_SHAPE else [f"samples have the shape {shape}, not {OFFICIAL_SHAPE}"]
-    return Data(train, validation, {"shape": list(shape)}, departures)
+    try:
+        return Cubes(split_folder(settings.dir, name), SUFFIX)
+    except InputError:
+        if any(any(settings.dir.glob(f"{'*/' * depth}*.hdf5")) for depth in range(3)):
+            raise InputError(
+                f"{settings.dir} holds raw universes, not TFRecords; "
+                f"run `mlhpc data convert cosmoflow {settings.dir} DST` and set data.dir=DST"
+            ) from None
+        raise
+
+
+def probe(settings: DataSettings, sources: Sequence[Any]) -> Traits:
+    shape = tuple(settings.sample_shape or sources[0].shape)
+    for source in sources:
+        source.shape = shape
+    return shaped(shape, OFFICIAL_SHAPE)

@@ -1,7 +1,7 @@
 """CosmoFlow's settings and its entry in the registry."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from mlhpc import configs, rules
 from mlhpc.core import schema, settings
@@ -18,6 +18,8 @@ OFFICIAL_SHAPE = (128, 128, 128, 4)
 
 @dataclass
 class Generate(settings.Generate):
+    OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"side": OFFICIAL_SHAPE[0]}
+
     side: int = setting(32, "side of a generated cube; the official one is 128", at_least=2, at_most=256)
 
     @property
@@ -91,7 +93,9 @@ class Settings(settings.Settings):
 
     def model_departures(self) -> list[str]:
         names = ("apply_log", "conv_size", "kernel_size", "n_conv_layers", "fc1_size", "fc2_size")
-        return [f"hparams.{name} is not the reference's {usual}" for name, usual in schema.changed(self.hparams, *names)]
+        return [
+            f"hparams.{name} is not the reference's {usual}" for name, usual in schema.changed(self.hparams, *names)
+        ]
 
     def closed_departures(self) -> list[str]:
         demands = [f"fixes hparams.{name} at {usual}" for name, usual in schema.changed(self.hparams, "momentum")]
@@ -105,7 +109,7 @@ def _data_format() -> "DataFormat":
     from mlhpc.benchmarks.cosmoflow import data, generator
     from mlhpc.core.data import DataFormat
 
-    return DataFormat(data.open_data, generator.generate)
+    return DataFormat(data.split, data.probe, generator.generate)
 
 
 def _benchmark() -> "type[CosmoFlow]":

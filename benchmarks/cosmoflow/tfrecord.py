@@ -1,5 +1,6 @@
 """TFRecord files of one `tf.train.Example`, plain or gzipped, without TensorFlow."""
 
+import contextlib
 import gzip
 import io
 import os
@@ -7,6 +8,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import deflate
 import google_crc32c
@@ -42,25 +44,47 @@ def _stated_length(start: bytes | memoryview) -> int:
     return length
 
 
-def _inflated(content: memoryview) -> memoryview:
-    """The record's own header bounds the size. The gzip trailer cannot: in a file cut short it is noise."""
+def _is_gzip(start: bytes | memoryview) -> bool:
+    # A plain record's length can look like the gzip mark; then its checksum follows.
+    return start[:3] == _GZIP and _checksum(start[:8]) != start[8:_HEADER]
+
+
+def _inflate(stream: BinaryIO, size: int) -> bytes:
+    """At most so many bytes."""
     try:
-        with gzip.GzipFile(fileobj=io.BytesIO(content[: 2**17])) as start:
-            size = _HEADER + _stated_length(start.read(_HEADER)) + _FOOTER
-        if int.from_bytes(content[-4:], "little") == size:
-            return memoryview(deflate.gzip_decompress(content))
-        with gzip.GzipFile(fileobj=io.BytesIO(content)) as stream:  # several members, or trouble to be named
-            return memoryview(bytearray(stream.read(size + 1)))
+        with gzip.GzipFile(fileobj=stream) as inflated:
+            return inflated.read(size)
     except EOFError:
         raise BadRecord("is cut short") from None
-    except (deflate.DeflateError, zlib.error, gzip.BadGzipFile):
+    except (zlib.error, gzip.BadGzipFile):
         raise BadRecord("fails its gzip checksum, or cannot be inflated") from None
+
+
+def _inflated(content: memoryview) -> memoryview:
+    """The record's own header bounds the size. The gzip trailer cannot: in a file cut short it is noise."""
+    size = _HEADER + _stated_length(_inflate(io.BytesIO(content[: 2**17]), _HEADER)) + _FOOTER
+    if int.from_bytes(content[-4:], "little") == size:
+        with contextlib.suppress(deflate.DeflateError, ValueError):
+            return memoryview(deflate.gzip_decompress(content))
+    return memoryview(_inflate(io.BytesIO(content), size + 1))  # several members, or trouble to be named
+
+
+def check_length(path: Path) -> None:
+    """Compare the length that a file states at its start with the one that its end shows."""
+    with path.open("rb") as stream:
+        start, size = stream.read(_HEADER), stream.seek(0, os.SEEK_END)
+        if _is_gzip(start):
+            stream.seek(max(0, size - 4))
+            size = int.from_bytes(stream.read(), "little")
+            stream.seek(0)
+            start = _inflate(stream, _HEADER)
+    if size != _HEADER + _stated_length(start) + _FOOTER:
+        read_payload(path)  # names the fault, if it is one
 
 
 def unframe(content: memoryview) -> memoryview:
     """The payload of a file's only record."""
-    # A plain record's length can look like the gzip mark; then its checksum follows.
-    if content[:3] == _GZIP and _checksum(content[:8]) != content[8:_HEADER]:
+    if _is_gzip(content):
         content = _inflated(content)
     end = _HEADER + _stated_length(content)
     if len(content) < end + _FOOTER:
@@ -109,7 +133,7 @@ def parse(payload: memoryview) -> tuple[np.ndarray, np.ndarray]:
     counts, targets = values.get(b"x", []), b"".join(values.get(b"y", []))
     if len(counts) != 1 or len(counts[0]) % 2 or not targets or len(targets) % 4:
         raise BadRecord("lacks 16-bit counts under x, or float targets under y")
-    return np.require(np.frombuffer(counts[0], "<i2"), requirements="AW"), np.frombuffer(targets, "<f4").copy()
+    return np.require(np.frombuffer(counts[0], "<i2"), requirements=("A", "W")), np.frombuffer(targets, "<f4").copy()
 
 
 def read_payload(path: Path) -> memoryview:
@@ -136,6 +160,8 @@ def frame(payload: bytes) -> bytes:
 def encode(counts: np.ndarray, targets: np.ndarray, compressed: bool) -> bytes:
     """The content of a sample's file."""
     lists = {b"x": (_BYTES_LIST, counts.astype("<i2")), b"y": (_FLOAT_LIST, targets.astype("<f4"))}
-    entries = (_field(1, key) + _field(2, _field(kind, _field(1, array.tobytes()))) for key, (kind, array) in lists.items())
+    entries = (
+        _field(1, key) + _field(2, _field(kind, _field(1, array.tobytes()))) for key, (kind, array) in lists.items()
+    )
     record = frame(_field(1, b"".join(_field(1, entry) for entry in entries)))
     return bytes(deflate.gzip_compress(record, 6)) if compressed else record

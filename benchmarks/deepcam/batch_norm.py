@@ -13,7 +13,7 @@ class _Pooled(torch.autograd.Function):
     """Every rank of the group has the same number of pixels: an incomplete batch is dropped."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, layer: nn.BatchNorm2d, group: Group) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, layer: Any, group: Group) -> Tensor:
         # Means and variances are gathered. Summing squares would cancel badly where a mean is large.
         moments = weight.new_zeros(group.size, 2, len(weight))
         moments[group.rank] = torch.stack(torch.var_mean(x.to(weight.dtype), (0, 2, 3), correction=0))
@@ -21,9 +21,9 @@ class _Pooled(torch.autograd.Function):
         mean, variance = means.mean(0), variances.mean(0) + means.var(0, correction=0)
         ctx.count, ctx.group, ctx.eps = group.size * x.numel() // len(weight), group, layer.eps
         ctx.save_for_backward(x, weight, mean, variance)
-        layer.running_mean.lerp_(mean, layer.momentum)  # type: ignore[union-attr, arg-type]
-        layer.running_var.lerp_(variance * (ctx.count / (ctx.count - 1)), layer.momentum)  # type: ignore[union-attr]
-        layer.num_batches_tracked.add_(1)  # type: ignore[union-attr]
+        layer.running_mean.lerp_(mean, layer.momentum)
+        layer.running_var.lerp_(variance * (ctx.count / (ctx.count - 1)), layer.momentum)
+        layer.num_batches_tracked.add_(1)
         return functional.batch_norm(x, mean, variance, weight, bias, eps=layer.eps)
 
     @staticmethod

@@ -59,7 +59,10 @@ class DeepCam(Benchmark[Settings]):
         self._check_fit()
         hparams, channels_last = self.settings.hparams, self.settings.channels_last
         model = DeepLab(len(hparams.channels), True if channels_last is None else channels_last)
-        if min(hparams.batchnorm_group_size, self.group.size) > 1 and self.group.size % hparams.batchnorm_group_size == 0:
+        if (
+            min(hparams.batchnorm_group_size, self.group.size) > 1
+            and self.group.size % hparams.batchnorm_group_size == 0
+        ):
             pool_statistics(model, self.group.split(hparams.batchnorm_group_size))
         return model
 
@@ -104,7 +107,12 @@ class DeepCam(Benchmark[Settings]):
         channels, device = self.settings.hparams.channels, self.hardware.device
         low, high = (torch.tensor(self.facts[name], device=device)[channels] for name in ("minval", "maxval"))
         picked = None if channels == list(range(self.facts["shape"][2])) else torch.tensor(channels, device=device)
-        return picked, low, 1 / (high - low), torch.tensor([share**-0.125 for share in _CLASS_FREQUENCIES], device=device)
+        return (
+            picked,
+            low,
+            1 / (high - low),
+            torch.tensor([share**-0.125 for share in _CLASS_FREQUENCIES], device=device),
+        )
 
     def normalised(self, batch: Batch) -> Tensor:
         """[batch, channel, row, column], as a view of the stored channel-last layout. Uses up the batch's memory."""

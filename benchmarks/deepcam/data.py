@@ -1,9 +1,10 @@
 """DeepCAM's official files: `train/` and `validation/` with one HDF5 file per sample, and `stats.h5`."""
 
 import contextlib
+import functools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import h5py
 import numpy as np
 
 from mlhpc.benchmarks.deepcam.description import OFFICIAL_SHAPE, DataSettings
-from mlhpc.core.data import Data, FileSource, Sample, damaged, split_folder, usual
+from mlhpc.core.data import SPLITS, Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
 from mlhpc.core.files import replacing
 from mlhpc.errors import InputError
 
@@ -28,8 +29,8 @@ def reading(path: Path) -> Iterator[Any]:
         with h5py.File(path, "r", locking=False) as file:
             yield file["climate"]
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError) as error:
-        if getattr(error, "errno", None):
-            raise damaged(path, f"cannot be read ({os.strerror(error.errno)})") from None  # type: ignore[attr-defined]
+        if isinstance(error, OSError) and error.errno:
+            raise damaged(path, f"cannot be read ({os.strerror(error.errno)})") from None
         cause = "is cut short" if "truncated" in str(error) else f"is damaged, or not DeepCAM's HDF5 ({error})"
         raise damaged(path, cause if path.stat().st_size else "is empty") from None
 
@@ -44,18 +45,24 @@ def stored_shape(path: Path) -> tuple[int, ...]:
     with reading(path) as climate:
         shape = climate["data"].shape
     if len(shape) != 3 or not 0 < 4 * math.prod(shape) <= MAX_SAMPLE_BYTES:
-        raise damaged(path, f"has the shape {shape}, not rows, columns and channels of up to {MAX_SAMPLE_BYTES:,} bytes")
+        raise damaged(
+            path, f"has the shape {shape}, not rows, columns and channels of up to {MAX_SAMPLE_BYTES:,} bytes"
+        )
     return shape
+
+
+def _check_shape(path: Path, climate: Any, shape: tuple[int, ...]) -> None:
+    found = climate["data"].shape, climate["labels_0"].shape
+    if found != (shape, shape[:2]):
+        raise damaged(path, f"has the shape {found[0]} with labels of {found[1]}, where samples have {shape}")
 
 
 def read_file(path: Path, shape: tuple[int, ...]) -> Sample:
     fields = np.empty(shape, np.float32)
     with reading(path) as climate:
-        stored, marks = climate["data"], climate["labels_0"]
-        if (stored.shape, marks.shape) != (shape, shape[:2]):
-            raise damaged(path, f"has the shape {stored.shape} with labels of {marks.shape}, where samples have {shape}")
-        stored.read_direct(fields)
-        labels = marks[()]
+        _check_shape(path, climate, shape)
+        climate["data"].read_direct(fields)
+        labels = climate["labels_0"][()]
     if labels.dtype.kind not in "iu" or not 0 <= labels.min() <= labels.max() < CLASSES:
         raise damaged(path, "has labels other than the integers 0, 1 and 2")
     # One pass without a temporary; no physical value comes near to overflowing the sum.
@@ -66,9 +73,13 @@ def read_file(path: Path, shape: tuple[int, ...]) -> Sample:
 
 
 class Fields(FileSource):
-    def __init__(self, folder: Path, shape: tuple[int, ...] | None = None) -> None:
-        super().__init__(folder, SUFFIX)
-        self.shape = shape or usual(lambda index: stored_shape(self.path(index)), self.count)
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        return usual(lambda index: stored_shape(self.path(index)), self.count)
+
+    def glance(self, index: int) -> None:
+        with reading(self.path(index)) as climate:
+            _check_shape(self.path(index), climate, self.shape)
 
     def read(self, index: int) -> Sample:
         return read_file(self.path(index), self.shape)
@@ -90,13 +101,17 @@ def _ranges(root: Path, channels: int) -> dict[str, list[float]]:
     return {name: values.tolist() for name, values in ranges.items()}
 
 
-def open_data(settings: DataSettings, with_train: bool) -> Data:
+def split(settings: DataSettings, name: str, complain: Complain) -> Fields:
     root = settings.dir
     assert root is not None
-    if not (root / "validation").exists() and root.name not in ("train", "validation") and any(root.glob("data*.h5")):
+    if not (root / name).exists() and root.name not in SPLITS and any(root.glob(f"data*{SUFFIX}")):
         raise InputError(f"{root} is not split yet; run `mlhpc data convert deepcam {root} DST` and set data.dir=DST")
-    train = Fields(split_folder(root, "train")) if with_train else None
-    validation = Fields(split_folder(root, "validation"), train.shape if train else None)
-    shape = validation.shape
-    departures = [] if shape == OFFICIAL_SHAPE else [f"samples have the shape {shape}, not {OFFICIAL_SHAPE}"]
-    return Data(train, validation, {"shape": list(shape), **_ranges(root, shape[2])}, departures)
+    return Fields(split_folder(root, name), SUFFIX)
+
+
+def probe(settings: DataSettings, sources: Sequence[Any]) -> Traits:
+    assert settings.dir is not None
+    shape = sources[0].shape
+    for source in sources:
+        source.shape = shape
+    return shaped(shape, OFFICIAL_SHAPE, **_ranges(settings.dir, shape[2]))

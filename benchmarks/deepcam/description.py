@@ -1,7 +1,7 @@
 """DeepCAM's settings and its entry in the registry."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from mlhpc import configs, rules
 from mlhpc.core import schema, settings
@@ -22,6 +22,8 @@ _KNOWN_SPANS = {128: 4}
 
 @dataclass
 class Generate(settings.Generate):
+    OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"height": OFFICIAL_SHAPE[0], "width": OFFICIAL_SHAPE[1]}
+
     height: int = setting(32, "rows of a generated sample; the official ones have 768", at_least=16, at_most=4096)
     width: int = setting(48, "its columns; the official ones have 1152", at_least=16, at_most=4096)
 
@@ -66,7 +68,9 @@ class Hyperparameters(settings.Hyperparameters):
     weight_decay: float = setting(1e-6, "on every parameter", at_least=0)
     lr_schedule: Schedule | None = None
     lr_warmup_steps: int = setting(0, "updates of warm-up; needs a schedule", at_least=0)
-    lr_warmup_factor: float = setting(1.0, "1: ramp from 0 to start_lr; above: from start_lr to this multiple", at_least=1)
+    lr_warmup_factor: float = setting(
+        1.0, "1: ramp from 0 to start_lr; above: from start_lr to this multiple", at_least=1
+    )
     batchnorm_group_size: int = setting(1, "consecutive ranks that pool their batch statistics", at_least=1)
     channels: list[int] = setting(list(range(16)), "the input channels to use", at_least=0)
 
@@ -121,7 +125,7 @@ def _data_format() -> "DataFormat":
     from mlhpc.benchmarks.deepcam import data, generator
     from mlhpc.core.data import DataFormat
 
-    return DataFormat(data.open_data, generator.generate)
+    return DataFormat(data.split, data.probe, generator.generate, (data.STATISTICS,))
 
 
 def _benchmark() -> "type[DeepCam]":

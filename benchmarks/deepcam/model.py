@@ -44,7 +44,9 @@ class Widening(nn.Module):
         super().__init__()
         self.skip, self.skipbn = _conv(inputs, outputs, 1, stride), BatchNorm(outputs)
         first = [Separable(inputs, between), *_norm_and_relu(between)]
-        self.rep = nn.Sequential(*first, Separable(between, outputs), BatchNorm(outputs), Separable(outputs, outputs, stride))
+        self.rep = nn.Sequential(
+            *first, Separable(between, outputs), BatchNorm(outputs), Separable(outputs, outputs, stride)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.rep(x).add_(self.skipbn(self.skip(x)))
@@ -128,7 +130,9 @@ class Bottleneck(nn.Module):
 class Decoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.deconv1 = nn.Sequential(_doubling(256, 256), *_norm_and_relu(256), _doubling(256, 256), *_norm_and_relu(256))
+        self.deconv1 = nn.Sequential(
+            _doubling(256, 256), *_norm_and_relu(256), _doubling(256, 256), *_norm_and_relu(256)
+        )
         self.conv1 = nn.Sequential(
             _conv(304, 256, 3), *_norm_and_relu(256), _conv(256, 256, 3), *_norm_and_relu(256), nn.Conv2d(256, 256, 1)
         )

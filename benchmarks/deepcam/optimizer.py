@@ -80,5 +80,7 @@ def learning_rate(hparams: Hyperparameters, update: int) -> float:
         height = (start if elapsed > schedule.t_max else peak) - schedule.eta_min
         return schedule.eta_min + height * (1 + math.cos(math.pi * elapsed / schedule.t_max)) / 2
     assert schedule.milestones is not None and schedule.decay_rate is not None
-    passed = sum(milestone + warmup < update if warmup else 1 <= milestone <= update for milestone in schedule.milestones)
+    passed = sum(
+        milestone + warmup < update if warmup else 1 <= milestone <= update for milestone in schedule.milestones
+    )
     return peak * schedule.decay_rate**passed

@@ -48,7 +48,11 @@ def _merge(output: Path, parts: Sequence[Path]) -> None:
 def stages(root: Path, train_files: Sequence[Path]) -> Stages:
     starts = range(0, len(train_files), _FILES_PER_PART)
     parts = [
-        Job(root / SCRATCH / f"stats-{start}.h5", _summarise, (train_files[start : start + _FILES_PER_PART], train_files[0]))
+        Job(
+            root / SCRATCH / f"stats-{start}.h5",
+            _summarise,
+            (train_files[start : start + _FILES_PER_PART], train_files[0]),
+        )
         for start in starts
     ]
     return [parts, [Job(root / STATISTICS, _merge, ([part.output for part in parts],))]]

@@ -21,7 +21,9 @@ from mlhpc.errors import InputError
 def learning_rate(hparams: Hyperparameters, update: int) -> float:
     """The rate of an update, counted from 0."""
     if hparams.warmup_steps and update <= hparams.warmup_steps:
-        return hparams.lr_initial * (hparams.warmup_factor + (1 - hparams.warmup_factor) * update / hparams.warmup_steps)
+        return hparams.lr_initial * (
+            hparams.warmup_factor + (1 - hparams.warmup_factor) * update / hparams.warmup_steps
+        )
     return hparams.lr_initial * hparams.lr_gamma ** sum(milestone <= update for milestone in hparams.lr_milestones)
 
 

@@ -1,12 +1,11 @@
 """OC20's official files: folders of LMDB databases, each holding many frames."""
 
-import bisect
 import contextlib
 import itertools
 import os
 import pickle
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,18 @@ import numpy as np
 from mlhpc.benchmarks.oc20 import records
 from mlhpc.benchmarks.oc20.description import CUTOFF, DataSettings
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET, find_edges
-from mlhpc.core.data import Data, Sample, Source, damaged, list_files, split_folder
+from mlhpc.core.data import (
+    Complain,
+    Sample,
+    Source,
+    SourceInParts,
+    Traits,
+    damaged,
+    list_files,
+    refuse,
+    split_folder,
+    usual,
+)
 from mlhpc.core.files import replacing, write_text
 from mlhpc.errors import InputError
 
@@ -114,19 +124,18 @@ def to_sample(fields: Mapping[str, Any]) -> Sample:
     }
 
 
-class Frames(Source):
-    def __init__(self, folder: Path) -> None:
+class Frames(SourceInParts):
+    def __init__(self, folder: Path, complain: Complain = refuse) -> None:
         _refuse_raw(folder)
-        self._paths = [folder / name for name in list_files(folder, ".lmdb")]
-        self._starts = [0, *itertools.accumulate(map(frame_count, self._paths))]
-        self.count = self._starts[-1]
-        close_databases()  # mapped pages could not be flushed from the cache
+        counts = {}
+        for name in list_files(folder, ".lmdb"):
+            try:
+                counts[folder / name] = frame_count(folder / name)
+            except InputError as error:
+                complain(error)
+        super().__init__(list(counts), list(counts.values()))
         if not self.count:
             raise InputError(f"the databases in {folder} hold no frames; convert the raw data again")
-
-    def locate(self, index: int) -> tuple[Path, int]:
-        which = bisect.bisect_right(self._starts, index) - 1
-        return self._paths[which], index - self._starts[which]
 
     def fields(self, index: int) -> dict[str, Any]:
         path, key = self.locate(index)
@@ -143,9 +152,6 @@ class Frames(Source):
             path, key = self.locate(index)
             raise damaged(path, f"has a record ({key}) that {error}") from None
 
-    def files(self) -> Iterable[Path]:
-        return self._paths
-
     def release(self) -> None:
         close_databases()
 
@@ -161,28 +167,25 @@ def _refuse_raw(folder: Path) -> None:
         )
 
 
-def _split(settings: DataSettings, named: Path | None, key: str, choices: tuple[str, ...]) -> Frames:
-    if named is not None:
-        if not named.is_dir():
-            raise InputError(f"{key} {named} is not a folder; name the one that holds the *.lmdb files")
-        return Frames(named)
-    if settings.dir is None:
-        raise InputError(f"one split is named alone, so set {key} too, or data.dir")
-    try:
-        folder = split_folder(settings.dir, *choices)
-    except InputError:
-        if not any(settings.dir.glob("*/*/*.lmdb")):
-            _refuse_raw(settings.dir)
-        raise
-    return Frames(folder)
+def split(settings: DataSettings, name: str, complain: Complain) -> Frames:
+    key, choices = ("train_dir", TRAIN_FOLDERS) if name == "train" else ("val_dir", VALIDATION_FOLDERS)
+    folder = getattr(settings, key)
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"data.{key} {folder} is not a folder; name the one that holds the *.lmdb files")
+    if folder is None:
+        if settings.dir is None:
+            raise InputError(f"one split is named alone, so set data.{key} too, or data.dir")
+        try:
+            folder = split_folder(settings.dir, *choices)
+        except InputError:
+            if not any(settings.dir.glob("*/*/*.lmdb")):
+                _refuse_raw(settings.dir)
+            raise
+    return Frames(folder, complain)
 
 
-def open_data(settings: DataSettings, with_train: bool) -> Data:
-    train = _split(settings, settings.train_dir, "data.train_dir", TRAIN_FOLDERS) if with_train else None
-    validation = _split(settings, settings.val_dir, "data.val_dir", VALIDATION_FOLDERS)
-    probed = (train or validation).read(0)
-    close_databases()
-    return Data(train, validation, {"atoms": len(probed["pos"])})
+def probe(settings: DataSettings, sources: Sequence[Source]) -> Traits:
+    return Traits({"atoms": usual(lambda index: len(sources[0].read(index)["pos"]), sources[0].count)})
 
 
 def frame_fields(

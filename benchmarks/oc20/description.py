@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from mlhpc import configs, rules
 from mlhpc.core import schema, settings
@@ -18,6 +18,8 @@ CUTOFF = 6.0  # Angstrom
 
 @dataclass
 class Generate(settings.Generate):
+    OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"atoms": 72}
+
     atoms: int = setting(6, "atoms in a generated frame; official frames have up to 225", at_least=3, at_most=5000)
 
     @property
@@ -81,7 +83,7 @@ def _data_format() -> "DataFormat":
     from mlhpc.benchmarks.oc20 import data, generator
     from mlhpc.core.data import DataFormat
 
-    return DataFormat(data.open_data, generator.generate)
+    return DataFormat(data.split, data.probe, generator.generate)
 
 
 def _benchmark() -> "type[OpenCatalyst]":

@@ -68,7 +68,7 @@ _ADMITTED: dict[str, Any] = {
     "numpy.core.multiarray.scalar": _scalar,
     "numpy._core.multiarray.scalar": _scalar,
     "_codecs.encode": lambda text, _: str.encode(text, "latin-1"),  # how protocol 2 spells bytes
-    "collections.OrderedDict": lambda: {},
+    "collections.OrderedDict": dict,
     **dict.fromkeys(
         [
             "numpy.dtype",

@@ -16,7 +16,15 @@ COMMANDS = {
     "list": ("listing", "show the benchmarks, their targets, presets and settings"),
     "train": ("train", "train one model; under torchrun, mpiexec or srun, one rank of it"),
     "evaluate": ("evaluate", "measure a checkpoint on the validation data"),
-    "data convert": ("data_convert", "turn a raw download into the official format"),
+    "data download": ("data_download", "fetch and unpack a data set, or print the Globus command for it"),
+    "data generate": ("data_generate", "write a made-up data set of any size in the official format"),
+    "data verify": ("data_verify", "check a data set, and list every bad file"),
+    "data convert": ("data_convert", "turn raw data into the official format, or that into the fast packed one"),
+    "data stage": ("data_stage", "copy each node's share of the data to its own disk, or remove the copies"),
+    "launch tts": ("launch_tts", "make the runs of a time-to-solution result, and score them"),
+    "launch throughput": ("launch_throughput", "train many instances at once, and score them"),
+    "launch sweep": ("launch_sweep", "measure the time to solution at several sizes"),
+    "status": ("status", "show how a launch is going"),
     "score": ("score", "give the time to solution or the throughput of logs, anyone's"),
     "check": ("check", "say whether a result would be accepted, and what to mend"),
     "prune": ("prune", "choose the throughput runs to score"),
@@ -26,7 +34,7 @@ COMMANDS = {
 
 
 def _overview(names: Sequence[str]) -> str:
-    rows = "\n".join(f"  {name:<15}{COMMANDS[name][1]}" for name in names)
+    rows = "\n".join(f"  {name:<19}{COMMANDS[name][1]}" for name in names)
     return (
         f"usage: mlhpc COMMAND [--help] [--json] ...\n\ncommands:\n{rows}\n\n"
         "example:\n  mlhpc train cosmoflow\n\n"
@@ -66,6 +74,8 @@ def _dispatch(words: list[str], output: Output) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Before torch is imported: its warnings about a lost peer would bury our one line on the cause.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     output = Output()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv), output)
@@ -78,6 +88,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # `mlhpc list | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
+    except OSError as error:
+        output.error(str(error))
+        return MlhpcError.exit_status
     except Exception as error:  # Python's own status, 1, would read as a verdict
         traceback.print_exc()
         output.error(f"{type(error).__name__}: {error}")

@@ -1,7 +1,7 @@
 """The arguments that every command on one benchmark shares."""
 
 import argparse
-import os
+from collections.abc import Callable
 from pathlib import Path
 
 from mlhpc.core import config, registry
@@ -19,8 +19,19 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pairs", metavar="KEY=VALUE", nargs="*", default=[], help="see `mlhpc list BENCH`")
 
 
+def bounded(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
+        return kind(text)
+
+    return number
+
+
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workers", metavar="N", type=bounded(int, 1, 4096), help="processes; by default one per core")
+
+
 def read_settings(args: argparse.Namespace) -> tuple[Description, Settings]:
-    # Before torch is imported: its warnings about a lost peer would bury our one line on the cause.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     description = registry.find(args.benchmark)
     return description, config.load(description, args.config, args.pairs)

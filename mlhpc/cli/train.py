@@ -23,5 +23,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
     description, settings = options.read_settings(args)
     from mlhpc.core.train import train
 
-    train(description, settings, lambda result: output.answer(result, _summary(result, description.rules.target.metric)))
+    train(
+        description, settings, lambda result: output.answer(result, _summary(result, description.rules.target.metric))
+    )
     return 0

@@ -22,19 +22,19 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
 class Loss(NamedTuple):
-    """An update descends the sum of all `total`s over the sum of all `count`s, across its ranks and steps."""
+    """An update descends the sum of all `total`s over the sum of all `weight`s, across its ranks and steps."""
 
     total: Tensor
-    count: Tensor | int
+    weight: Tensor | int  # how many samples, or atoms, `total` is over
     records: Callable[[], Sequence[Tensor]] = tuple  # the values of `step_records`, worked out only when logged
 
 
 class Totals(NamedTuple):
-    """Sums over a validation batch. Loss and metric are these, summed over the split, divided by the count."""
+    """Sums over a validation batch. Loss and metric are these, summed over the split, divided by the summed weight."""
 
     loss: Tensor
     metric: Tensor
-    count: Tensor | int
+    weight: Tensor | int
 
 
 @dataclass

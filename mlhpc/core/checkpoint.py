@@ -76,7 +76,9 @@ def check_fit(state: Mapping[str, Tensor], model: nn.Module, path: Path, benchma
     wanted = model.state_dict()
     missing, extra = [name for name in wanted if name not in state], [name for name in state if name not in wanted]
     if len(missing) > len(wanted) // 2:
-        raise InputError(f"{path} is not a checkpoint of {benchmark}: it lacks {missing[0]} and {len(missing) - 1} more")
+        raise InputError(
+            f"{path} is not a checkpoint of {benchmark}: it lacks {missing[0]} and {len(missing) - 1} more"
+        )
     advice = "it was trained with other model settings or another sample shape"
     if missing or extra:
         raise InputError(f"{path} {f'lacks {missing[0]}' if missing else f'has an extra {extra[0]}'}; {advice}")

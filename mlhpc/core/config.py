@@ -14,7 +14,16 @@ from mlhpc.errors import InputError, suggest
 FORMAT = 1
 CONFIG_FILE = "config.yaml"
 # What a resumed run must keep, or it would not be the same run.
-_FIXED_ON_RESUME = ("seed", "batch_size", "global_batch_size", "hparams.", "data.generate.", "rules", "submission.")
+_FIXED_ON_RESUME = (
+    "seed",
+    "batch_size",
+    "global_batch_size",
+    "hparams.",
+    "data.generate.",
+    "data.stage_seed",
+    "rules",
+    "submission.",
+)
 
 
 def _nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -92,7 +101,7 @@ def _resumed(description: Description, out: Path | None, layers: Sequence[Mappin
         raise InputError(f"{out} holds no run to resume; check out, or leave resume out to start one")
     saved = _read_file(description, out / CONFIG_FILE)
     # The user's own files and words may leave to chance or to the ranks what the run has settled since.
-    settled = {key: saved.get(key) for key in ("seed", "batch_size")}
+    settled: dict[str, Any] = {key: saved.get(key) for key in ("seed", "batch_size")}
     settled["hparams"] = {
         "gradient_accumulation_frequency": saved.get("hparams", {}).get("gradient_accumulation_frequency")
     }

@@ -3,20 +3,22 @@
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from mlhpc.core.files import write_json
 from mlhpc.core.jobs import Job, Stages, refuse_unfinished
-from mlhpc.core.settings import DataSettings, Generate
+from mlhpc.core.settings import Generate
 from mlhpc.errors import InputError
 
 T = TypeVar("T")
 Sample = dict[str, np.ndarray]
+Complain = Callable[[InputError], None]  # about one file; if it returns, the work goes on without that file
+SPLITS = ("train", "validation")
 GENERATED_MARK = "generated.json"
 GENERATED_FORMAT = 1
 
@@ -28,14 +30,20 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, index: int) -> Sample:
-        """One sample as stored. A damaged one raises `InputError` with its file's name."""
+        """One sample, checked but not transformed. A damaged one raises `InputError` with its file's name."""
 
     @abstractmethod
+    def path(self, index: int) -> Path:
+        """The file that holds a sample."""
+
     def files(self) -> Iterable[Path]:
-        """The files that `read` touches."""
+        return map(self.path, range(self.count))
+
+    def glance(self, index: int) -> None:  # noqa: B027
+        """Raise for what is wrong with a sample's file, as far as that shows without reading the sample."""
 
     def release(self) -> None:  # noqa: B027
-        """Close what `read` has left open."""
+        """Close what `read` has left open in this process."""
 
 
 class FileSource(Source):
@@ -50,16 +58,38 @@ class FileSource(Source):
     def path(self, index: int) -> Path:
         return self.folder / os.fsdecode(self._names[index])
 
+
+class SourceInParts(Source):
+    """Files of many samples each, numbered through."""
+
+    def __init__(self, paths: Sequence[Path], counts: Sequence[int]) -> None:
+        self._paths, self._starts = list(paths), np.cumsum([0, *counts])
+        self.count = int(self._starts[-1])
+
+    def locate(self, index: int) -> tuple[Path, int]:
+        """A sample's file, and its number in there."""
+        which = int(self._starts.searchsorted(index, "right")) - 1
+        return self._paths[which], int(index - self._starts[which])
+
+    def path(self, index: int) -> Path:
+        return self.locate(index)[0]
+
     def files(self) -> Iterator[Path]:
-        return map(self.path, range(self.count))
+        return (path for path, start in zip(self._paths, self._starts, strict=False) if start < self.count)
+
+
+@dataclass
+class Traits:
+    facts: dict[str, Any] = field(default_factory=dict)  # shapes and statistics that the model needs, as plain JSON
+    departures: list[str] = field(default_factory=list)  # how the data differs from the official set, counts aside
 
 
 @dataclass
 class Data:
     train: Source | None  # absent when only validating
     validation: Source
-    facts: dict[str, Any] = field(default_factory=dict)  # shapes and statistics that the model needs
-    departures: list[str] = field(default_factory=list)  # how it differs from the official set, counts aside
+    facts: dict[str, Any]
+    departures: list[str]
 
     @property
     def sources(self) -> list[Source]:
@@ -68,14 +98,22 @@ class Data:
 
 @dataclass(frozen=True)
 class DataFormat:
-    """A benchmark's official files."""
+    """A kind of files. `Any` stands for the benchmark's `data` settings, and in `generate` for `data.generate`."""
 
-    open: Callable[[Any, bool], Data]  # (its `data` settings, whether the training split is needed)
-    generate: Callable[[Path, Any], Stages]  # (an empty root, its `data.generate` settings)
+    split: Callable[[Any, str, Complain], Source]  # lists one of SPLITS, and reads no sample
+    probe: Callable[[Any, Sequence[Source]], Traits]  # may read a few, and makes the splits agree on a shape
+    generate: Callable[[Path, Any], Stages]  # into an empty root
+    companions: tuple[str, ...] = ()  # files that must lie in the root
+
+
+def refuse(error: InputError) -> NoReturn:
+    raise error
 
 
 def damaged(path: Path, problem: str) -> InputError:
-    return InputError(f"{path} {problem}; fetch or convert that file again")
+    error = InputError(f"{path} {problem}; fetch or convert that file again")
+    error.path = path
+    return error
 
 
 def usual(probe: Callable[[int], T], count: int) -> T:
@@ -89,6 +127,12 @@ def usual(probe: Callable[[int], T], count: int) -> T:
     if not found:
         raise errors[0]
     return max(found, key=found.count)
+
+
+def shaped(shape: tuple[int, ...], official: tuple[int, ...], **facts: Any) -> Traits:
+    """The traits of data whose samples all have one shape."""
+    departures = [] if shape == official else [f"samples have the shape {shape}, not {official}"]
+    return Traits({"shape": list(shape), **facts}, departures)
 
 
 def sample_random(seed: int, split: str, index: int) -> np.random.RandomState:
@@ -127,18 +171,3 @@ def generation(data_format: DataFormat, root: Path, recipe: Generate) -> Stages:
     """The jobs that write a data set, marked so that no run on it passes for official."""
     mark = Job(root / GENERATED_MARK, write_json, ({"format": GENERATED_FORMAT, **vars(recipe)},))
     return [[mark], *data_format.generate(root, recipe)]
-
-
-def open_data(data_format: DataFormat, settings: DataSettings, with_train: bool) -> Data:
-    """List the splits and probe one sample."""
-    data = data_format.open(settings, with_train)
-    if settings.dir is not None and (settings.dir / GENERATED_MARK).exists():
-        data.departures.insert(0, "the data is generated")
-    limits = [("train_samples", data.train), ("eval_samples", data.validation)]
-    for key, source in limits:
-        limit = getattr(settings, key)
-        if source is not None and limit is not None:
-            if limit > source.count:
-                raise InputError(f"data.{key} is {limit}, but that split has only {source.count} samples")
-            source.count = limit
-    return data

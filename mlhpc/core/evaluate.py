@@ -34,7 +34,9 @@ def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None
         settings, batching = settle(description, asked, world)
         data = world.from_root(lambda: find_data(description, settings, None, make_scratch(), world))
         setup = build(description, settings, batching, data, world)
-        loader = cleanup.enter_context(contextlib.closing(Loader(data.sources, setup.benchmark.collate, world.hardware)))
+        loader = cleanup.enter_context(
+            contextlib.closing(Loader(data.sources, setup.benchmark.collate, world.hardware))
+        )
         quality = validate(setup.benchmark, setup.model, loader, data.validation, world)
         assert quality is not None
         if not math.isfinite(quality.loss):

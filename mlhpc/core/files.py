@@ -1,12 +1,14 @@
 """Writing files so that a crash leaves the old content or the new, never half."""
 
 import contextlib
+import fcntl
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from mlhpc.errors import InputError
 
@@ -20,6 +22,9 @@ def replacing(path: Path) -> Iterator[Path]:
         with aside.open("rb") as written:
             os.fsync(written.fileno())
         aside.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a full disk names no file
+        raise
     finally:
         aside.unlink(missing_ok=True)
 
@@ -52,11 +57,32 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
+def try_lock(stream: IO[Any], kind: int) -> bool:
+    """False if another holds the file. A file system without locks counts as granting them."""
+    try:
+        fcntl.flock(stream, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass
+    return True
+
+
 def check_writable(folder: Path, content: str) -> None:
     """Refuse a folder that could not be made, or written to."""
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{content} cannot go to {folder}: {existing} is not a folder that you may write to")
+
+
+def check_room(folder: Path, needed: float, content: str) -> None:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if needed > free:
+        raise InputError(
+            f"{content} needs about {in_units(needed)}, but {existing} has only {in_units(free)} free; "
+            "make room, or choose another folder"
+        )
 
 
 def in_units(size: float) -> str:

@@ -55,7 +55,9 @@ def device_type(settings: Settings) -> str:
     """Refuses what this machine cannot do. Called before the ranks meet."""
     has_gpu = settings.device != "cpu" and torch.cuda.is_available()
     if settings.device == "cuda" and not has_gpu:
-        cause = "no GPU is visible" if torch.backends.cuda.is_built() else f"torch {torch.__version__} has no GPU support"
+        cause = (
+            "no GPU is visible" if torch.backends.cuda.is_built() else f"torch {torch.__version__} has no GPU support"
+        )
         raise InputError(f"device=cuda, but {cause}; run on a GPU node with a GPU build of torch, or set device=cpu")
     if settings.backend == "nccl" and not has_gpu:
         raise InputError("backend=nccl needs GPUs, and this run is on CPUs; use backend=gloo or backend=mpi")

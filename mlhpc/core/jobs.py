@@ -1,15 +1,16 @@
-"""Making a data set as many independent pieces, which any number of processes can share and a later attempt can skip."""
+"""Making a data set in independent pieces, which any number of processes can share and a later attempt can skip."""
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core.files import read_json
+from mlhpc.core.files import read_json, write_json
 from mlhpc.errors import InputError
 
+MAKING_FORMAT = 1
 MAKING = "making.json"  # how the data set in a folder is being, or was, made
 SCRATCH = ".scratch"  # under the root: what one stage leaves for the next
 
@@ -19,7 +20,7 @@ class Job:
     """Calls `work(output, *arguments)`, which must leave `output` whole or absent, and write it last."""
 
     output: Path
-    work: Callable[..., Any]  # a module's own function, so that it can be sent to another process
+    work: Callable[..., Any]  # a module's own function, so that it can be sent to the other ranks
     arguments: tuple[Any, ...] = ()
 
     def run(self) -> None:
@@ -30,11 +31,12 @@ class Job:
 Stages = Sequence[Sequence[Job]]  # a stage starts when the one before is complete
 
 
-def missing(jobs: Sequence[Job]) -> list[Job]:
+def missing(jobs: Sequence[Job]) -> list[int]:
+    """The places of the jobs that are still to do."""
     present: dict[Path, set[str]] = {}
     for folder in {job.output.parent for job in jobs}:  # one listing is cheaper than half a million look-ups
         present[folder] = set(os.listdir(folder)) if folder.is_dir() else set()
-    return [job for job in jobs if job.output.name not in present[job.output.parent]]
+    return [place for place, job in enumerate(jobs) if job.output.name not in present[job.output.parent]]
 
 
 def run_here(root: Path, stages: Stages) -> Iterator[Job]:
@@ -44,6 +46,27 @@ def run_here(root: Path, stages: Stages) -> Iterator[Job]:
             job.run()
             yield job
     shutil.rmtree(root / SCRATCH, ignore_errors=True)
+
+
+def find_making(root: Path, recipe: Mapping[str, Any], expected: Collection[str] = ()) -> bool:
+    """Admit an empty folder, or one that the same recipe has begun. True if that is complete."""
+    if not (root / MAKING).exists():
+        names = os.listdir(root) if root.exists() else []
+        if any(not name.startswith(".") and name not in ("lost+found", *expected) for name in names):
+            raise InputError(f"{root} is not empty; choose an empty folder, or a new one")
+        return False
+    found = read_json(root / MAKING)
+    for key, value in {"format": MAKING_FORMAT, **recipe}.items():
+        if found.get(key) != value:
+            raise InputError(
+                f"{root} holds data that was made otherwise ({key} was {found.get(key)}, and is now {value}); "
+                "choose an empty folder"
+            )
+    return bool(found.get("complete"))
+
+
+def mark_making(root: Path, recipe: Mapping[str, Any], complete: bool) -> None:
+    write_json(root / MAKING, {"format": MAKING_FORMAT, **recipe, "complete": complete})
 
 
 def refuse_unfinished(folder: Path) -> None:

@@ -56,7 +56,7 @@ class Learner:
             loss = self._benchmark.loss(self.model, batch)
         self._scaler.scale(loss.total / self._usual_count).backward(inputs=self._parameters)
         self._tally[_TOTAL] += loss.total.detach()
-        self._tally[_COUNT : _PENDING_COUNT + 1] += loss.count
+        self._tally[_COUNT : _PENDING_COUNT + 1] += loss.weight
         self._latest = loss._replace(total=loss.total.detach())
 
     def update(self, learning_rate: float, stop: bool = False, save: bool = False) -> None:

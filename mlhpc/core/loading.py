@@ -1,7 +1,7 @@
 """Reading batches, in other processes where there are cores for them, and moving them to the device."""
 
 import multiprocessing
-import signal
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from mlhpc.core.benchmark import Batch
 from mlhpc.core.data import Sample, Source
 from mlhpc.core.hardware import Hardware
-from mlhpc.core.signals import STOP_SIGNALS
+from mlhpc.core.parallel import die_with
 from mlhpc.errors import MlhpcError
 
 _Request = tuple[int, list[int]]  # (which source, which of its samples)
@@ -30,12 +30,6 @@ class _Batches(Dataset[Any]):
             return error  # raised, it would come back wrapped in the worker's traceback
 
 
-def _start_worker(_: int) -> None:
-    # Slurm signals every process of a job. Workers must outlive that, for the rank to finish its step and save.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
 def _as_it_is(batch: Any) -> Any:
     return batch
 
@@ -49,9 +43,11 @@ class Loader:
         self.wait_seconds = 0.0  # spent waiting for data in the latest pass
         self._sources, self._device = list(sources), hardware.device
         self._requests: list[_Request] = []
-        others = set(multiprocessing.active_children())
+        others, parent = set(multiprocessing.active_children()), os.getpid()
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about more workers than cores, which a user may well want for slow storage
+            warnings.simplefilter(
+                "ignore"
+            )  # about more workers than cores, which a user may well want for slow storage
             self._loader = DataLoader(
                 _Batches(sources, collate),
                 batch_size=None,
@@ -60,7 +56,7 @@ class Loader:
                 num_workers=hardware.workers,
                 persistent_workers=hardware.workers > 0,
                 multiprocessing_context="fork" if hardware.workers else None,  # a spawned one would start MPI again
-                worker_init_fn=_start_worker,
+                worker_init_fn=lambda _: die_with(parent),
                 pin_memory=hardware.on_gpu,
             )
             self._pass = iter(self._loader)

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,15 +89,12 @@ class Loop:
         self._save_asked = time.monotonic()
         self._loss: float | None = None
 
-    def run(self) -> Ending:
-        log, position, group = self.log, self.position, self._world.group
-        group.barrier()
-        log.end("init_stop")
+    def run(self, stage: Callable[[], bool]) -> Ending:
+        """`stage` does the staging that belongs on the clock, and returns False if a signal stopped it."""
+        log, position = self.log, self.position
+        self._world.group.barrier()
         self._start_clock()
-        log.start("staging_start")
-        log.end("staging_stop")
-
-        ending = position.ending(self.setup)
+        ending = position.ending(self.setup) if stage() else Ending.SIGNAL
         while ending is None:
             log.start("epoch_start", **self._where())
             quality = self._validate() if self._train_epoch() else None
@@ -142,7 +140,11 @@ class Loop:
             # Dropout is seeded by position, so a checkpoint needs no generator's state.
             torch.manual_seed(int(np.random.SeedSequence([settings.seed, rank, position.steps]).generate_state(1)[0]))
             learner.accumulate(batch)
-            position.steps, position.pending, meters.batches = position.steps + 1, position.pending + 1, meters.batches + 1
+            position.steps, position.pending, meters.batches = (
+                position.steps + 1,
+                position.pending + 1,
+                meters.batches + 1,
+            )
             epoch_ends = meters.batches == self._steps_per_epoch
             if position.pending == self._batching.accumulation or (epoch_ends and not self._carries):
                 position.learning_rate = self._benchmark.learning_rate(position.updates, position.epochs)

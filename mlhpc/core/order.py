@@ -1,7 +1,7 @@
 """Which rank sees which sample at which step."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,17 @@ class Remainder(enum.Enum):
 class Order:
     remainder: Remainder = Remainder.TRAIN
     permutation: Callable[[int, int, int], np.ndarray] = seeded_permutation  # of (count, epoch from 0, seed)
+
+    def confined(self, deal: np.ndarray, node: Sequence[int], ranks: int) -> "Order":
+        """For the ranks of one node: each epoch shuffles, among them, only what `deal` gave them."""
+        places = np.flatnonzero(np.isin(np.arange(len(deal)) % ranks, node))
+
+        def permutation(count: int, epoch: int, seed: int) -> np.ndarray:
+            shuffled = deal.copy()
+            shuffled[places] = deal[places][seeded_permutation(len(places), epoch, seed)]
+            return shuffled
+
+        return Order(self.remainder, permutation)
 
     def fitting(self, count: int, batching: Batching) -> int:
         """The smallest usable number of training samples, from `count` upwards."""
@@ -60,8 +71,13 @@ class Order:
         return [mine[step * size : (step + 1) * size] for step in range(self.steps(count, batching))]
 
 
-def validation_batches(count: int, size: int, rank: int, ranks: int) -> list[list[int]]:
-    """Every sample once: a block per rank, and the rest one each. Ranks get different numbers of batches."""
+def validation_share(count: int, rank: int, ranks: int) -> list[int]:
+    """Every sample once: a block per rank, and the rest one each."""
     block = count // ranks
-    mine = [*range(rank * block, (rank + 1) * block), *range(ranks * block + rank, count, ranks)]
+    return [*range(rank * block, (rank + 1) * block), *range(ranks * block + rank, count, ranks)]
+
+
+def validation_batches(count: int, size: int, rank: int, ranks: int) -> list[list[int]]:
+    """Ranks get different numbers of batches."""
+    mine = validation_share(count, rank, ranks)
     return [mine[start : start + size] for start in range(0, len(mine), size)]

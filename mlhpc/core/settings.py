@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from mlhpc import rules
 from mlhpc.core.schema import setting
@@ -14,6 +15,8 @@ _WEEK = 604_800
 
 @dataclass
 class Generate:
+    OFFICIAL_SIZE: ClassVar[dict[str, int]] = {}  # the settings that give samples as large as the official ones
+
     train: int = setting(128, "training samples to generate where there is no data.dir", at_least=1)
     validation: int = setting(32, "validation samples to generate", at_least=1)
     seed: int = setting(0, "seed of the generated data, apart from the run's", at_least=0, below=2**32)
@@ -27,6 +30,11 @@ class Generate:
 @dataclass
 class DataSettings:
     dir: Path | None = setting(None, "root of the data set; with none, a small one is generated")
+    stage_dir: Path | None = setting(None, "a folder on each node's own disk, to copy its share of the data to")
+    stage_workers: int | None = setting(None, "copying processes per rank; by default from its cores", at_least=1)
+    stage_seed: int = setting(
+        0, "seed of the nodes' shares; runs with the same can share a copy", at_least=0, below=2**32
+    )
     workers: int | None = setting(None, "loader processes per rank; by default from its cores", at_least=0)
     train_samples: int | None = setting(None, "use only the first so many training samples", at_least=1)
     eval_samples: int | None = setting(None, "use only the first so many validation samples", at_least=1)
@@ -109,9 +117,7 @@ class Settings:
     compile: bool = setting(False, "use torch.compile")
     backend: str = setting("auto", "what carries the gradients", choices=("auto", "nccl", "gloo", "mpi"))
     threads: int | None = setting(None, "compute threads per rank; by default from its cores", at_least=1)
-    warmup_batches: int | None = setting(
-        None, "untimed steps on made-up data; by default 1, or 3 on a GPU", at_least=0
-    )
+    warmup_batches: int | None = setting(None, "untimed steps on made-up data; by default 1, or 3 on a GPU", at_least=0)
     log_every: int = setting(0, "steps between training records in the MLLOG; 0: at each epoch's end", at_least=0)
     rules: str = setting(rules.LATEST_RULES, "the MLPerf HPC rule set", choices=rules.RULE_SETS)
     submission: Submission = field(default_factory=Submission)

@@ -13,9 +13,11 @@ from torch import nn
 
 from mlhpc.core import checkpoint, jobs
 from mlhpc.core.benchmark import Benchmark
-from mlhpc.core.data import GENERATED_MARK, Data, generation, open_data
+from mlhpc.core.data import GENERATED_MARK, Data, generation
+from mlhpc.core.datasets import open_data
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Batching, Settings, plan_batches
+from mlhpc.core.staging import Staging
 from mlhpc.core.world import World
 from mlhpc.errors import InputError
 from mlhpc.rules import Target
@@ -29,6 +31,7 @@ class Setup:
     data: Data
     benchmark: Benchmark[Any]
     model: nn.Module
+    staging: Staging | None = None
 
     @property
     def target(self) -> Target:
@@ -65,7 +68,7 @@ def find_data(
         for _ in jobs.run_here(scratch, generation(data_format, scratch, recipe)):
             world.watchdog.progress()
         wanted = dataclasses.replace(wanted, dir=scratch)
-    data = open_data(data_format, wanted, with_train=batching is not None)
+    data = open_data(description, wanted, with_train=batching is not None)
     if batching and data.train:
         order.check(data.train.count, batching)
     return data

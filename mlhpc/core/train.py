@@ -1,6 +1,7 @@
 """One training run from its settings to its result: what comes before and after the timed loop."""
 
 import contextlib
+import functools
 import itertools
 import sys
 import time
@@ -17,6 +18,7 @@ from mlhpc.core.registry import Description
 from mlhpc.core.settings import Settings
 from mlhpc.core.setup import Setup, build, find_data, settle
 from mlhpc.core.signals import StopRequest
+from mlhpc.core.staging import Staging
 from mlhpc.core.world import RUNS, World, join
 from mlhpc.errors import InputError, MlhpcError
 
@@ -139,13 +141,18 @@ class _Run:
             if saved is not None:
                 learner.restore(dict(saved))
                 del saved
+            # The checker limits initialisation to 30 minutes, so what may take long comes after it.
+            world.group.barrier()
+            log.end("init_stop")
+            staged_early = setup.staging is not None and not setup.staging.timed
+            proceed = self._stage(log, stop) if staged_early else True
             flushed = _flush_caches(setup, progress)
             if not flushed:
                 self._reasons.append("caches were not flushed")
             log.event("cache_clear", flushed)
             log.standing(self._reasons)
             self._loop = Loop(setup, learner, loader, self._position, folder, log, progress, stop)
-            ending = self._loop.run()
+            ending = self._loop.run(lambda: proceed if staged_early else self._stage(log, stop))
 
         progress.close()
         try:
@@ -154,6 +161,18 @@ class _Run:
         finally:  # the result stands even if there is no room for the checkpoint
             result = self._record("success" if ending is Ending.TARGET else "aborted", ending.value)
         return result
+
+    def _stage(self, log: mllog.RunLog, stop: StopRequest) -> bool:
+        """False if a signal stopped it. As in the reference, the events are logged even with nothing to stage."""
+        staging = self._setup.staging
+        log.start("staging_start")
+        if staging is None:
+            log.end("staging_stop")
+            return True
+        outcome = staging.copy(lambda: stop.raised, functools.partial(self._progress.count, "staging"))
+        log.end("staging_stop", **(vars(outcome) if outcome else {}))
+        self._progress.say(str(outcome or "staging was stopped"))
+        return outcome is not None
 
     def _claim(self) -> None:
         settings, folder = self._setup.settings, self._folder
@@ -236,4 +255,9 @@ def train(description: Description, settings: Settings, announce: Callable[[Resu
     began_ms = time.time_ns() // 10**6
     with contextlib.ExitStack() as outlasting, join(settings) as world:
         stop = outlasting.enter_context(StopRequest().listening())
-        return _Run(*_prepare(description, settings, world), announce).execute(began_ms, stop)
+        setup, folder = _prepare(description, settings, world)
+        if settings.data.stage_dir is not None:
+            setup.staging = staging = Staging(description.name, setup.settings, setup.data, world)
+            outlasting.callback(staging.close)
+            setup.data, setup.benchmark.order = staging.data, staging.confine(setup.benchmark.order)
+        return _Run(setup, folder, announce).execute(began_ms, stop)

@@ -134,7 +134,9 @@ class Watchdog:
         if dead:
             return RunError(f"{self._name(dead)} died, or can no longer be reached")
         if self._trouble is not None:
-            return RunError(f"all ranks are alive, but an exchange failed on {self._name([self._rank])}: {self._trouble}")
+            return RunError(
+                f"all ranks are alive, but an exchange failed on {self._name([self._rank])}: {self._trouble}"
+            )
         stuck = [rank for rank, beat in zip(others, after, strict=True) if beat.endswith(b"busy")]
         stuck = sorted(stuck if self.waiting else [*stuck, self._rank])
         where = f"stuck: {self._name(stuck)}" if stuck else "all ranks are waiting for the network"

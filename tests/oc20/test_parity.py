@@ -64,7 +64,9 @@ def assert_same_frame(ours, theirs):
 
     def lengths(sample, atom):
         (source, target), pos = sample["edge_index"], sample["pos"].astype(float)
-        return np.sort(np.linalg.norm(pos[source] - pos[target] + sample["cell_offsets"] @ sample["cell"], axis=1)[target == atom])
+        return np.sort(
+            np.linalg.norm(pos[source] - pos[target] + sample["cell_offsets"] @ sample["cell"], axis=1)[target == atom]
+        )
 
     for atom in range(len(ours["pos"])):
         found, stored = lengths(ours, atom), lengths(theirs, atom)

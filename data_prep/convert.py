@@ -1,0 +1,76 @@
+"""Choosing a conversion from what the source holds."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core import jobs, packed
+from mlhpc.core.data import GENERATED_MARK
+from mlhpc.core.datasets import is_packed, open_data
+from mlhpc.core.files import read_json, write_json
+from mlhpc.core.jobs import Job
+from mlhpc.core.registry import Description
+from mlhpc.data_prep import packing, raw_cosmoflow, raw_deepcam, raw_oc20, runner
+from mlhpc.data_prep.options import Conversion
+from mlhpc.data_prep.runner import Plan
+from mlhpc.errors import InputError
+
+# Each has find(source), plan(source, files, root, options), and GROWTH, the size of its output over its input's.
+_RAW: dict[str, Any] = {"cosmoflow": raw_cosmoflow, "deepcam": raw_deepcam, "oc20": raw_oc20}
+
+
+def _fingerprint(source: Path, paths: Iterable[Path]) -> str:
+    """A resumed conversion must not mix two sources. Times are left out, so the same files give the same bytes."""
+    paths = list(paths)
+    sizes = [path.stat().st_size for path in paths[:: max(1, len(paths) // 1000)]]
+    return packed.digest([[os.path.relpath(path, source) for path in paths], sizes])
+
+
+def _from_raw(description: Description, source: Path, paths: list[Path], root: Path, options: Conversion) -> Plan:
+    raw = _RAW[description.name]
+    stages = list(raw.plan(source, paths, root, options))
+    if (source / GENERATED_MARK).exists():
+        stages.insert(0, [Job(root / GENERATED_MARK, write_json, (read_json(source / GENERATED_MARK),))])
+    recipe: dict[str, Any] = {"to": "official", "source": str(source), "source_files": _fingerprint(source, paths)}
+    if raw is raw_cosmoflow:
+        recipe |= {"side": options.side, "gzip": options.gzip, "validation_share": options.validation_share}
+    sampled = paths[:: max(1, len(paths) // 100)]
+    size = raw.GROWTH * sum(path.stat().st_size for path in sampled) * len(paths) / len(sampled)
+    return Plan(recipe, stages, int(size))
+
+
+def _to_packed(description: Description, source: Path, root: Path, options: Conversion) -> Plan:
+    data = open_data(description, dataclasses.replace(description.settings().data, dir=source))
+    identity = _fingerprint(source, (path for split in data.sources for path in split.files()))
+    stages, size = packing.plan(description.name, data, identity, root, options.file_bytes)
+    recipe = {"to": "packed", "source": str(source), "source_files": identity, "file_bytes": options.file_bytes}
+    return Plan(recipe, stages, size, lambda folder: packing.stripe(folder, options.stripes))
+
+
+def _plan(description: Description, source: Path, root: Path, options: Conversion) -> Plan:
+    jobs.refuse_unfinished(source)
+    if is_packed(source):
+        raise InputError(f"{source} is packed already; train on it with data.dir={source}")
+    paths = _RAW[description.name].find(source) if description.name in _RAW else []
+    if options.to == "official" and not paths:
+        raise InputError(f"{source} holds no raw data of {description.name}; for official files, use --to packed")
+    if paths and options.to != "packed":
+        plan = _from_raw(description, source, paths, root, options)
+    else:
+        plan = _to_packed(description, source, root, options)
+    return dataclasses.replace(plan, recipe={"command": "convert", "benchmark": description.name, **plan.recipe})
+
+
+def convert(
+    description: Description, source: Path, root: Path, options: Conversion, workers: int | None
+) -> dict[str, Any] | None:
+    """Be one rank of a conversion. Rank 0 gets a summary."""
+    source, root = source.resolve(), root.resolve()
+    if not source.is_dir():
+        hint = "; unpack the archive first" if source.name.endswith((".tar", ".tgz", ".tar.gz")) else ""
+        raise InputError(f"{source} {'is not a folder' if source.exists() else 'does not exist'}{hint}")
+    if root.is_relative_to(source):
+        raise InputError(f"{root} lies within the source, which a conversion never alters; choose a folder beside it")
+    return runner.make(root, lambda: _plan(description, source, root, options), workers)

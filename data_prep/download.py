@@ -1,0 +1,103 @@
+"""Getting a published data set into a folder."""
+
+import fcntl
+import os
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core import files, jobs
+from mlhpc.core.progress import Progress
+from mlhpc.data_prep import fetch, unpack
+from mlhpc.data_prep.catalogue import SETS, Archive, DataSet
+from mlhpc.errors import InputError, suggest
+
+_WORK = ".download"
+
+
+def find_set(benchmark: str, name: str) -> DataSet:
+    if benchmark not in SETS:
+        raise InputError(f"{benchmark} has no published data set; `mlhpc data generate` makes one")
+    if name not in SETS[benchmark]:
+        raise InputError(f"{benchmark} has no data set {name!r}; {suggest(name, SETS[benchmark])}")
+    return SETS[benchmark][name]
+
+
+def globus_command(data_set: DataSet, root: Path, endpoint: str | None) -> str:
+    """Without an endpoint, the command asks Globus for this machine's own."""
+    destination = (
+        shlex.quote(f"{endpoint}:{root}/") if endpoint else f'"$(globus endpoint local-id)":{shlex.quote(f"{root}/")}'
+    )
+    if data_set.archives:
+        name = data_set.archives[0].name
+        return f"globus transfer --sync-level checksum {data_set.globus}:/{name} {destination}{name}"
+    return f"globus transfer --recursive --sync-level checksum {data_set.globus}:/ {destination}"
+
+
+def _settle(unpacked: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for entry in unpacked.iterdir():
+        if not entry.name.startswith(".") and entry.name != jobs.MAKING:
+            entry.rename(target / entry.name)
+
+
+def _get(archive: Archive, url: str, root: Path, checksum: bool, progress: Progress) -> None:
+    """Each step leaves a name that tells the next attempt where to go on."""
+    partial, whole, unpacking, unpacked, done = (
+        root / _WORK / f"{archive.name}{ending}" for ending in (".partial", "", ".unpacking", ".unpacked", ".done")
+    )
+    if not unpacked.exists():
+        brought = root / archive.name  # by Globus, say; it stays where it is
+        if not (brought.exists() or whole.exists()):
+            fetch.fetch(url, partial, progress)
+            if archive.md5 and checksum:
+                fetch.check_md5(partial, archive.md5, url)
+            partial.rename(whole)
+        unpacking.mkdir(exist_ok=True)
+        unpack.unpack(brought if brought.exists() else whole, unpacking, archive.name, progress)
+        inner = unpack.without_wrappers(unpacking)
+        os.sync()  # the archive is about to go
+        inner.rename(unpacked)
+    _settle(unpacked, root / archive.into)
+    done.touch()
+    whole.unlink(missing_ok=True)
+
+
+def _room_needed(archives: dict[str, Archive], root: Path) -> float:
+    """All the content, and the largest archive beside it."""
+    content, largest = 0.0, 0.0
+    for url, archive in archives.items():
+        work = root / _WORK / archive.name
+        found = [path for path in (root / archive.name, work) if path.exists()]
+        size = found[0].stat().st_size if found else fetch.stated_size(url) or archive.size
+        partial = work.with_name(f"{archive.name}.partial")
+        largest = max(largest, 0 if found else size - (partial.stat().st_size if partial.exists() else 0))
+        if not any(work.parent.glob(f"{archive.name}.unpack*")):
+            content += size * archive.growth
+    return content + largest
+
+
+def download(benchmark: str, name: str, root: Path, base_url: str | None, checksum: bool) -> dict[str, Any]:
+    data_set, work = find_set(benchmark, name), root / _WORK
+    base_url = base_url or data_set.base_url
+    assert base_url is not None
+    if not base_url.startswith(("http://", "https://")):
+        raise InputError(f"--base-url must start with https:// or http://, not {base_url!r}")
+    files.check_writable(root, "the data")
+    recipe = {"command": "download", "benchmark": benchmark, "set": name}
+    was_complete = jobs.find_making(root, recipe, [archive.name for archive in data_set.archives])
+    if not was_complete:
+        left = [archive for archive in data_set.archives if not (work / f"{archive.name}.done").exists()]
+        archives = {f"{base_url.rstrip('/')}/{archive.name}": archive for archive in left}
+        files.check_room(root, _room_needed(archives, root), "the data set, with its archive while it is unpacked,")
+        work.mkdir(parents=True, exist_ok=True)
+        with (work / "lock").open("wb") as lock:
+            if not files.try_lock(lock, fcntl.LOCK_EX):
+                raise InputError(f"another download into {root} is under way; wait for it, or stop it")
+            jobs.mark_making(root, recipe, complete=False)
+            for url, archive in archives.items():
+                _get(archive, url, root, checksum, Progress(True))
+            jobs.mark_making(root, recipe, complete=True)
+    shutil.rmtree(work, ignore_errors=True)
+    return {**recipe, "dir": str(root), "downloaded": not was_complete, "raw": data_set.raw}

@@ -1,0 +1,21 @@
+"""Made-up data sets in bulk."""
+
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core.data import generation
+from mlhpc.core.registry import Description
+from mlhpc.core.settings import Generate
+from mlhpc.data_prep import runner
+
+
+def generate(description: Description, root: Path, recipe: Generate, workers: int | None) -> dict[str, Any] | None:
+    """Be one rank of the generation. Rank 0 gets a summary."""
+    root = root.absolute()
+
+    def plan() -> runner.Plan:
+        stages = generation(description.data_format(), root, recipe)
+        size = recipe.sample_bytes * (recipe.train + recipe.validation)
+        return runner.Plan({"command": "generate", "benchmark": description.name, **vars(recipe)}, stages, size)
+
+    return runner.make(root, plan, workers)

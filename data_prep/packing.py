@@ -1,0 +1,58 @@
+"""Any benchmark's official files to the packed format."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mlhpc.core import packed
+from mlhpc.core.data import SPLITS, Data, Source
+from mlhpc.core.datasets import MANIFEST
+from mlhpc.core.files import write_json
+from mlhpc.core.jobs import Job, Stages
+
+
+def _pack(output: Path, source: Source, indices: range, label: str) -> None:
+    packed.write(output, map(source.read, indices), label)
+    source.release()
+
+
+def plan(benchmark: str, data: Data, identity: str, root: Path, file_bytes: int) -> tuple[Stages, int]:
+    """The jobs, and roughly the bytes that they write."""
+    jobs, size = [], 0
+    splits: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
+    for split, source in zip(SPLITS, data.sources, strict=True):
+        record = packed.record_bytes(source)
+        length, size = max(1, file_bytes // record), size + record * source.count
+        for start in range(0, source.count, length):
+            name, indices = f"{split}/{start // length:05}{packed.SUFFIX}", range(source.count)[start : start + length]
+            label = packed.digest([identity, name, start, len(indices)])
+            splits[split].append({"file": name, "samples": len(indices), "label": label})
+            jobs.append(Job(root / name, _pack, (source, indices, label)))
+    manifest = {"format": packed.FORMAT, "benchmark": benchmark, "facts": data.facts, "departures": data.departures}
+    manifest["splits"] = splits
+    return [jobs, [Job(root / MANIFEST, write_json, ({**manifest, "checksum": packed.digest(manifest)},))]], size
+
+
+def file_system(folder: Path) -> str:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+
+
+def stripe(root: Path, stripes: int) -> None:
+    """On Lustre, spread each file to come over so many storage targets. Folders and files inherit the root's layout."""
+    if not stripes or file_system(root) != "lustre":
+        return
+    problem = "lfs is not on the PATH"
+    if program := shutil.which("lfs"):
+        command = [program, "setstripe", "--stripe-count", str(stripes), "--stripe-size", "16M", str(root)]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=60)
+            problem = f"lfs setstripe said: {done.stderr.strip()}" if done.returncode else ""
+        except subprocess.TimeoutExpired:
+            problem = "lfs setstripe did not answer"
+    if problem:
+        print(f"warning: the files keep the folder's own striping; {problem}", file=sys.stderr)

@@ -1,0 +1,30 @@
+"""Staging ahead of the runs that will use the copy."""
+
+import contextlib
+import functools
+
+from mlhpc.core.datasets import open_data
+from mlhpc.core.progress import Progress
+from mlhpc.core.registry import Description
+from mlhpc.core.settings import Settings
+from mlhpc.core.staging import Outcome, Staging
+from mlhpc.core.world import join
+from mlhpc.errors import InputError
+
+
+def stage(description: Description, settings: Settings) -> Outcome | None:
+    """Be one rank of as many as will train. Rank 0 gets the outcome."""
+    if not settings.data.given:
+        raise InputError("name the data to stage with data.dir=DIR")
+    with join(settings) as world:
+        data = world.from_root(lambda: open_data(description, settings.data))
+        with contextlib.closing(Staging(description.name, settings, data, world)) as staging:
+            if staging.timed:
+                cause = (
+                    "data.stage_dir is in memory" if settings.rules == "3.0.0" else f"the rules are {settings.rules}"
+                )
+                raise world.agreed(InputError(f"{cause}, so staging is on the clock; `mlhpc train` does it itself"))
+            progress = Progress(world.is_root)
+            outcome = staging.copy(lambda: False, functools.partial(progress.count, "staging"))
+            progress.close()
+    return outcome if world.is_root else None

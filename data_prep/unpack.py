@@ -1,0 +1,57 @@
+"""Unpacking a tar archive that nobody vouches for."""
+
+import os
+import shutil
+import tarfile
+import zlib
+from pathlib import Path, PurePosixPath
+
+from mlhpc.core.data import SPLITS
+from mlhpc.core.files import check_room
+from mlhpc.core.progress import Progress
+from mlhpc.errors import InputError
+
+_CHECKED_FROM = 2**26  # bytes of a member at which its room is checked first
+
+
+def unpack(archive: Path, folder: Path, name: str, progress: Progress) -> None:
+    """Only plain files and folders come out, all inside `folder`. Files left whole by an earlier attempt are kept."""
+    size = archive.stat().st_size
+    remedy = f"delete {archive} and download it again"
+    try:
+        with archive.open("rb") as stream, tarfile.open(fileobj=stream) as tar:
+            while (member := tar.next()) is not None:
+                tar.members.clear()  # type: ignore[attr-defined]  # it would keep half a million
+                inner = PurePosixPath(member.name)
+                if inner.is_absolute() or ".." in inner.parts:
+                    raise InputError(f"{name} is unsafe: {member.name!r} points outside it; {remedy}")
+                if not (member.isfile() or member.isdir()):
+                    raise InputError(f"{name} is unsafe: {member.name!r} is a link or a device; {remedy}")
+                path = folder / inner
+                if member.isfile() and not (path.is_file() and path.stat().st_size == member.size):
+                    if member.size >= _CHECKED_FROM:
+                        check_room(folder, member.size, f"{member.name} of {name}")
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    with path.open("wb") as written:
+                        shutil.copyfileobj(tar.extractfile(member), written, 2**20)  # type: ignore[arg-type]
+                progress.count(f"unpacking {name}", stream.tell() // 10**6, size // 10**6, "MB")
+            # tarfile takes a damaged or missing header for the end, and leaves a gzip stream's checksum unread.
+            tar.fileobj.seek(tar.offset)
+            ending = tar.fileobj.read(2**24)
+            if len(ending) < tarfile.BLOCKSIZE or any(ending):
+                raise tarfile.ReadError("it breaks off")
+    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise InputError(f"{name} is not a whole tar archive ({str(error).splitlines()[0]}); {remedy}") from None
+    finally:
+        progress.close()
+
+
+def without_wrappers(folder: Path) -> Path:
+    """An archive's content often lies in one or two folders of its own name."""
+    while True:
+        names = [name for name in os.listdir(folder) if not name.startswith(".")]
+        if len(names) != 1 or names[0] in SPLITS or not (folder / names[0]).is_dir():
+            return folder
+        folder /= names[0]

@@ -1,0 +1,1 @@
+"""Planning and supervising many runs, without torch."""

@@ -1,0 +1,71 @@
+"""Opening a data set, in the official format or the packed one."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core import packed
+from mlhpc.core.data import GENERATED_MARK, Complain, Data, DataFormat, Source, Traits, damaged, refuse
+from mlhpc.core.files import read_json
+from mlhpc.core.jobs import refuse_unfinished
+from mlhpc.core.registry import Description
+from mlhpc.core.settings import DataSettings
+from mlhpc.errors import InputError
+
+MANIFEST = "packed.json"
+GENERATED = "the data is generated"
+
+
+def is_packed(root: Path | None) -> bool:
+    return root is not None and os.path.exists(root / MANIFEST)
+
+
+def _packed_format(description: Description, root: Path) -> DataFormat:
+    refuse_unfinished(root)
+    path = root / MANIFEST
+    manifest = read_json(path)
+    if manifest.get("format") != packed.FORMAT:
+        raise InputError(
+            f"{path} has format {manifest.get('format')}, and this mlhpc reads {packed.FORMAT}; upgrade mlhpc"
+        )
+    if manifest.get("benchmark") != description.name:
+        raise InputError(f"{root} holds data of {manifest.get('benchmark')}, not of {description.name}")
+    if manifest.pop("checksum", None) != packed.digest(manifest):
+        raise damaged(path, "fails its checksum")
+
+    def split(settings: Any, name: str, complain: Complain) -> Source:
+        return packed.Packed(root, manifest["splits"][name])
+
+    def probe(settings: Any, sources: Sequence[Source]) -> Traits:
+        return Traits(manifest["facts"], list(manifest["departures"]))
+
+    return dataclasses.replace(description.data_format(), split=split, probe=probe, companions=())
+
+
+def format_of(description: Description, root: Path | None) -> DataFormat:
+    return _packed_format(description, root) if root and is_packed(root) else description.data_format()
+
+
+def departures_of(traits: Traits, settings: DataSettings, sources: Sequence[Source]) -> list[str]:
+    roots = {settings.dir, *(source.path(0).parent.parent for source in sources)}
+    generated = any(root is not None and os.path.exists(root / GENERATED_MARK) for root in roots)
+    return list(dict.fromkeys([GENERATED] * generated + traits.departures))
+
+
+def open_data(description: Description, settings: DataSettings, with_train: bool = True) -> Data:
+    """List the splits, and probe a few samples."""
+    data_format = format_of(description, settings.dir)
+    train = data_format.split(settings, "train", refuse) if with_train else None
+    data = Data(train, data_format.split(settings, "validation", refuse), {}, [])
+    traits = data_format.probe(settings, data.sources)
+    data.facts, data.departures = traits.facts, departures_of(traits, settings, data.sources)
+    for key, source in (("train_samples", data.train), ("eval_samples", data.validation)):
+        if source is not None:
+            source.release()  # mapped pages could not be flushed from the cache
+            limit = getattr(settings, key) or source.count
+            if limit > source.count:
+                raise InputError(f"data.{key} is {limit}, but that split has only {source.count} samples")
+            source.count = limit
+    return data

@@ -30,6 +30,7 @@ def _report(result: Result) -> str:
     return "\n".join([*map(submissions.printable, lines), *submissions.findings_text(result.findings)])
 
 
+@submissions.naming_files()
 def run(args: argparse.Namespace, output: Output) -> int:
     results = check(args.path, args.metric, args.rules, args.original)
     refused = sum(not result.passed for result in results)

@@ -21,6 +21,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     submissions.add_rules(parser)
 
 
+@submissions.naming_files()
 def run(args: argparse.Namespace, output: Output) -> int:
     try:
         built = packaging.package(

@@ -28,6 +28,7 @@ def _listing(moves: Sequence[pruning.Move]) -> str:
     return submissions.table(["log", "goes to", "because"], moves) if moves else "No log has to move."
 
 
+@submissions.naming_files()
 def run(args: argparse.Namespace, output: Output) -> int:
     if args.undo:
         moves = moving.undo(pruning.only_folder(args.path, args.rules).path)

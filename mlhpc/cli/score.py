@@ -28,6 +28,7 @@ def _write_csv(path: Path, text: str) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}; give --csv another file") from None
 
 
+@submissions.naming_files()
 def run(args: argparse.Namespace, output: Output) -> int:
     if args.json and args.csv == "-":
         raise InputError("--json and --csv cannot both be printed; give --csv a file")

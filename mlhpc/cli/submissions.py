@@ -1,12 +1,14 @@
 """What the commands on submissions share: their arguments, and results as text and CSV."""
 
 import argparse
+import contextlib
 import csv
 import io
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from mlhpc.errors import InputError
 from mlhpc.rules import LATEST_RULES, RULE_SETS
 from mlhpc.submission.documents import FORMAT
 from mlhpc.submission.findings import Finding
@@ -19,7 +21,19 @@ _CSV_COLUMNS = (
     *("scored_logs", "tts_raw_minutes", "scaling_json", "tts_minutes", "tts_rcp_normalised_minutes", "scale"),
     *("T", "S", "S_source", "M_scored", "ttta_minutes", "models_per_minute", "pruned_logs", "proven_scale"),
     *("rcp_verdict", "rcp_mean_epochs", "rcp_reference_mean", "rcp_min_epochs", "rcp_factor", "errors", "warnings"),
+    "notice",
 )
+
+
+@contextlib.contextmanager
+def naming_files() -> Iterator[None]:
+    """A file system's refusal (no permission, a name too long) is bad input, wherever in a tree it is met."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise InputError(f"{error.filename}: {error.strerror}; mend that, or give another path") from None
 
 
 def add_rules(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +135,7 @@ def csv_text(results: Sequence[Result]) -> str:
     writer = csv.writer(sheet, lineterminator="\n")
     writer.writerow(_CSV_COLUMNS)
     for result in results:
-        fields = result.document()
+        fields = {**result.document(), "notice": UNVERIFIED}
         fields |= {f"rcp_{name}": value for name, value in (fields["rcp"] or {}).items()}
         if result.folder.is_one_log:
             fields["tts_raw_minutes"] = result.runs[0].minutes

@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from mlhpc.cli import submissions
 from mlhpc.cli.output import Output
 from mlhpc.core import files
 from mlhpc.errors import InputError
@@ -20,6 +21,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--partition", metavar="NAME", help="by default this Slurm job, or else the default partition")
 
 
+@submissions.naming_files()
 def run(args: argparse.Namespace, output: Output) -> int:
     if args.out and args.out.is_dir():
         raise InputError(f"{args.out} is a folder; give --out a file, such as {args.out / 'system.json'}")

@@ -24,6 +24,8 @@ _LISTING = """
 FIELDS = {name.rstrip("*"): name.endswith("*") for name in _LISTING.split()}
 SIZE_FIELDS = ("number_of_nodes", "accelerators_per_node")
 _COUNTS = (*SIZE_FIELDS, "host_processors_per_node")  # MLCommons' summariser multiplies them
+# MLCommons' checker or summariser stops where one of these is not a string.
+_TEXTS = re.compile(r"submitter|framework|accelerators_per_node|.*_(name|core_count|notes)")
 _PLACEHOLDER = re.compile(r"PLACEHOLDER|^\s*(?i:placeholder|unspecified|todo|tbd|fixme)\s*$")
 
 
@@ -65,9 +67,11 @@ def unanswered(description: Mapping[str, Any]) -> list[str]:
 
 
 def unusable(name: str, value: Any) -> str | None:
-    """Why a field cannot have this value, although MLCommons' system checker lets it through."""
+    """Why a field cannot have this value."""
     if name in _COUNTS and not (re.fullmatch(r"\s*[0-9]+\s*", str(value)) and (count(value) or "accelerator" in name)):
         return f"{name} is {value!r}, which is not a count"
+    if _TEXTS.fullmatch(name) and not isinstance(value, str):
+        return f"{name} is {'absent or null' if value is None else repr(value)}; write it as text, in quotes"
     if name == "division" and value not in DIVISIONS:
         return f"division is {value!r}; write closed or open, in lower case"
     return None

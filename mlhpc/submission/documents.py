@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.errors import InputError
+from mlhpc.submission.logs import count
 
 FORMAT = 1  # of score's and check's JSON, launch.json, pruning.json and mlhpc_package.json
 
@@ -27,6 +28,6 @@ def read_object(path: Path) -> dict[str, Any]:
 def read_versioned(path: Path) -> dict[str, Any]:
     """One of this suite's own files."""
     document = read_object(path)
-    if str(version := document.get("format", FORMAT)) != str(FORMAT):
+    if count(version := document.get("format", FORMAT)) != FORMAT:
         raise InputError(f"{path}: it has format {version}, and this mlhpc reads format {FORMAT}; upgrade mlhpc")
     return document

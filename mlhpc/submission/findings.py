@@ -39,7 +39,7 @@ CODES = {
     ),
     "unofficial": (
         "The closed division takes only the official benchmarks, data and settings.",
-        "Train on the official data with official settings, or set submission.division=open.",
+        "For a closed entry, train on the official data with official settings. In an open one, declare it.",
     ),
     # A results folder
     "no-logs": ("A results folder holds logs named result_<i>.txt.", "Point at the folder of logs, or rename them."),

@@ -25,6 +25,7 @@ PACKAGE_FILE = "mlhpc_package.json"
 SCALING_FILE = "scaling.json"
 PLACES = {"tts": "strong", "throughput": "weak"}  # metric: its folder in a submission
 SINGLE = "run"  # the metric of one log by itself
+_NOTES = re.compile(r"(?i)readme.*|.*\.(md|json)|.*_checker\.log")  # MLCommons' tools drop the last where they run
 _METRICS = {place: metric for metric, place in PLACES.items()}
 
 
@@ -83,7 +84,7 @@ def _pruned_logs(path: Path) -> list[str]:
     """Whatever lies among the pruned logs claims to be one, but for notes."""
     if not (path / PRUNED).is_dir():
         return []
-    names = [name for name in _entries(path / PRUNED) if not re.match(r"(?i)readme|.*\.(md|json)$", name)]
+    names = [name for name in _entries(path / PRUNED) if not _NOTES.fullmatch(name)]
     return [f"{PRUNED}/{name}" for name in names if not (path / PRUNED / name).is_dir()]
 
 

@@ -1,5 +1,6 @@
 """The part of a package that repeats its runs: benchmarks/<benchmark>/implementations/."""
 
+import json
 import re
 import shlex
 import shutil
@@ -20,7 +21,7 @@ from mlhpc.submission.results import Result
 from mlhpc.submission.runs import Run
 
 _LAUNCH_SUFFIXES = (".sh", ".sbatch", ".slurm", ".yaml", ".yml")
-_PINNED = ("torch", "numpy", "mlperf-logging")
+_RECORDED = ("torch", "numpy", "mlperf-logging")
 _STARTERS = {
     "torchrun": "torchrun --nnodes {nodes} --nproc-per-node {per_node} --no-python",
     "srun": "srun --nodes {nodes} --ntasks {ranks}",
@@ -55,7 +56,7 @@ The code is in `../{code}`. {origin}
 ```bash
 ./setup.sh ~/venv && . ~/venv/bin/activate   # the code, with the versions in requirements.txt
 ./init_datasets.sh DATA
-./run_and_time.sh {example} data.dir=DATA out=again
+./run_and_time.sh {example} out=again   # and data.dir=DATA, if the data has moved
 ```
 
 `run_and_time.sh` repeats one run, with its settings and seed, on as many ranks as it had; `LAUNCHER` replaces the
@@ -128,6 +129,17 @@ def _starter(record: RunRecord) -> str:
     return starter.format(ranks=ranks, nodes=nodes, per_node=-(-ranks // nodes)) if ranks > 1 else ""
 
 
+def _requirements(recorded: Mapping[str, Any]) -> str:
+    """Without a build's label such as +cpu, which no package index takes; result.json has it."""
+    ours = {name: str(recorded[name]) for name in _RECORDED if recorded.get(name)}
+    others = {name: version for name, version in source.installed_dependencies().items() if name not in ours}
+    lines = []
+    for origin, versions in (("As the runs recorded them", ours), ("As installed at packaging", others)):
+        releases = {name: re.match(r"[\w.!]+", version) for name, version in versions.items()}
+        lines += [f"# {origin}", *(f"{name}=={release[0]}" for name, release in releases.items() if release)]
+    return "\n".join(lines) + "\n"
+
+
 def _write_scripts(home: Path, benchmark: str, code: str, origin: str, records: Mapping[str, RunRecord]) -> None:
     cases = "\n".join(f"    {key}) launcher={shlex.quote(_starter(record))} ;;" for key, record in records.items())
     words = {"benchmark": benchmark, "code": code, "cases": cases, "example": next(iter(records))}
@@ -142,9 +154,7 @@ def _write_scripts(home: Path, benchmark: str, code: str, origin: str, records: 
     ):
         files.write_text(home / name, _PREAMBLE.format(purpose=purpose) + body.format(**words))
         (home / name).chmod(0o755)
-    versions = next(iter(records.values())).section("versions")
-    pins = [f"{name}=={versions[name]}\n" for name in _PINNED if re.fullmatch(r"[\w.+!]+", str(versions.get(name, "")))]
-    files.write_text(home / "requirements.txt", "".join(pins))
+    files.write_text(home / "requirements.txt", _requirements(next(iter(records.values())).section("versions")))
     files.write_text(home / "README.md", _README.format(system=home.name, origin=origin, **words))
 
 
@@ -174,10 +184,12 @@ def write(root: Path, system: str, results: Sequence[Placed], code: Path | None)
     else:
         files.write_text(home / "README.md", f"# {benchmark} on {system}\n\nThe code was not supplied.\n")
         return [warning("code-missing", "these logs are not this suite's, and no code was given", where)]
+    reasons = dict.fromkeys(reason for placed in results for reason in placed.result.unofficial_because)
+    remarks = f"{origin}\n\n**These runs are unofficial:** {json.dumps('; '.join(reasons))}." if reasons else origin
     if records:
-        _write_scripts(home, benchmark, name, origin, records)
+        _write_scripts(home, benchmark, name, remarks, records)
     else:
-        files.write_text(home / "README.md", f"# {benchmark} on {system}\n\nThe code is in `../{name}`. {origin}\n")
+        files.write_text(home / "README.md", f"# {benchmark} on {system}\n\nThe code is in `../{name}`. {remarks}\n")
     distinct = [own for index, own in enumerate(environments) if own not in environments[:index]]
     summary = {"format": FORMAT, "implementation": name, "origin": origin, "versions": distinct}
     files.write_json(home / f"{system}_{name}.json", summary)

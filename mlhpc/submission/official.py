@@ -145,7 +145,7 @@ def seed_objections(logs: Sequence[Path], rule_set: str) -> list[str]:
 
 
 def system_objections(path: Path, rule_set: str) -> list[str]:
-    checker = _instance("system_desc_checker.system_desc_checker")
+    checker = _instance("system_desc_checker.system_desc_checker", open=functools.partial(open, encoding="utf-8"))
     return _objections(lambda: checker.check_system_desc(str(path), "hpc", rule_set)[0])
 
 

@@ -87,7 +87,7 @@ def _labels(result: Result) -> Iterator[Finding]:
         if unnamed := [run for run in result.runs + result.pruned if description.is_placeholder(run.value(key))]:
             yield from one_for_all("placeholder", unnamed, key, f"{key} is {unnamed[0].value(key)!r} here")
     trials = [run for run in result.runs + result.pruned if run.unofficial_because]
-    yield from one_for_all("unofficial", trials, "mlhpc_run", f"unofficial: {'; '.join(result.unofficial_because)}")
+    yield from one_for_all("unofficial", trials, "mlhpc_run", "; ".join(result.unofficial_because))
 
 
 def convergence_of(result: Result, runs: Sequence[Run], rival: bool = False) -> Verdict | None:

@@ -1,5 +1,6 @@
 """The code that goes into a package: a folder of the user's, the revision that ran, or this installation."""
 
+import contextlib
 import io
 import json
 import os
@@ -10,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 import mlhpc
+from mlhpc.errors import InputError
 from mlhpc.submission.programs import output_of
 
 _PACKAGE = Path(mlhpc.__file__).resolve().parent
@@ -21,7 +23,7 @@ def _unwanted(name: str) -> bool:
 
 
 def copy_folder(source: Path, target: Path) -> None:
-    """Links are followed, so that none dangles in the copy. The package may be growing inside `source`."""
+    """Links are followed, so that none dangles in the copy."""
 
     def ignored(parent: str, names: list[str]) -> list[str]:
         here = Path(parent).resolve()
@@ -31,8 +33,8 @@ def copy_folder(source: Path, target: Path) -> None:
         return [name for name in names if _unwanted(name) or name in loops | special]
 
     shutil.copytree(source, target, ignore=ignored, dirs_exist_ok=True)
-    for folder, _, _ in os.walk(target):  # a read-only source must not make a read-only package
-        Path(folder).chmod(Path(folder).stat().st_mode | 0o700)
+    for path in (target, *target.rglob("*")):  # a read-only source must not make a read-only package
+        path.chmod(path.stat().st_mode | 0o200)
 
 
 def export(revision: str, target: Path) -> bool:
@@ -49,20 +51,38 @@ def export(revision: str, target: Path) -> bool:
     return True
 
 
+def _distribution() -> metadata.Distribution:
+    try:
+        return metadata.distribution("mlhpc")
+    except metadata.PackageNotFoundError:
+        raise InputError("mlhpc is not installed, so it cannot package its own code; install it with pip") from None
+
+
+def _needs() -> list[str]:
+    return [requirement for requirement in _distribution().requires or [] if "extra ==" not in requirement]
+
+
+def installed_dependencies() -> dict[str, str]:
+    versions = {}
+    for name in (re.split(r"[^\w.-]", requirement)[0] for requirement in _needs()):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
 def installed_revision() -> str | None:
     """The commit of an installation from a git URL."""
-    origin = json.loads(metadata.distribution("mlhpc").read_text("direct_url.json") or "{}")
+    origin = json.loads(_distribution().read_text("direct_url.json") or "{}")
     return origin.get("vcs_info", {}).get("commit_id")
 
 
 def copy_installation(target: Path) -> None:
     """The package as it is now, with a pyproject.toml that installs it again."""
     copy_folder(_PACKAGE, target / "mlhpc")
-    distribution = metadata.distribution("mlhpc")
-    needs = [requirement for requirement in distribution.requires or [] if "extra ==" not in requirement]
+    distribution = _distribution()
     tables = [
         '[build-system]\nrequires = ["setuptools>=77"]\nbuild-backend = "setuptools.build_meta"\n',
-        f'[project]\nname = "mlhpc"\nversion = "{mlhpc.__version__}"\ndependencies = {json.dumps(needs)}\n',
+        f'[project]\nname = "mlhpc"\nversion = "{mlhpc.__version__}"\ndependencies = {json.dumps(_needs())}\n',
         '[tool.setuptools.packages.find]\ninclude = ["mlhpc*"]\n',
         '[tool.setuptools.package-data]\n"*" = ["**/*"]\n',
     ]

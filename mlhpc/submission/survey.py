@@ -1,6 +1,5 @@
 """Putting a system description together from the machine, Slurm, an earlier file and the user's words."""
 
-import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ def _given(pairs: Sequence[str]) -> dict[str, str]:
 def survey(earlier: Mapping[str, Any], pairs: Sequence[str], partition: str | None) -> tuple[dict[str, Any], str]:
     """The description and a note on its sources. What a person wrote is kept; the machine fills only blanks."""
     given, slurm = _given(pairs), cluster.describe(partition)
-    layers: list[Mapping[str, Any]] = [{"system_name": platform.node(), "number_of_nodes": "1"}, machine.hardware()]
+    layers: list[Mapping[str, Any]] = [{"number_of_nodes": "1"}, machine.hardware()]
     if slurm is not None:
         # A job may see only the accelerators that it asked for, so the node's own count yields to Slurm's.
         counted = slurm.fields.get("accelerators_per_node", "0") != "0"

@@ -27,7 +27,7 @@ def with_run_folders(launch, **versions):
         shutil.copy(log, folder / "mllog.txt")
         (folder / "config.yaml").write_text(f"seed: {index + 1}\ndata:\n  dir: /data\n")
         result = {"seed": index + 1, "ranks": 8, "hardware": {"nodes": 2, "launcher": "srun"}}
-        result["versions"] = {"mlhpc": __version__, "revision": None, "torch": "2.4.1", **versions}
+        result["versions"] = {"mlhpc": __version__, "revision": None, "torch": "2.4.1+rocm6", **versions}
         (folder / "result.json").write_text(json.dumps(result))
     return launch
 
@@ -68,7 +68,9 @@ def test_the_package_holds_what_repeats_a_run(tmp_path, cli):
     (launch / "job.sbatch").write_text("#SBATCH --nodes=2")
     assert cli("package", launch, "--out", tmp_path, "--json").json["notes"] == []
     home = tmp_path / "ACME/benchmarks/deepcam/implementations/Anvil"
-    assert (home / "requirements.txt").read_text() == "torch==2.4.1\n" and (home / "runs/strong/job.sbatch").exists()
+    pins = (home / "requirements.txt").read_text().split("# As installed at packaging")
+    assert pins[0].endswith("\ntorch==2.4.1\n") and "\nh5py==" in pins[1] and "torch==" not in pins[1]
+    assert (home / "runs/strong/job.sbatch").exists()
     assert json.loads((home / "Anvil_mlhpc.json").read_text())["versions"][0]["mlhpc"] == __version__
     assert "mlhpc.cli.main:main" in (home / "../mlhpc/pyproject.toml").read_text()
     assert (home / "../mlhpc/mlhpc/benchmarks/__init__.py").exists() and (home / "README.md").exists()
@@ -144,6 +146,7 @@ def test_an_unofficial_open_run_on_a_shared_cpu_node_is_packaged_with_both_warni
     launches = [write_launch(tmp_path / metric, metric, 5, laptop, **runs) for metric in ("tts", "throughput")]
     text = cli("package", *launches, "--out", tmp_path).out
     assert "the rules do not cover" in text and "unofficial: generated" in text
+    assert "unofficial" in next(tmp_path.glob("ACME/benchmarks/*/*/Anvil/README.md")).read_text()
     assert officially_accepted(tmp_path / "ACME", tmp_path / "checked")
 
 

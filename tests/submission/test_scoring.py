@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from mlperf_logging.rcp_checker import rcp_checker
 
 from mlhpc.rules import OFFICIAL
-from mlhpc.submission import arithmetic, convergence, has_convergence_point, score
+from mlhpc.submission import arithmetic, convergence, has_convergence_point, records, score
 from tests.submission.writing import errors, found, log_text, system, write_launch, write_log, write_runs, write_tree
-from tests.support import mlhpc
+from tests.support import mlhpc, mlhpc_json
 
 CRASHED = {"status": None}
 
@@ -235,3 +235,17 @@ def test_the_answer_is_the_same_twice_and_needs_no_torch(tmp_path, command):
     assert first.stdout == second.stdout and "noncompliant" in json.loads(first.stdout)["results"][0]["warnings"]
     assert " torch\n" not in first.stderr and " mlhpc.submission\n" in first.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["launch"]
+
+
+def test_a_name_that_the_file_system_refuses_is_bad_input(tmp_path, cli):
+    assert "too long" in cli("score", write_launch(tmp_path, "tts"), "--csv", tmp_path / ("x" * 300), status=2).err
+
+
+def test_a_real_run_is_scored_at_the_time_that_it_reports(tmp_path):
+    settings = ["target=100", "max_steps=1", "data.generate.train=8", "data.generate.validation=4", "threads=1"]
+    reported = mlhpc_json("train", "cosmoflow", *settings, f"out={tmp_path}")
+    (result,) = score(tmp_path)
+    (run,) = result.runs
+    assert (run.minutes, run.seed) == (pytest.approx(reported["seconds"] / 60), reported["seed"])
+    assert result.unofficial_because == reported["unofficial_because"] and run.batch == reported["effective_batch_size"]
+    assert records.record_of(run, tmp_path).section("versions") == reported["versions"]

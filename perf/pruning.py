@@ -1,11 +1,12 @@
 """What `mlhpc prune` would gain on published throughput results, and how long its search takes.
 
-python -m perf.pruning hpc_results_v1.0 hpc_results_v2.0 hpc_results_v3.0
+python -m perf pruning hpc_results_v1.0 hpc_results_v2.0 hpc_results_v3.0
 """
 
 import argparse
 import random
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlhpc.errors import InputError
@@ -33,17 +34,13 @@ def search_seconds(size: int, limit: float) -> float:
     return time.process_time() - began
 
 
-def main() -> None:
+def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("repositories", type=Path, nargs="*")
-    for repository in parser.parse_args().repositories:
+    for repository in parser.parse_args(argv).repositories:
         for folder in folders.find(repository):
             if folder.metric == "throughput":
                 print(f"{folder.path}\n    {gain(folder)}")
     for size in (1000, 10_000):
         loose, tight = (search_seconds(size, limit) for limit in (17.5, 18.2))
         print(f"search of {size} runs: {loose:.2f} CPU s; {tight:.2f} where the convergence test fails on all together")
-
-
-if __name__ == "__main__":
-    main()

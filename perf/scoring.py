@@ -1,6 +1,6 @@
 """`mlhpc score` beside MLCommons' package checker and summariser, and as the number of logs grows.
 
-    python -m perf.scoring hpc_results_v1.0/Fujitsu+RIKEN/results/fugaku_82944xA64FX_tensorflow_closed/weak/cosmoflow
+    python -m perf scoring hpc_results_v1.0/Fujitsu+RIKEN/results/fugaku_82944xA64FX_tensorflow_closed/weak/cosmoflow
 
 Every figure is of a whole command, start-up included, on a scratch tree that holds only this result.
 """
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,12 +79,12 @@ def growth(folder: folders.Folder, scratch: Path, sizes: list[int]) -> None:
         )
 
 
-def main() -> None:
+def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="a throughput result within a submission tree")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--sizes", type=int, nargs="*", default=[1250, 2500, 5000, 10000])
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     folder = folders.find(args.folder)[0]
     if folder.organisation is None:
         parser.error(f"{args.folder} is not results/<system>/weak/<benchmark> of a submission tree")
@@ -92,7 +93,3 @@ def main() -> None:
         if args.repeats:
             side_by_side(folder, Path(scratch), args.repeats)
         growth(folder, Path(scratch), args.sizes)
-
-
-if __name__ == "__main__":
-    main()

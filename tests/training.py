@@ -59,7 +59,7 @@ class Built:
         description, self.settings = registry.find(name), settings_of(name, *pairs)
         self.data = open_data(description, self.settings.data)
         batching = plan_batches(self.settings, 1, description.batch_size)
-        self.hardware = Hardware(torch.device("cpu"), precision)
+        self.hardware = Hardware(torch.device("cpu"), precision, threads=1000)  # so that a batch is one piece
         self.benchmark = description.benchmark()(self.settings, self.data.facts, batching, self.hardware, Group())
         torch.manual_seed(0)
         self.model = self.benchmark.model()
@@ -67,7 +67,9 @@ class Built:
             checkpoint.load_weights(self.settings.weights, name, self.benchmark, self.model)
 
     def batch(self, source, indices=None):
-        return self.benchmark.collate([source.read(index) for index in indices or range(source.count)])
+        samples = [source.read(index) for index in indices or range(source.count)]
+        (whole,) = self.benchmark.pieces(self.benchmark.collate(samples))
+        return whole
 
 
 def norm(values):

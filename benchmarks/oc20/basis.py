@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-def _bessel_zeros(orders: int, count: int) -> np.ndarray:
+def bessel_zeros(orders: int, count: int) -> np.ndarray:
     """The first zeros of j_0 to j_(orders - 1). Those of one order lie between those of the order before."""
     from scipy.special import spherical_jn
 
@@ -49,7 +49,7 @@ class Bases(nn.Module):
         # The reference's PyTorch froze it by accident, and the convergence points were made so.
         self.freq = nn.Parameter(math.pi * torch.arange(1.0, radial + 1), requires_grad=False)
 
-        zeros, series = _bessel_zeros(spherical, radial), _bessel_series(spherical)
+        zeros, series = bessel_zeros(spherical, radial), _bessel_series(spherical)
         powers = np.arange(series.shape[1])
         scaled = zeros[..., None] ** -powers  # turns powers of 1/t, t = zero * x, into powers of 1/x
         following = (np.exp(1j * zeros) * (series[1:, None] * scaled).sum(-1)).real

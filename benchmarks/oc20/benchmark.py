@@ -1,5 +1,6 @@
 """OpenCatalyst's plug: loss, metric, optimiser and schedule."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from mlhpc.core.benchmark import Batch, Benchmark, Loss, Totals
 from mlhpc.core.checkpoint import unwrapped_state
 from mlhpc.core.data import Sample
 from mlhpc.errors import InputError
+
+_EDGES_PER_THREAD = 1500  # in a piece of a batch, on a CPU
 
 
 def learning_rate(hparams: Hyperparameters, update: int) -> float:
@@ -60,7 +63,19 @@ class OpenCatalyst(Benchmark[Settings]):
                 {**sample, "edge_index": edges, "cell_offsets": offsets}
                 for sample, (edges, offsets) in zip(samples, found, strict=True)
             ]
-        return {name: torch.from_numpy(array) for name, array in graph.join_frames(samples).items()}
+        room = math.inf if self.hardware.on_gpu else _EDGES_PER_THREAD * self.hardware.threads
+        return {
+            f"{number}/{name}": torch.from_numpy(array)
+            for number, frames in enumerate(graph.groups(samples, room))
+            for name, array in graph.join_frames(frames).items()
+        }
+
+    def pieces(self, batch: Batch) -> Sequence[Batch]:
+        pieces: dict[str, Batch] = {}
+        for key, tensor in batch.items():
+            number, _, name = key.partition("/")
+            pieces.setdefault(number, {})[name] = tensor
+        return list(pieces.values())
 
     def _errors(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed absolute error on the free atoms, in the model's units, and their number."""

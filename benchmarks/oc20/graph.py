@@ -40,6 +40,19 @@ def find_edges(
     return np.stack([atom[image], centre]), offsets.astype(np.int64)
 
 
+def groups(frames: Sequence[Sample], room: float) -> list[list[Sample]]:
+    """Runs of frames with at most `room` edges, or of one frame that has more."""
+    result: list[list[Sample]] = []
+    edges = 0
+    for frame in frames:
+        edges += len(frame["cell_offsets"])
+        if not result or edges > room:
+            result.append([])
+            edges = len(frame["cell_offsets"])
+        result[-1].append(frame)
+    return result
+
+
 def _slots(atom: np.ndarray, atoms: int) -> tuple[np.ndarray, np.ndarray]:
     """A table with a row of edges per atom, padded with edge 0, and where each edge lies in the flattened table."""
     counts = np.bincount(atom, minlength=atoms)

@@ -84,5 +84,9 @@ class Benchmark(ABC, Generic[SettingsT]):
             return {name: tensor[None] for name, tensor in tensors[0].items()}
         return default_collate(tensors)  # in a loader's process, straight into shared memory
 
+    def pieces(self, batch: Batch) -> Sequence[Batch]:
+        """The parts in which a batch goes through `loss` or `score`. Small ones stay in a processor's cache."""
+        return [batch]
+
     def compile(self, model: nn.Module) -> None:
         model.compile()

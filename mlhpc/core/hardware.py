@@ -1,7 +1,6 @@
 """Settling `auto` for the device, the number format, the backend, the threads and the loaders."""
 
 import contextlib
-import ctypes
 import os
 import platform
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from mlhpc.core.allocator import keep_freed_memory
 from mlhpc.core.settings import Settings
 from mlhpc.errors import InputError
 
@@ -71,15 +71,6 @@ def _asked_threads() -> int | None:
     return int(asked) if asked.isdecimal() and int(asked) > 0 else None
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning large blocks to the kernel, which would zero them again at every step."""
-    trim_threshold, mmap_max = -1, -4
-    with contextlib.suppress(OSError, AttributeError):
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
-
-
 def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
     """Choose for this rank, and set torch up accordingly."""
     workers = settings.data.workers
@@ -98,7 +89,7 @@ def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
         # Loading takes a few percent of a CPU step, so a loader pays only where it takes no larger share of the cores.
         workers = min(cores // 8, 2) if workers is None else workers
         threads = cores
-        _keep_freed_memory()
+        keep_freed_memory()
     threads = settings.threads or _asked_threads() or threads
     torch.set_num_threads(threads)
     precision = precision if settings.precision == "auto" else settings.precision

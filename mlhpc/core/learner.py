@@ -50,14 +50,13 @@ class Learner:
         """One step. An empty batch adds nothing, but its rank still takes part in the exchange."""
         self._steps += 1
         self._latest = None
-        if not batch:
-            return
-        with self._hardware.autocast():
-            loss = self._benchmark.loss(self.model, batch)
-        self._scaler.scale(loss.total / self._usual_count).backward(inputs=self._parameters)
-        self._tally[_TOTAL] += loss.total.detach()
-        self._tally[_COUNT : _PENDING_COUNT + 1] += loss.weight
-        self._latest = loss._replace(total=loss.total.detach())
+        for piece in self._benchmark.pieces(batch) if batch else ():
+            with self._hardware.autocast():
+                loss = self._benchmark.loss(self.model, piece)
+            self._scaler.scale(loss.total / self._usual_count).backward(inputs=self._parameters)
+            self._tally[_TOTAL] += loss.total.detach()
+            self._tally[_COUNT : _PENDING_COUNT + 1] += loss.weight
+            self._latest = loss._replace(total=loss.total.detach())
 
     def update(self, learning_rate: float, stop: bool = False, save: bool = False) -> None:
         """Apply the gradients of all ranks and pending steps. The flags reach every rank in a `Report`."""
@@ -172,6 +171,7 @@ def warm_up(benchmark: Benchmark[Any], model: nn.Module, steps: int, eval_batch_
         learner.accumulate(made_up(benchmark.batching.size))
         learner.update(0.0)
     with torch.no_grad(), benchmark.hardware.autocast():
-        benchmark.score(model.eval(), made_up(eval_batch_size))
+        for piece in benchmark.pieces(made_up(eval_batch_size)):
+            benchmark.score(model.eval(), piece)
     model.zero_grad()
     model.load_state_dict(before)

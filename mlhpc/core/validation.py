@@ -37,8 +37,9 @@ def validate(
             sums[-1] = 1
             break
         with world.hardware.autocast():
-            for index, value in enumerate(benchmark.score(model, batch)):
-                sums[index] += value
+            for piece in benchmark.pieces(batch):
+                for index, value in enumerate(benchmark.score(model, piece)):
+                    sums[index] += value
         world.watchdog.progress()
     # Shards differ in length, so reduce sums and counts, once; a mean of means would be biased.
     loss, metric, count, stopped = world.group.read(world.group.sum_(sums))

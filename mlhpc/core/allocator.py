@@ -1,0 +1,14 @@
+"""Tuning glibc's allocator for tensors."""
+
+import contextlib
+import ctypes
+
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks to the kernel, which would zero them again at every step."""
+    with contextlib.suppress(OSError, AttributeError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_TRIM_THRESHOLD, -1)

@@ -1,0 +1,29 @@
+"""`python -m perf NAME [OPTIONS]` runs one measurement; `--help` after its name explains it."""
+
+import importlib
+import sys
+
+MEASUREMENTS = {
+    "steps": "a training step of each benchmark, beside its baseline",
+    "training": "whole epochs, two ranks and growing batches, beside the bare step",
+    "loaders": "the CPU time to load a sample, beside the reference's way",
+    "data-scale": "start-up on half a million files, and a conversion's memory",
+    "tfrecords": "our TFRecords in TensorFlow, and the reverse",
+    "convergence": "the default runs over several seeds",
+    "scoring": "`mlhpc score` beside MLCommons' tools",
+    "pruning": "what pruning would gain on published results",
+    "launch": "the start gate and the supervisor, with many instances",
+}
+
+
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
+    if name not in MEASUREMENTS:
+        print(__doc__, *(f"  {name:<13}{summary}" for name, summary in MEASUREMENTS.items()), sep="\n")
+        sys.exit(0 if name in ("-h", "--help") else 2)
+    sys.argv[:2] = [f"python -m perf {name}"]
+    sys.exit(importlib.import_module(f"perf.{name.replace('-', '_')}").main(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""A baseline counts only if it gives the reference's numbers."""
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+from mlhpc.benchmarks.oc20.data import Frames
+from perf.baselines import deepcam, oc20
+from tests.support import shared
+from tests.training import golden, norm, parity_weights
+
+
+def tensors(benchmark):
+    return {name: torch.from_numpy(value) for name, value in parity_weights(benchmark).items()}
+
+
+def check(network, loss, wanted_loss, wanted_norms, tolerances):
+    loss.backward()
+    assert loss.item() == approx(wanted_loss, rel=tolerances["loss_rel"])
+    norms = {name: norm(value.grad) for name, value in network.parameters.items()}
+    assert norms == approx(wanted_norms, rel=tolerances["gradient_norm_rel"])
+
+
+def test_deepcam():
+    gold, root, network = golden("deepcam"), shared("parity/deepcam/data"), deepcam.Network(tensors("deepcam"))
+    batch = map(torch.cat, zip(*map(deepcam.loader(root), sorted(root.glob("train/*"))), strict=True))
+    check(network, network.loss(*batch), gold["gradient"]["loss"], gold["gradient"]["norms"], gold["tolerances"])
+
+
+def test_oc20():
+    gold, frames, network = golden("oc20"), Frames(shared("parity/oc20/data/train")), oc20.Network(tensors("oc20"))
+    loss = network.loss(oc20.join([frames.read(index) for index in range(frames.count)]))
+    check(network, loss, gold["initial"]["train_loss"], gold["initial"]["gradient_norms"], gold["tolerances"])
+
+
+def test_cosmoflow():
+    pytest.importorskip("tensorflow", reason="needs the perf extra")
+    from perf.baselines import cosmoflow
+
+    gold = golden("cosmoflow")
+    shape, l2, first = gold["hyperparameters"]["sample_shape"], gold["hyperparameters"]["l2"], gold["steps"][0]
+    model = cosmoflow.network(shape, l2, dropout=0, rate=first["lr"])
+    model.set_weights(list(parity_weights("cosmoflow").values()))
+    (batch,) = cosmoflow.dataset(sorted(shared("parity/cosmoflow/data/train").iterdir()), shape, 4)
+    np.testing.assert_allclose(
+        model(batch[0]), gold["initial"]["train_predictions"], 0, gold["tolerances"]["prediction_abs"]
+    )
+    assert float(model.train_on_batch(*batch)) == approx(first["train_loss"], rel=gold["tolerances"]["run_loss_rel"])
+    error = np.abs(model(batch[0]) - batch[1]).mean()
+    assert error == approx(gold["steps"][1]["train_mae"], abs=gold["tolerances"]["run_mae_abs"])

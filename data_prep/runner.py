@@ -1,7 +1,6 @@
 """Doing a data set's jobs over the cores of every rank, and resuming after a kill."""
 
 import contextlib
-import itertools
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +26,7 @@ class Plan:
 
 def _claim(root: Path, plan: Plan) -> bool:
     """Start in an empty folder, or take up the same plan again. False if nothing is left to do."""
-    kept = [job for job in itertools.chain(*plan.stages) if job.output.parent != root / SCRATCH]
+    kept = jobs.lasting(root, plan.stages)
     left = jobs.missing(kept)
     if jobs.find_making(root, plan.recipe) and not left:
         return False

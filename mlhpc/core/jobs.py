@@ -39,12 +39,17 @@ def missing(jobs: Sequence[Job]) -> list[int]:
     return [place for place, job in enumerate(jobs) if job.output.name not in present[job.output.parent]]
 
 
+def lasting(root: Path, stages: Stages) -> list[Job]:
+    """The jobs whose files stay."""
+    return [job for stage in stages for job in stage if job.output.parent != root / SCRATCH]
+
+
 def run_here(root: Path, stages: Stages) -> Iterator[Job]:
-    """Do all in this process, giving each job once it is done."""
-    for stage in stages:
-        for job in stage:
-            job.run()
-            yield job
+    """Do what is left in this process, giving each job once it is done."""
+    for stage in stages if missing(lasting(root, stages)) else ():
+        for place in missing(stage):
+            stage[place].run()
+            yield stage[place]
     shutil.rmtree(root / SCRATCH, ignore_errors=True)
 
 

@@ -15,6 +15,7 @@ from mlhpc.core import checkpoint, jobs
 from mlhpc.core.benchmark import Benchmark
 from mlhpc.core.data import GENERATED_MARK, Data, generation
 from mlhpc.core.datasets import open_data
+from mlhpc.core.files import read_json
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Batching, Settings, plan_batches
 from mlhpc.core.staging import Staging
@@ -59,12 +60,13 @@ def find_data(
     data_format, wanted, order = description.data_format(), settings.data, description.benchmark().order
 
     if not wanted.given:
-        if (scratch / GENERATED_MARK).exists():
-            shutil.rmtree(scratch)
-        elif scratch.exists():
-            raise InputError(f"{scratch} is in the way of the generated data; choose another out")
         count = order.fitting(wanted.generate.train, batching) if batching else wanted.generate.train
         recipe = dataclasses.replace(wanted.generate, train=count)
+        if not (scratch / GENERATED_MARK).exists():
+            if scratch.exists() and any(scratch.glob("[!.]*")):
+                raise InputError(f"{scratch} is in the way of the generated data; choose another out")
+        elif not vars(recipe).items() <= read_json(scratch / GENERATED_MARK).items():
+            shutil.rmtree(scratch)  # from a refused start. Equal data stays: a live run may be reading it
         for _ in jobs.run_here(scratch, generation(data_format, scratch, recipe)):
             world.watchdog.progress()
         wanted = dataclasses.replace(wanted, dir=scratch)

@@ -21,11 +21,11 @@ from mlhpc.errors import InputError
 _RAW: dict[str, Any] = {"cosmoflow": raw_cosmoflow, "deepcam": raw_deepcam, "oc20": raw_oc20}
 
 
-def _fingerprint(source: Path, paths: Iterable[Path]) -> str:
+def _fingerprint(source: Path, paths: Iterable[Path | str]) -> str:
     """A resumed conversion must not mix two sources. Times are left out, so the same files give the same bytes."""
-    paths = list(paths)
-    sizes = [path.stat().st_size for path in paths[:: max(1, len(paths) // 1000)]]
-    return packed.digest([[os.path.relpath(path, source) for path in paths], sizes])
+    names = list(map(str, paths))
+    sizes = [os.path.getsize(name) for name in names[:: max(1, len(names) // 1000)] if os.path.exists(name)]
+    return packed.digest([[name.removeprefix(str(source)) for name in names], sizes])
 
 
 def _from_raw(description: Description, source: Path, paths: list[Path], root: Path, options: Conversion) -> Plan:

@@ -36,8 +36,9 @@ class Source(ABC):
     def path(self, index: int) -> Path:
         """The file that holds a sample."""
 
-    def files(self) -> Iterable[Path]:
-        return map(self.path, range(self.count))
+    @abstractmethod
+    def files(self) -> Iterable[str]:
+        """The files that `read` may touch. As text, since half a million `Path`s take seconds to make."""
 
     def glance(self, index: int) -> None:  # noqa: B027
         """Raise for what is wrong with a sample's file, as far as that shows without reading the sample."""
@@ -52,11 +53,17 @@ class FileSource(Source):
     def __init__(self, folder: Path, suffix: str) -> None:
         self.folder = folder
         # One array, not a list: forked loaders would copy half a million strings by counting references to them.
-        self._names = np.array([os.fsencode(name) for name in list_files(folder, suffix)])
+        self._names = np.array(os.fsencode("/".join(list_files(folder, suffix))).split(b"/"))
         self.count = len(self._names)
 
     def path(self, index: int) -> Path:
         return self.folder / os.fsdecode(self._names[index])
+
+    def files(self) -> Iterator[str]:
+        prefix = f"{self.folder}/"
+        for start in range(0, self.count, 4096):
+            names = b"/".join(self._names[: self.count][start : start + 4096].tolist())
+            yield from (prefix + name for name in os.fsdecode(names).split("/"))
 
 
 class SourceInParts(Source):
@@ -74,8 +81,8 @@ class SourceInParts(Source):
     def path(self, index: int) -> Path:
         return self.locate(index)[0]
 
-    def files(self) -> Iterator[Path]:
-        return (path for path, start in zip(self._paths, self._starts, strict=False) if start < self.count)
+    def files(self) -> Iterator[str]:
+        return (str(path) for path, start in zip(self._paths, self._starts, strict=False) if start < self.count)
 
 
 @dataclass

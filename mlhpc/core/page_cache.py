@@ -1,19 +1,23 @@
 """Dropping the data from a node's page cache, and telling truthfully whether that happened."""
 
 import contextlib
+import ctypes
+import functools
 import itertools
 import os
 import subprocess
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
+from mlhpc.core.parallel import in_parallel
 from mlhpc.core.settings import CacheSettings
 from mlhpc.errors import InputError
 
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
+_CHUNK = 2048  # files
+_WORKERS = 8  # on a parallel file system each open is a round trip
 
 
 def memory_devices() -> set[int]:
@@ -26,23 +30,26 @@ def memory_devices() -> set[int]:
     return devices
 
 
-def _drop(path: Path, in_memory: set[int]) -> str | None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
+def _drop(paths: Iterable[str | Path], in_memory: set[int], written: set[int]) -> str | None:
+    for path in paths:
         try:
-            if os.fstat(descriptor).st_dev in in_memory:
-                return f"{path.parent} is in memory"
-            with contextlib.suppress(OSError):  # a read-only file system may refuse, and has nothing to write
-                os.fdatasync(descriptor)  # pages not yet written cannot be dropped
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise InputError(f"cannot open {path}: {error.strerror}; restore that file, or remove it") from None
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                status = os.fstat(descriptor)
+                if status.st_dev in in_memory:
+                    return f"{os.path.dirname(path)} is in memory"
+                if status.st_dev not in written:  # pages not yet written cannot be dropped
+                    ctypes.CDLL(None).syncfs(descriptor)
+                    written.add(status.st_dev)
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise InputError(f"cannot open {path}: {error.strerror}; restore that file, or remove it") from None
     return None
 
 
-def flush(settings: CacheSettings, files: Iterable[Path], progress: Callable[[], None]) -> str | None:
+def flush(settings: CacheSettings, files: Iterable[str | Path], progress: Callable[[], None]) -> str | None:
     """Flush this node. Returns why the data may still be in memory, or None."""
     if not settings.flush:
         return "cache.flush is off"
@@ -52,14 +59,18 @@ def flush(settings: CacheSettings, files: Iterable[Path], progress: Callable[[],
         if done.returncode:
             said = done.stderr.decode(errors="replace").strip()
             raise InputError(f"cache.command ended with status {done.returncode}: {said or settings.command}")
-        first = next(files)
+        first = Path(next(files))
         return f"{first.parent} is in memory" if first.stat().st_dev in in_memory else None
     if not hasattr(os, "posix_fadvise"):
         return "this system cannot drop single files; set cache.command"
-    with ThreadPoolExecutor(16) as pool:  # on a parallel file system each open is a round trip
-        while chunk := list(itertools.islice(files, 1024)):
-            progress()
-            for obstacle in pool.map(_drop, chunk, itertools.repeat(in_memory)):
+    drop = functools.partial(_drop, in_memory=in_memory, written=set())
+    chunks = iter(lambda: list(itertools.islice(files, _CHUNK)), [])
+    first_chunk = next(chunks, [])
+    obstacle = drop(first_chunk)
+    if obstacle is None and len(first_chunk) == _CHUNK:
+        with contextlib.closing(in_parallel(drop, chunks, _WORKERS)) as outcomes:
+            for obstacle in outcomes:
+                progress()
                 if obstacle:
-                    return obstacle
-    return None
+                    break
+    return obstacle

@@ -74,10 +74,10 @@ class Staged(Source):
     def path(self, index: int) -> Path:
         return self._origin.path(index)
 
-    def files(self) -> Iterator[Path]:
+    def files(self) -> Iterator[str]:
         """All that this node may read: its copies, and their originals."""
-        yield from (path for path in self._paths if path.exists())
-        yield from dict.fromkeys(map(self._origin.path, self._indices))
+        yield from (str(path) for path in self._paths if path.exists())
+        yield from map(str, dict.fromkeys(map(self._origin.path, self._indices)))
 
 
 def use(folder: Path) -> BinaryIO:

@@ -3,13 +3,14 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 
 import pytest
 import torch
 
 from mlhpc import rules
-from tests.support import MLHPC, mlhpc
+from tests.support import MLHPC, REPOSITORY, mlhpc, mlhpc_json
 from tests.training import TINY, Built, final_weights, logged, metrics, official_checker, records, train
 
 BENCHMARKS = ["cosmoflow", "deepcam", "oc20"]
@@ -124,3 +125,19 @@ def test_refusals_are_short_and_leave_everything_as_it_was(run, tmp_path):
         assert said in done.stderr and done.stderr.count("\n") == 1, done.stderr
     assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
     assert not (tmp_path / "out" / "mllog.txt").exists()
+
+
+def test_a_run_folder_of_format_1_resumes(tmp_path):
+    out = shutil.copytree(REPOSITORY / "tests" / "formats" / "run-1", tmp_path / "run")
+    (first,) = metrics(out)
+    figures = mlhpc_json(
+        "evaluate",
+        "cosmoflow",
+        "--config",
+        out / "config.yaml",
+        f"weights={out / 'checkpoint.pt'}",
+        f"data.dir={out / 'generated-data'}",
+    )
+    assert figures["eval_metric"] == pytest.approx(first["eval_metric"], rel=1e-5)
+    assert train("cosmoflow", out, "resume=true", "max_epochs=2")["steps"] == 4
+    assert metrics(out)[0] == first

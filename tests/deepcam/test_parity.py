@@ -63,7 +63,9 @@ def logits_of(built, source):
 
 def test_files_and_inputs(gold, given):
     built, wanted = Built("deepcam", given[1]), gold["inputs"]
-    assert [[path.name for path in source.files()] for source in built.data.sources] == list(gold["files"].values())
+    assert [[path.rpartition("/")[2] for path in source.files()] for source in built.data.sources] == list(
+        gold["files"].values()
+    )
     assert built.data.facts["shape"][:2] == gold["size"]
     batch = built.batch(built.data.train)
     inputs = built.benchmark.normalised(batch).double()

@@ -1,6 +1,6 @@
 """From preset, file and command line to one checked `Settings`, and back to `config.yaml`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ _FIXED_ON_RESUME = (
 )
 
 
-def _nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Turn dotted keys into sections."""
     result: dict[str, Any] = {}
     for dotted, value in values.items():
@@ -39,7 +39,7 @@ def _nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
             value = {**result[name], **value}
         result[name] = value
     return {
-        name: _nested(value, f"{prefix}{name}.") if isinstance(value, Mapping) else value
+        name: nested(value, f"{prefix}{name}.") if isinstance(value, Mapping) else value
         for name, value in result.items()
     }
 
@@ -56,10 +56,13 @@ def read_pairs(kind: Any, pairs: Sequence[str]) -> dict[str, Any]:
             values[key] = None if text == "null" else text
         else:
             values[key] = yaml_text.parse_value(text, key)
-    return schema.checked(kind, _nested(values))
+    return schema.checked(kind, nested(values))
 
 
-def _read_file(description: Description, path: Path) -> dict[str, Any]:
+def read_file(
+    description: Description, path: Path, check: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+) -> dict[str, Any]:
+    """A file of settings. `check` stands in for the benchmark's schema where the file may hold more."""
     values = dict(yaml_text.read_mapping(path))
     try:
         version, benchmark = values.pop("format", FORMAT), values.pop("benchmark", description.name)
@@ -67,7 +70,7 @@ def _read_file(description: Description, path: Path) -> dict[str, Any]:
             raise InputError(f"it has format {version}, and this mlhpc reads format {FORMAT}; upgrade mlhpc")
         if benchmark != description.name:
             raise InputError(f"it is for {benchmark}, not for {description.name}")
-        return schema.checked(description.settings, _nested(values))
+        return check(values) if check else schema.checked(description.settings, nested(values))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except RecursionError:
@@ -83,10 +86,11 @@ def _read_preset(description: Description, name: str) -> dict[str, Any]:
     with initialize_config_dir(str(description.presets), version_base="1.3"):
         values = OmegaConf.to_container(compose(name))
     assert isinstance(values, dict)
-    return schema.checked(description.settings, _nested(values))
+    return schema.checked(description.settings, nested(values))
 
 
-def _combine(description: Description, layers: Sequence[Mapping[str, Any]]) -> Settings:
+def combine(description: Description, layers: Sequence[Mapping[str, Any]]) -> Settings:
+    """Checked values, each layer over the one before, and all over the preset that they choose."""
     preset = next((layer["preset"] for layer in reversed(layers) if "preset" in layer), Settings.preset)
     values = _read_preset(description, preset)
     for layer in layers:
@@ -99,13 +103,13 @@ def _resumed(description: Description, out: Path | None, layers: Sequence[Mappin
         raise InputError("resume=true needs out=FOLDER, the run to continue")
     if not (out / CONFIG_FILE).is_file():
         raise InputError(f"{out} holds no run to resume; check out, or leave resume out to start one")
-    saved = _read_file(description, out / CONFIG_FILE)
+    saved = read_file(description, out / CONFIG_FILE)
     # The user's own files and words may leave to chance or to the ranks what the run has settled since.
     settled: dict[str, Any] = {key: saved.get(key) for key in ("seed", "batch_size")}
     settled["hparams"] = {
         "gradient_accumulation_frequency": saved.get("hparams", {}).get("gradient_accumulation_frequency")
     }
-    before, settings = schema.flat(_combine(description, [saved])), _combine(description, [saved, *layers])
+    before, settings = schema.flat(combine(description, [saved])), combine(description, [saved, *layers])
     now = schema.flat(settings)
     for key, value in now.items():
         left_open = value is None and key.rpartition(".")[2] in (*settled, *settled["hparams"])
@@ -114,14 +118,14 @@ def _resumed(description: Description, out: Path | None, layers: Sequence[Mappin
                 f"the run in {out} has {key}={before.get(key)}, and cannot resume with {value}; "
                 "leave that setting out, or start a new run from its checkpoint with weights="
             )
-    return _combine(description, [saved, *layers, settled])
+    return combine(description, [saved, *layers, settled])
 
 
 def load(description: Description, file: Path | None = None, pairs: Sequence[str] = ()) -> Settings:
     """Apply the preset, then (to resume) the run's own settings, then the file, then the command line."""
-    layers = [_read_file(description, file)] if file else []
+    layers = [read_file(description, file)] if file else []
     layers.append(read_pairs(description.settings, pairs))
-    settings = _combine(description, layers)
+    settings = combine(description, layers)
     return _resumed(description, settings.out, layers) if settings.resume else settings
 
 

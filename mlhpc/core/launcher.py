@@ -24,6 +24,7 @@ class _Launcher:
 # The first match wins: under the others, Slurm's variables describe their per-node daemons.
 # A batch shell has SLURM_PROCID but no step, and is one process.
 _LAUNCHERS = (
+    _Launcher("mlhpc", ("MLHPC_RANK",), "MLHPC_RANK", "MLHPC_RANKS", ("MLHPC_RUN",)),
     _Launcher("torchrun", ("RANK", "WORLD_SIZE"), "RANK", "WORLD_SIZE", ("TORCHELASTIC_RESTART_COUNT",)),
     _Launcher(
         "Open MPI",
@@ -41,6 +42,7 @@ _LAUNCHERS = (
         ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
     ),
 )
+CORES_VARIABLE = "MLHPC_CORES"  # a rank's share of a node that other instances of a launch use too
 _SPECIAL_STEPS = 0xFFFFFFF0  # from here up: Slurm's interactive, batch and extern steps, each one process
 
 

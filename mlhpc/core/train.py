@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TextIO
 
-from mlhpc.core import checkpoint, config, files, mllog, page_cache, provenance, standing
+from mlhpc.core import checkpoint, config, files, gate, launcher, mllog, page_cache, provenance, standing
 from mlhpc.core.folder import FORMAT, RunFolder, fresh_name
 from mlhpc.core.learner import Learner, warm_up
 from mlhpc.core.loading import Loader
@@ -97,8 +97,10 @@ def _finished_result(setup: Setup, folder: RunFolder, position: Position | None)
 
 
 class _Run:
-    def __init__(self, setup: Setup, folder: RunFolder, announce: Callable[[Result], None]) -> None:
-        self._setup, self._folder, self._announce = setup, folder, announce
+    def __init__(
+        self, setup: Setup, folder: RunFolder, announce: Callable[[Result], None], supervision: gate.Supervision
+    ) -> None:
+        self._setup, self._folder, self._announce, self._supervision = setup, folder, announce, supervision
         self._progress = Progress(setup.world.is_root)
         self._position = Position()
         self._reasons = standing.data_departures(setup.description, setup.data)
@@ -136,7 +138,8 @@ class _Run:
             steps = (3 if world.hardware.on_gpu else 1) if steps is None else steps
             assert settings.eval_batch_size is not None
             shard = -(-setup.data.validation.count // world.size)
-            warm_up(setup.benchmark, setup.model, steps, min(settings.eval_batch_size, shard))
+            with world.watchdog.computing():
+                warm_up(setup.benchmark, setup.model, steps, min(settings.eval_batch_size, shard))
             learner = Learner(setup.benchmark, setup.model)
             if saved is not None:
                 learner.restore(dict(saved))
@@ -145,12 +148,24 @@ class _Run:
             world.group.barrier()
             log.end("init_stop")
             staged_early = setup.staging is not None and not setup.staging.timed
-            proceed = self._stage(log, stop) if staged_early else True
+            proceed, untimed_since = True, began_ms / 1000
+            if staged_early:
+                staging_began = time.time()
+                proceed = self._stage(log, stop, early=True)
+                untimed_since += time.time() - staging_began
+            else:
+                self._wait(gate.STAGED, stop, untimed_since)
+            self._supervision.enter(gate.FLUSHING)
             flushed = _flush_caches(setup, progress)
             if not flushed:
                 self._reasons.append("caches were not flushed")
             log.event("cache_clear", flushed)
             log.standing(self._reasons)
+            self._wait(gate.READY, stop, untimed_since)
+            # A run that starts its clock stays in a time to solution for good, so one that must stop does not.
+            if self._supervision.in_launch and world.group.count(stop.raised):
+                return self._record("aborted", Ending.SIGNAL.value)
+            self._supervision.enter(gate.TRAINING)
             self._loop = Loop(setup, learner, loader, self._position, folder, log, progress, stop)
             ending = self._loop.run(lambda: proceed if staged_early else self._stage(log, stop))
 
@@ -162,15 +177,31 @@ class _Run:
             result = self._record("success" if ending is Ending.TARGET else "aborted", ending.value)
         return result
 
-    def _stage(self, log: mllog.RunLog, stop: StopRequest) -> bool:
+    def _wait(self, phase: str, stop: StopRequest, untimed_since: float | None) -> None:
+        """For the other instances of a launch."""
+
+        def go_on() -> bool:
+            self._setup.world.watchdog.progress()
+            return not stop.raised
+
+        self._supervision.wait(phase, go_on, untimed_since)
+
+    def _stage(self, log: mllog.RunLog, stop: StopRequest, early: bool = False) -> bool:
         """False if a signal stopped it. As in the reference, the events are logged even with nothing to stage."""
         staging = self._setup.staging
         log.start("staging_start")
         if staging is None:
             log.end("staging_stop")
             return True
+        if early:
+            self._supervision.enter(gate.STAGING)
         outcome = staging.copy(lambda: stop.raised, functools.partial(self._progress.count, "staging"))
-        log.end("staging_stop", **(vars(outcome) if outcome else {}))
+        facts: dict[str, Any] = dict(vars(outcome)) if outcome else {}
+        if early and outcome and self._supervision.in_launch:  # a launch has staged once its instances have
+            copied = time.monotonic()
+            self._wait(gate.STAGED, stop, None)
+            facts["waited_seconds"] = round(time.monotonic() - copied, 3)
+        log.end("staging_stop", **facts)
         self._progress.say(str(outcome or "staging was stopped"))
         return outcome is not None
 
@@ -253,11 +284,14 @@ def _prepare(description: Description, asked: Settings, world: World) -> tuple[S
 def train(description: Description, settings: Settings, announce: Callable[[Result], None] = lambda _: None) -> Result:
     """Be one rank of a run. Rank 0 calls `announce` with the result, even that of a failure."""
     began_ms = time.time_ns() // 10**6
+    supervision = gate.Supervision(launcher.discover().rank == 0)
     with contextlib.ExitStack() as outlasting, join(settings) as world:
+        supervision.progress, supervision.device = lambda: world.watchdog.total_progress, world.hardware.device.type
+        supervision.enter(gate.PREPARING)
         stop = outlasting.enter_context(StopRequest().listening())
         setup, folder = _prepare(description, settings, world)
         if settings.data.stage_dir is not None:
             setup.staging = staging = Staging(description.name, setup.settings, setup.data, world)
             outlasting.callback(staging.close)
             setup.data, setup.benchmark.order = staging.data, staging.confine(setup.benchmark.order)
-        return _Run(setup, folder, announce).execute(began_ms, stop)
+        return _Run(setup, folder, announce, supervision).execute(began_ms, stop)

@@ -5,21 +5,25 @@ A rank that waits inside NCCL, Gloo or MPI cannot be interrupted, so this works 
 publishes a verdict, which all others adopt. Deadlines count ticks, not time, so a suspended job wakes up unharmed.
 """
 
+import contextlib
 import json
 import multiprocessing
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
+import psutil
 import torch.distributed as dist
 
 from mlhpc.core.cores import Member
 from mlhpc.core.rendezvous import name_ranks
 from mlhpc.core.settings import Timeouts
 from mlhpc.errors import InputError, MlhpcError, RunError
+
+_INIT_SECONDS = 1800  # what MLCommons' checker allows
 
 
 class LostContact(RunError):
@@ -37,10 +41,20 @@ def leave(error: MlhpcError, rank: int) -> NoReturn:
         os._exit(error.exit_status)
 
 
+def _processor_seconds() -> float:
+    """Of this process and all that it has started, a compiler's workers among them."""
+    total = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
 class Watchdog:
     def __init__(self, store: dist.Store, members: Sequence[Member], rank: int, timeouts: Timeouts) -> None:
         self.on_failure: Callable[[MlhpcError], None] = lambda error: None
         self.waiting = False  # for other ranks
+        self.total_progress = 0  # of all ranks
         self._store, self._members, self._rank, self._timeouts = store, members, rank, timeouts
         self._period = max(0.5, len(members) / 500)  # keeps the store at 2,000 requests a second or fewer
         self._progress = 0
@@ -54,6 +68,26 @@ class Watchdog:
 
     def progress(self) -> None:
         self._progress += 1
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Count the use of the processor as progress, for work such as compiling that cannot report any."""
+        done = threading.Event()
+
+        def watch() -> None:
+            period = min(5.0, self._timeouts.stall / 4)
+            before, deadline = _processor_seconds(), time.monotonic() + _INIT_SECONDS
+            while not done.wait(period) and time.monotonic() < deadline:
+                now = _processor_seconds()
+                if now - before > period / 10 and not self.waiting:  # a wait in NCCL or MPI spins
+                    self.progress()
+                before = now
+
+        threading.Thread(target=watch, name="computing", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def fail(self, error: MlhpcError) -> NoReturn:
         """End the run on all ranks."""
@@ -85,7 +119,7 @@ class Watchdog:
     def _talk(self) -> None:
         store, timeouts = self._store, self._timeouts
         neighbour = (self._rank + 1) % len(self._members)
-        beats = silent = stalled = reported = total = 0
+        beats = silent = stalled = reported = 0
         heard = b""
         try:
             while not self._closing.wait(self._period):
@@ -94,8 +128,8 @@ class Watchdog:
                 beat, progress = self._beat_of(neighbour), self._progress
                 new_total = store.add("progress", progress - reported)
                 silent = silent + 1 if beat == heard else 0
-                stalled = stalled + 1 if new_total == total else 0
-                heard, reported, total, self._unanswered = beat, progress, new_total, 0
+                stalled = stalled + 1 if new_total == self.total_progress else 0
+                heard, reported, self.total_progress, self._unanswered = beat, progress, new_total, 0
 
                 if self._trouble is not None and not isinstance(self._trouble, LostContact):
                     self._publish(self._trouble)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ class World:
         self.node = nodes[members[self.rank].host]
         self.local_rank = self.node.index(self.rank)
         self.cores = cores.share(members[self.rank], [members[rank] for rank in self.node], cores.quota())
+        self.cores = min(self.cores, int(os.environ.get(launcher.CORES_VARIABLE, self.cores)))
         self.hardware = hardware.configure(settings, self.local_rank, self.cores)
         self.group = collectives.Group(watchdog, self.hardware.device)
         self._agreed: BaseException | None = None

@@ -1,0 +1,2 @@
+# This machine, with no launcher: a rank per GPU, or per core.
+kind: local

@@ -1,0 +1,184 @@
+"""A launch's folder over time: choosing it, adding to it, and tidying up after a supervisor that died."""
+
+import itertools
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from mlhpc.core import notes
+from mlhpc.errors import InputError
+from mlhpc.launch import ledger, outcome, slurm
+from mlhpc.launch.layout import Layout
+from mlhpc.launch.ledger import QUEUED, SKIPPED, Document, Instance
+from mlhpc.launch.orders import RunFiles, notice_file
+from mlhpc.launch.request import Request
+from mlhpc.launch.settings import THROUGHPUT, TTS
+from mlhpc.submission.folders import LOG_PATTERN
+
+SWEEP_FILE = "sweep.json"
+_GONE = "its supervisor was killed"
+
+
+def _shape(layout: Layout) -> dict[str, int | bool]:
+    return {"ranks": layout.ranks, "nodes": layout.width, "on_gpus": layout.on_gpus}
+
+
+def earlier(request: Request, layout: Layout) -> Document | None:
+    """The launch that `out` holds already. A folder that this one can neither join nor follow is refused."""
+    out = request.out
+    if not ledger.exists(out):
+        taken = [*out.glob(LOG_PATTERN), *(out / name for name in ("runs", "mllog.txt", SWEEP_FILE))]
+        if (found := next(filter(os.path.lexists, taken), None)) and not ledger.exists(out):
+            raise InputError(f"{out} already holds other results ({found.name}); choose another out")
+        return None
+    document = ledger.read(out)
+    if document["metric"] != request.metric:
+        raise InputError(f"{out} holds a {document['metric']} launch; choose another out")
+    if request.metric == TTS:
+        then = document["settings"] | document["shape"]
+        for key, after in json.loads(json.dumps(request.identity() | _shape(layout))).items():
+            if (before := then.get(key, after)) != after:
+                raise InputError(
+                    f"the runs in {out} have {key}={before}, and runs with {after} cannot join them; choose another out"
+                )
+    return document
+
+
+def logged(document: Document | None, out: Path) -> int:
+    """The runs that a campaign has so far."""
+    return len(list(out.glob(LOG_PATTERN))) if document and document["metric"] == TTS else 0
+
+
+def runs_to_make(request: Request, document: Document | None) -> int:
+    if request.metric == THROUGHPUT or document is None:
+        return request.count
+    ours = [entry for entry in document["supervisors"] if entry["job"] == slurm.job_id()]
+    if ours and slurm.restarts():  # a requeued job finishes what it set out to do
+        names = {entry["name"] for entry in ours}
+        done = sum(run.ran_its_course and run.supervisor in names for run in ledger.instances(document))
+        return max(0, ours[0]["runs"] - done)
+    lacking = request.description.rules.runs - logged(document, request.out)
+    return request.launch.runs or (lacking if lacking > 0 else request.count)
+
+
+def _siblings(request: Request) -> Iterator[Path]:
+    out = request.out
+    return itertools.chain([out], (out.with_name(f"{out.name}-{number}") for number in itertools.count(2)))
+
+
+def next_folder(request: Request) -> Path:
+    """Where a throughput attempt would go."""
+    return next(out for out in _siblings(request) if not (ledger.exists(out) if out == request.out else out.exists()))
+
+
+def claim(request: Request, layout: Layout, in_job: bool) -> tuple[Path, bool]:
+    """The launch's folder, with its ledger, and whether that is new. A job takes the one that was made for it."""
+    plan = {"benchmark": request.description.name, "metric": request.metric, "rules": request.settings.rules}
+    document = ledger.new(**plan, shape=_shape(layout), settings=request.identity())
+    for out in _siblings(request):
+        if out != request.out and out.exists():
+            continue
+        out.mkdir(parents=True, exist_ok=True)
+        with ledger.locked(out):
+            if not ledger.exists(out):
+                ledger.write(out, document)
+                return out, True
+            before = ledger.read(out)
+            if request.metric == TTS:
+                return out, False
+            if in_job and not before["supervisors"] and not before.get("taken"):
+                ledger.write(out, {**before, **document, "jobs": before["jobs"], "taken": True})
+                return out, False
+        recover(out)
+    raise AssertionError
+
+
+def sign_in(out: Path, runs: int, lease_seconds: float) -> str:
+    """Enter this process as a supervisor, and return its name."""
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    notice_file(out, name).parent.mkdir(parents=True)
+    notes.write(notice_file(out, name), {"time": time.time()})
+    entry: Document = {"name": name, "job": slurm.job_id(), "restart": slurm.restarts(), "runs": runs}
+    entry |= {"array": os.environ.get("SLURM_ARRAY_JOB_ID")}
+    entry |= {"host": socket.gethostname(), "pid": os.getpid(), "began": time.time(), "lease": lease_seconds}
+    with ledger.editing(out) as document:
+        document["supervisors"].append({**entry, "ended": None, "stopped": None})
+        document.pop("score", None)
+        document.pop("taken", None)
+    return name
+
+
+def sign_out(out: Path, name: str, stopped: str | None) -> None:
+    with ledger.editing(out) as document:
+        for entry in document["supervisors"]:
+            if entry["name"] == name:
+                entry |= {"ended": time.time(), "stopped": stopped}
+
+
+def enrol(request: Request, supervisor: str, count: int) -> list[Instance]:
+    """New instances, with numbers and seeds that no other in the folder has."""
+    with ledger.editing(request.out) as document:
+        numbers, seeds = ({entry[key] for entry in document["instances"]} for key in ("index", "seed"))
+        free = (
+            index
+            for index in itertools.count(max(numbers, default=-1) + 1)
+            if not any(map(os.path.lexists, (RunFiles(request.out, index).folder, request.out / f"result_{index}.txt")))
+        )
+        added, first = [], request.settings.seed
+        for index in itertools.islice(free, count):
+            seed = 1 + secrets.randbelow(2**31 - 1) if first is None else first + index
+            while seed in seeds:
+                seed += 1
+            seeds.add(seed)
+            added.append(Instance(index, seed, supervisor))
+        ledger.put(document, added)
+    return added
+
+
+def is_alive(out: Path, supervisor: Document) -> bool:
+    if supervisor["ended"] is not None:
+        return False
+    if slurm.job_id() and supervisor["job"] == slurm.job_id() and supervisor["restart"] != slurm.restarts():
+        return False
+    last = notes.read(notice_file(out, supervisor["name"])).get("time", supervisor["began"])
+    if supervisor["host"] == socket.gethostname():
+        try:
+            process = psutil.Process(supervisor["pid"])
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return False
+        except psutil.NoSuchProcess:
+            return False
+        except psutil.Error:
+            pass
+    return time.time() - last < supervisor["lease"]
+
+
+def orphans(out: Path, document: Document) -> list[Instance]:
+    """The instances that are entered as queued or running, but have no supervisor."""
+    alive = {entry["name"] for entry in document["supervisors"] if is_alive(out, entry)}
+    return [run for run in ledger.instances(document) if run.is_open and run.supervisor not in alive]
+
+
+def judge_orphan(out: Path, instance: Instance, metric: str | None) -> None:
+    """With `metric`, its log is also put where it belongs."""
+    if instance.status == QUEUED and not RunFiles(out, instance.index).folder.exists():
+        instance.status, instance.reason = SKIPPED, _GONE
+    elif metric is None:
+        outcome.judge(out, instance, _GONE, _GONE)
+    else:
+        outcome.settle(out, metric, instance, _GONE, _GONE)
+
+
+def recover(out: Path) -> None:
+    if orphans(out, ledger.read(out)):
+        with ledger.editing(out) as document:
+            found = orphans(out, document)
+            for instance in found:
+                judge_orphan(out, instance, document["metric"])
+            ledger.put(document, found)

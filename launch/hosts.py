@@ -1,0 +1,69 @@
+"""Lists of hosts, as Slurm and MPI write them."""
+
+import itertools
+import math
+import re
+from pathlib import Path
+
+from mlhpc.errors import InputError
+
+_MOST = 1_000_000
+_PATTERN = re.compile(r"\w?(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+", re.ASCII)
+
+
+def _items(text: str) -> list[str]:
+    """Split at the commas outside brackets."""
+    return re.findall(r"(?:[^,\[\s]|\[[^\]]*\]?)+", text)
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers = []
+    for piece in ranges.split(","):
+        first, _, last = piece.partition("-")
+        if not 0 <= int(last or first) - int(first) < _MOST:
+            raise InputError(f"the hosts' range [{piece}] runs backwards or is too long")
+        numbers += [str(number).zfill(len(first)) for number in range(int(first), int(last or first) + 1)]
+    return numbers
+
+
+def expand(text: str) -> list[str]:
+    """`a,n[01-03,7]` gives a, n01, n02, n03, n7."""
+    hosts: list[str] = []
+    for item in _items(text):
+        if item.startswith("-") or not _PATTERN.fullmatch(item):
+            raise InputError(f"{item!r} is not a host's name, nor a range such as n[01-16]")
+        pieces = re.split(r"\[(.*?)\]", item)
+        choices = [_numbers(piece) if place % 2 else [piece] for place, piece in enumerate(pieces)]
+        if math.prod(map(len, choices)) > _MOST:
+            raise InputError(f"{item} names more than {_MOST:,} hosts")
+        hosts += map("".join, itertools.product(*choices))
+    return hosts
+
+
+def with_cores(text: str) -> dict[str, int | None]:
+    """Each host once, with its cores where they are given as `:4`."""
+    hosts: dict[str, int | None] = {}
+    for item in _items(text):
+        name, colon, cores = item.partition(":")
+        if not name or (colon and not re.fullmatch(r"0*[1-9][0-9]{0,5}", cores)):
+            raise InputError(f"cannot read the host {item!r}; write NAME or NAME:CORES")
+        hosts |= dict.fromkeys(expand(name), int(cores) if colon else None)
+    return hosts
+
+
+def read_file(path: Path) -> dict[str, int | None]:
+    """A host file of MPICH (`name:4`), Open MPI (`name slots=4`) or PBS (the name once per core)."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read site.hostfile {path}: {getattr(error, 'strerror', 'not UTF-8')}") from None
+    hosts: dict[str, int | None] = {}
+    for number, line in enumerate(lines, 1):
+        entry = re.sub(r"\s+\w[\w-]*=\S+", "", re.sub(r"\s+slots\s*=\s*", ":", line.partition("#")[0]))
+        try:
+            hosts |= with_cores(entry)
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+    if not hosts:
+        raise InputError(f"site.hostfile {path} names no host")
+    return hosts

@@ -1,0 +1,119 @@
+"""Refusing, before anything is spent, what is known to fail."""
+
+import contextlib
+import multiprocessing
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+from mlhpc import rules
+from mlhpc.core import files, standing
+from mlhpc.core.datasets import GENERATED, open_data
+from mlhpc.core.settings import UNSPECIFIED, Batching, plan_batches
+from mlhpc.errors import InputError, MlhpcError, RunError
+from mlhpc.launch.layout import Layout, Machine
+from mlhpc.launch.request import Request
+from mlhpc.launch.settings import THROUGHPUT
+from mlhpc.submission import has_convergence_point
+
+
+def _probe(request: Request, batching: Batching, answer: Connection) -> None:
+    description = request.description
+    try:
+        data = open_data(description, request.settings.data)
+        assert data.train is not None
+        if data.train.count % batching.effective:
+            with contextlib.suppress(ImportError):  # only the benchmark knows if that matters, and it needs torch
+                description.benchmark().order.check(data.train.count, batching)
+        answer.send(standing.data_departures(description, data))
+    except MlhpcError as error:
+        answer.send(error)
+    except OSError as error:
+        answer.send(InputError(f"cannot read the data: {error}"))
+
+
+def _data_departures(request: Request, batching: Batching) -> list[str]:
+    """In a process of its own, which can be given up, and takes the readers' memory with it."""
+    if not request.settings.data.given:
+        return [GENERATED]
+    if not request.launch.check_data:
+        return []
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=_probe, args=(request, batching, theirs))
+    process.start()
+    theirs.close()
+    patience = request.settings.timeout.stall
+    try:
+        found = ours.recv() if ours.poll(patience) else RunError(f"the data did not open in {patience:g} s")
+    except EOFError:
+        found = RunError("the process that opened the data died")
+    finally:
+        process.kill()
+        process.join(5)
+    if isinstance(found, MlhpcError):
+        raise type(found)(f"{found} (if only the ranks can see the data, set launch.check_data=false)")
+    return found
+
+
+def _refuse_backend(request: Request) -> None:
+    site, settings = request.site, request.settings
+    if settings.backend == "mpi" and request.ranks > 1:
+        if site.kind == "local" or site.single_step:
+            remedy = "set site.single_step=false" if site.single_step else "use site=mpi"
+            raise InputError(f"backend=mpi needs an MPI launcher for each run; {remedy}, or leave backend out")
+        if site.kind == "slurm" and site.mpi == "none":
+            raise InputError("backend=mpi needs site.mpi, such as pmix or pmi2; `srun --mpi=list` shows the choices")
+
+
+def _check_shape(request: Request, machine: Machine, layout: Layout, warn: Callable[[str], None]) -> None:
+    site, settings = request.site, request.settings
+    if (settings.device == "cuda" or settings.backend == "nccl") and not machine.gpus:
+        key = "device=cuda" if settings.device == "cuda" else "backend=nccl"
+        raise InputError(f"{key}, but no GPU is known in {machine.origin}; set site.gpus_per_node if there are some")
+    if machine.cpus and layout.lanes * layout.depth > machine.cpus:
+        warn(f"{layout.lanes * layout.depth} ranks share a node's {machine.cpus} core(s), so their times mean little")
+    if site.kind == "slurm" and (machine.hosts or site.nodes) and (machine.nodes or 0) > layout.nodes:
+        warn(f"the runs use {layout.nodes} of {machine.nodes} nodes; the rest are spares")
+    if request.metric == THROUGHPUT and layout.slots < request.count:
+        warn(
+            f"only {layout.slots} of {request.count} instances fit at once, so the rest initialise on the clock; "
+            "more nodes or a higher site.ranks_per_node would hold more"
+        )
+
+
+def review(
+    request: Request, machine: Machine, layout: Layout, total: int | None, warn: Callable[[str], None]
+) -> list[str]:
+    """Returns why this is only a trial, if it is. `total` is the runs that the result will have, where known."""
+    description, settings = request.description, request.settings
+    files.check_writable(request.out, "out")
+    _refuse_backend(request)
+    batching = plan_batches(settings, request.ranks, description.batch_size)
+    for warning in settings.review(batching):
+        warn(warning)
+    _check_shape(request, machine, layout, warn)
+    if settings.weights is not None and not settings.weights.is_file():
+        raise InputError(f"weights {settings.weights} is not a file")
+    closed, needed = settings.submission.division == "closed", description.rules.runs
+    if description.name in rules.OFFICIAL and not has_convergence_point(
+        description.name, batching.effective, settings.rules
+    ):
+        warn(f"no reference convergence point covers a global batch of {batching.effective}; a closed entry needs one")
+    if closed and settings.seed is not None:
+        warn("the closed division wants seeds from the clock or the system's entropy; leave seed out")
+    if unnamed := [key for key in ("org", "platform") if getattr(settings.submission, key) == UNSPECIFIED]:
+        warn(f"`mlhpc package` will refuse these logs without {' and '.join(f'submission.{key}' for key in unnamed)}")
+
+    reasons = standing.settings_departures(description, settings) + _data_departures(request, batching)
+    if not settings.cache.flush:
+        reasons.append("cache.flush is off")
+    meant_seriously = closed or not reasons
+    if total is not None and total < needed:
+        kind = "instances" if request.metric == THROUGHPUT else "runs"
+        reasons.append(f"too few {kind}: {total}, and {description.name} needs {needed}")
+    if reasons and meant_seriously and not request.launch.trial:
+        raise InputError(
+            f"this launch could not be submitted: {'; '.join(reasons)}. Mend that, or add launch.trial=true"
+        )
+    if not reasons and request.metric == THROUGHPUT and request.count == needed:
+        warn(f"{needed} instances are the fewest allowed, so one failure leaves no score")
+    return reasons

@@ -1,0 +1,186 @@
+"""What the user asked for: preset, site, file and command line, checked and merged."""
+
+import dataclasses
+import functools
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mlhpc import configs
+from mlhpc.core import config, packed, schema, yaml_text
+from mlhpc.core.registry import Description
+from mlhpc.core.settings import Settings
+from mlhpc.errors import InputError, suggest
+from mlhpc.launch.settings import COMMAND_WORDS, THROUGHPUT, TTS, Launch, Site
+
+Values = dict[str, Any]
+_SITES = configs.FOLDER / "sites"
+_OURS = {"launch": Launch, "site": Site}
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Request:
+    description: Description
+    metric: str
+    settings: Settings
+    launch: Launch
+    site: Site
+    out: Path
+    values: Values  # all that was given beyond the preset, as plain data: enough to ask again
+
+    @property
+    def ranks(self) -> int:
+        return max(self.launch.ranks)
+
+    @property
+    def count(self) -> int:
+        """Of runs or instances."""
+        return self.launch.runs or self.launch.instances or self.description.rules.runs
+
+    @property
+    def at_once(self) -> int:
+        return self.count if self.metric == THROUGHPUT else 1
+
+    def with_values(self, **changes: Any) -> "Request":
+        return _built(self.description, self.metric, _merged(_schema(self.description), self.values, changes))
+
+    def identity(self) -> Values:
+        """What runs must have in common to belong to one result."""
+        values = {**schema.flat(self.settings), "launch.ranks": self.launch.ranks, "benchmark": self.description.name}
+        return {key: value for key, value in values.items() if not re.match(r"(out|seed|resume)$|timeout\.", key)}
+
+
+@functools.cache
+def _schema(description: Description) -> Any:
+    sections = [(name, kind, dataclasses.field(default_factory=kind)) for name, kind in _OURS.items()]
+    return dataclasses.make_dataclass("LaunchSettings", sections, bases=(description.settings,))
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    """Paths as text. Text that would break a line of a script is refused."""
+    if isinstance(value, Mapping):
+        return {name: _plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, key) for item in value]
+    if isinstance(value, str | Path) and _UNPRINTABLE.search(str(value)):
+        raise InputError(f"{key} holds a line break or another unprintable character, in {str(value)!r}; take it out")
+    return str(value) if isinstance(value, Path) else value
+
+
+def _split(section: Values, name: str, key: str, lines: bool = False) -> None:
+    """A list may be written as one text: arguments as in a shell, and shell code by lines."""
+    if isinstance(text := section.get(name), str):
+        try:
+            section[name] = list(filter(str.strip, text.splitlines())) if lines else shlex.split(_plain(text, key))
+        except ValueError as error:
+            raise InputError(f"cannot split {key} into words: {str(error).lower()} in {text!r}") from None
+
+
+def _checked(kind: Any, values: Values) -> Values:
+    """The site's name or file, which shares the key `site` with the section, is kept as `site_name`."""
+    name = values.pop("site") if isinstance(values.get("site"), str) else None
+    values = config.nested(values)
+    if isinstance(site := values.get("site"), dict):
+        for key in (*COMMAND_WORDS, "setup"):
+            _split(site, key, f"site.{key}", lines=key == "setup")
+        if isinstance(site.get("container"), dict):
+            _split(site["container"], "args", "site.container.args")
+            _split(site["container"], "mounts", "site.container.mounts")
+        _plain({key: site[key] for key in ("modules", "exclude") if key in site}, "site")  # before they are split
+    return {**_plain(schema.checked(kind, values)), **({} if name is None else {"site_name": name})}
+
+
+def _site_value(kind: Any, key: str, text: str) -> Any:
+    if schema.kind_of(kind, key) in (str, Path) or not text.startswith(("[", "{")):
+        return None if text == "null" else text
+    try:  # in a list a colon is text, as in [--gres=gpu:4]
+        return yaml.load(text, yaml.BaseLoader) if text.startswith("[") else yaml_text.parse_value(text, key)
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"cannot read {key}={text}; write a list as [a,b], with odd words in quotes") from None
+
+
+def _read_pairs(kind: Any, pairs: Sequence[str]) -> Values:
+    site: Values = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if equals and key.partition(".")[0] == "site":
+            site[key] = text if key == "site" else _site_value(kind, key, text)
+    rest = [pair for pair in pairs if "=" not in pair or pair.partition("=")[0] not in site]
+    return {**_plain(config.read_pairs(kind, rest)), **_checked(kind, site)}
+
+
+def _read_site(description: Description, name: str) -> Values:
+    """A site's own keys stand at the top of its file, beside any other settings."""
+    shipped = {path.stem: path for path in sorted(_SITES.glob("*.yaml"))}
+    path = shipped.get(name) or Path(os.path.expanduser(name))
+    if not path.is_file():
+        raise InputError(f"site {name!r} is neither a file nor a known site; {suggest(name, shipped)}")
+    own = {field.name for field in dataclasses.fields(Site)}
+    known = own | {field.name for field in dataclasses.fields(_schema(description))}
+
+    def check(values: Values) -> Values:
+        heads = {key: str(key).partition(".")[0] for key in values}
+        if odd := [head for head in heads.values() if head not in known]:
+            raise InputError(f"unknown setting {odd[0]!r}; {suggest(odd[0], sorted(known))}")
+        layer = _checked(
+            _schema(description), {f"site.{key}" if heads[key] in own else key: value for key, value in values.items()}
+        )
+        site = layer.setdefault("site", {})
+        usual = "mpi" if site.get("hosts") or site.get("hostfile") else "slurm"
+        site.setdefault("kind", layer.pop("site_name", usual))
+        return schema.checked(_schema(description), layer)
+
+    return _plain(config.read_file(description, path, check))
+
+
+def _merged(kind: Any, base: Values, layer: Values) -> Values:
+    values = schema.merged(kind, base, layer)
+    if variables := (layer.get("site") or {}).get("env"):
+        values["site"] = {**values["site"], "env": {**base.get("site", {}).get("env", {}), **variables}}
+    return values
+
+
+def _built(description: Description, metric: str, values: Values) -> Request:
+    checked = schema.checked(_schema(description), values)
+    settings = config.combine(description, [{key: value for key, value in checked.items() if key not in _OURS}])
+    launch, site = schema.built(Launch, checked.get("launch", {})), schema.built(Site, checked.get("site", {}))
+    return Request(description, metric, settings, launch, site, settings.out or Path(), values)
+
+
+def _refuse_misfits(request: Request) -> None:
+    launch = request.launch
+    if request.settings.resume:
+        raise InputError("a resumed run has no valid time, so a launch does not resume; leave resume out")
+    if request.metric == TTS and launch.instances is not None:
+        raise InputError("launch.instances is for `mlhpc launch throughput`; a time to solution takes launch.runs")
+    if request.metric == THROUGHPUT and (launch.runs is not None or launch.separate_jobs):
+        key = "separate_jobs" if launch.separate_jobs else "runs"
+        raise InputError(f"launch.{key} is for `mlhpc launch tts`; a throughput takes launch.instances")
+    if request.metric == THROUGHPUT and len(launch.ranks) > 1:
+        raise InputError(f"all instances of a throughput have one size; give launch.ranks one of {launch.ranks}")
+    if launch.separate_jobs and request.site.kind != "slurm":
+        raise InputError(f"launch.separate_jobs needs Slurm, and this site is {request.site.kind}; add site=slurm")
+
+
+def load(description: Description, metric: str, file: Path | None, pairs: Sequence[str]) -> Request:
+    kind = _schema(description)
+    layers = [config.read_file(description, file, functools.partial(_checked, kind))] if file else []
+    layers.append(_read_pairs(kind, pairs))
+    names = [layer.pop("site_name") for layer in layers if "site_name" in layer]
+    values: Values = {"checkpoint": {"every": "never"}}
+    for layer in [_read_site(description, names[-1] if names else "local"), *layers]:
+        values = _merged(kind, values, layer)
+    request = _built(description, metric, values)
+    _refuse_misfits(request)
+    if request.settings.out is not None:
+        return request
+    # Named after its settings, so that the same launch finds its campaign again.
+    name = f"{description.name}-{metric}-{packed.digest([request.identity(), request.site.kind])[:6]}"
+    return request.with_values(out=_plain(Path("runs", name).absolute(), "out"))

@@ -1,0 +1,76 @@
+"""How a launch is going, from its files alone. Nothing is changed, and Slurm is not asked."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core import notes
+from mlhpc.core.folder import RunFolder
+from mlhpc.errors import InputError
+from mlhpc.launch import campaign, ledger, sweep
+from mlhpc.launch.ledger import RUNNING, Document, Instance
+from mlhpc.launch.orders import RunFiles
+from mlhpc.launch.quorum import STARTING
+from mlhpc.submission.documents import FORMAT
+
+ONGOING = ("submitted", "running")
+
+
+def _row(out: Path, instance: Instance) -> dict[str, Any]:
+    row = {**vars(instance), "phase": None, "silent_seconds": None}
+    if instance.status == RUNNING:
+        run = RunFiles(out, instance.index)
+        pulse = notes.read(run.pulse)
+        row["phase"] = pulse.get("phase", STARTING)
+        row["silent_seconds"] = max(0, round(time.time() - pulse["time"])) if pulse else None
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            last = json.loads(RunFolder(run.folder).metrics.read_text().splitlines()[-1])
+            row |= {"epochs": last["epoch"], "eval_metric": last["eval_metric"]}
+    return row
+
+
+def _state(out: Path, document: Document) -> str:
+    supervisors = document["supervisors"]
+    if any(campaign.is_alive(out, entry) for entry in supervisors):
+        return "running"
+    begun = {entry.get(key) for entry in supervisors for key in ("job", "array")}
+    if not supervisors or not begun.issuperset(document["jobs"][-1:]):
+        return "submitted"
+    if supervisors[-1]["ended"] is None:
+        return "killed"
+    return "stopped" if supervisors[-1]["stopped"] else "finished"
+
+
+def of_launch(out: Path) -> dict[str, Any]:
+    document = ledger.read(out)
+    orphans = campaign.orphans(out, document)
+    for instance in orphans:
+        campaign.judge_orphan(out, instance, None)
+    ledger.put(document, orphans)
+    kept = ("benchmark", "metric", "trial", "trial_because", "jobs", "gate", "score")
+    return {
+        "format": FORMAT,
+        "out": str(out),
+        "state": _state(out, document),
+        **{key: document.get(key) for key in kept},
+        "instances": [_row(out, instance) for instance in ledger.instances(document)],
+    }
+
+
+def read(out: Path) -> dict[str, Any]:
+    if ledger.exists(out):
+        return of_launch(out)
+    if not (out / campaign.SWEEP_FILE).exists():
+        below = sorted(path.parent for path in out.glob(f"*/{ledger.LAUNCH_FILE}")) if os.path.isdir(out) else []
+        hint = f"did you mean {below[-1]}?" if below else "give the out of `mlhpc launch`"
+        raise InputError(f"{out} holds no launch; {hint}")
+    rows = sweep.table(out)
+    for row in rows:
+        folder = Path(row["folder"])
+        row["state"] = _state(folder, ledger.read(folder)) if ledger.exists(folder) else "submitted"
+    states = [row["state"] for row in rows]
+    state = next(name for name in ("running", "killed", "stopped", "submitted", "finished") if name in states)
+    return {"format": FORMAT, "out": str(out), "state": state, "metric": "sweep", "sizes": rows}

@@ -1,0 +1,271 @@
+"""The loop that starts the runs, opens the gates, holds the deadlines and records every outcome."""
+
+import contextlib
+import heapq
+import signal
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from mlhpc.core import gate, notes
+from mlhpc.errors import MlhpcError
+from mlhpc.launch import commands, ledger, outcome, processes
+from mlhpc.launch.layout import Layout
+from mlhpc.launch.ledger import FAILED, RUNNING, SKIPPED, SUCCESS, Instance
+from mlhpc.launch.orders import STOP_SECONDS, Orders, RunFiles
+from mlhpc.launch.quorum import STARTING, Gates
+from mlhpc.launch.request import Request
+from mlhpc.launch.settings import THROUGHPUT, TTS
+from mlhpc.launch.starters import Starter
+from mlhpc.launch.watch import Watch
+
+_FALSE_STARTS = 3  # in a row on the last slot, after which the cause is taken to be lasting
+_REPORT_SECONDS, _SAVE_SECONDS, _ASK_SECONDS = 30, 2, 2
+
+
+class Stop:
+    """The signals that end a launch. Slurm repeats SIGTERM, so only a second Ctrl-C means "now"."""
+
+    def __init__(self) -> None:
+        self.cause: str | None = None
+        self.interrupts = 0
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.cause = self.cause or f"the launch was stopped by {signal.Signals(number).name}"
+        self.interrupts += number == signal.SIGINT
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator["Stop"]:
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [number for number in processes.STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+        previous = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield self
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_IGN if self.cause and number != signal.SIGINT else handler)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        request: Request,
+        layout: Layout,
+        starter: Starter,
+        orders: Orders,
+        enrol: Callable[[int], list[Instance]],
+        say: Callable[[str], None],
+    ) -> None:
+        """`enrol` enters so many new instances in the ledger."""
+        self._request, self._layout, self._starter, self._orders = request, layout, starter, orders
+        self._enrol, self._say = enrol, say
+        self._queue: deque[Instance] = deque()
+        self._unenrolled = 0
+        self._live: list[Watch] = []
+        self._free = list(range(starter.slots))  # a heap
+        self._unsaved: dict[int, Instance] = {}
+        self._ended: Counter[str] = Counter()
+        self._gates = Gates(request.launch, set())
+        self._notice: notes.Note = {"gates": {}, "stop": False}
+        self._gate_facts: dict[str, float] = {}
+        self._opened = self._now = self._credit = 0.0
+        self._last = dict.fromkeys(("notice", "save", "ask"), -1e9) | {"report": 0.0}
+        self._lost: set[str] = set()
+        self._false_starts = 0
+        self._given_up: str | None = None
+        self._warned: set[str] = set()
+
+    def run(self, count: int, stop: Stop) -> None:
+        if self._request.metric == THROUGHPUT:
+            self._queue.extend(self._enrol(count))
+            self._gates.expected = {instance.index for instance in list(self._queue)[: self._layout.slots]}
+        else:  # one by one, so that a campaign lists only real attempts
+            self._unenrolled, self._notice["gates"] = count, dict.fromkeys(self._gates.closed, 0)
+            self._gates.closed.clear()
+        try:
+            self._post()
+            while self._live or self._queue or self._unenrolled:
+                began = time.monotonic()
+                self._tick(stop)
+                time.sleep(max(0.0, began + self._orders.poll_seconds - time.monotonic()))
+                # While suspended, or stuck on the file system, the supervisor learns nothing of the runs.
+                self._now += min(time.monotonic() - began, 3 * self._orders.poll_seconds + 1)
+        finally:
+            for watch in self._live:  # only after an error of our own
+                watch.handle.abandon()
+            self._save()
+            self._starter.close()
+
+    def _due(self, task: str, period: float) -> bool:
+        if self._now - self._last[task] < period:
+            return False
+        self._last[task] = self._now
+        return True
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._say(f"warning: {text}")
+
+    def _tick(self, stop: Stop) -> None:
+        if stop.cause:
+            self._halt(stop)
+        self._inspect()
+        self._collect()
+        if not self._live and not self._free:
+            self._given_up = self._given_up or "no working node is left"
+        if reason := stop.cause or self._given_up:
+            self._skip_the_rest(reason)
+        self._start_some()
+        self._open_gates()
+        if self._due("notice", 1):
+            self._post()
+        if self._unsaved and self._due("save", _SAVE_SECONDS * (self._request.metric == THROUGHPUT)):
+            self._save()
+        if self._due("report", _REPORT_SECONDS):
+            tally = Counter(watch.phase for watch in self._live) + self._ended
+            tally["queued"] = len(self._queue) + self._unenrolled
+            self._say(", ".join(f"{count} {state}" for state, count in tally.items() if count))
+
+    def _post(self) -> None:
+        notes.write(self._orders.notice, {**self._notice, "time": time.time()})
+
+    def _save(self) -> None:
+        try:
+            with ledger.editing(self._request.out) as document:
+                ledger.put(document, self._unsaved.values())
+                if self._gate_facts:
+                    document["gate"] = self._gate_facts
+            self._unsaved.clear()
+        except (OSError, MlhpcError) as error:  # the runs may still have room for their logs
+            self._warn(f"cannot update launch.json: {getattr(error, 'strerror', error)}")
+
+    def _halt(self, stop: Stop) -> None:
+        if not self._notice["stop"]:
+            self._notice["stop"] = True
+            self._post()
+            self._say(f"{stop.cause}; the runs have {STOP_SECONDS} s to end")
+        for watch in self._live:
+            watch.end_by(self._now + (STOP_SECONDS + 2) * (stop.interrupts < 2), stop.cause)
+
+    def _skip_the_rest(self, reason: str) -> None:
+        if self._unenrolled:
+            self._say(f"{self._unenrolled} run(s) were not started: {reason}")
+        for instance in self._queue:
+            instance.status, instance.reason = SKIPPED, reason
+            self._unsaved[instance.index] = instance
+        self._queue.clear()
+        self._unenrolled = 0
+
+    def _inspect(self) -> None:
+        now, timeouts, late = self._now, self._request.settings.timeout, self._request.launch.late
+        for watch in self._live:
+            before = watch.phase
+            watch.listen(now)
+            if watch.phase == gate.TRAINING != before and self._request.metric == TTS:
+                outcome.link_log(self._request.out, watch.instance.index)
+            if watch.device == "cpu" and self._layout.on_gpus and self._request.settings.device != "cpu":
+                self._warn("the runs were given GPUs, but torch finds none and trains on CPUs; device=cuda forbids it")
+        # When most of a large launch falls silent together, it is the file system that has stopped.
+        silent = sum(watch.phase != STARTING and now - watch.heard > timeouts.silence for watch in self._live)
+        outage = silent >= 8 and silent > len(self._live) / 2
+        for watch in self._live:
+            if outage:
+                watch.heard = max(watch.heard, now - 1.1 * timeouts.silence)
+            if verdict := self._node_lost(watch) or watch.overdue(now, timeouts):
+                watch.end_by(now, verdict)
+            elif watch.late and watch.phase != gate.TRAINING and now - self._opened >= late:
+                watch.end_by(now, f"it missed the gate, and was still {watch.phase} {late:g} s later (launch.late)")
+
+    def _node_lost(self, watch: Watch) -> str | None:
+        lost = self._lost and self._lost.intersection(watch.instance.hosts)
+        return f"node {', '.join(sorted(lost))} went down" if lost else None
+
+    def _collect(self) -> None:
+        over = [watch for watch in self._live if watch.is_over(self._now)]
+        suspect = [watch for watch in over if notes.read(watch.files.done).get("status", 1) or watch.is_ending]
+        if suspect and not self._notice["stop"]:
+            if not self._due("ask", _ASK_SECONDS * self._starter.asks_slurm):
+                over = [watch for watch in over if watch not in suspect]
+            else:
+                self._lost |= self._starter.lost_hosts()
+        for watch in over:
+            self._live.remove(watch)
+            self._settle(watch)
+        if self._lost and over:
+            self._free = sorted(slot for slot in self._free if self._lost.isdisjoint(self._starter.hosts_of(slot)))
+
+    def _settle(self, watch: Watch) -> None:
+        request, instance, verdict = self._request, watch.instance, self._node_lost(watch) or watch.verdict
+        otherwise = f"its launcher {processes.ending(watch.handle.status() or 0)}, and there is no result"
+        said = watch.files.output if not request.site.single_step else request.out / commands.STEP_OUTPUT
+        if watch.phase == STARTING and (last := outcome.last_words(said)[1]):
+            verdict = verdict and f"{verdict}; its last output: {last}"
+            otherwise += f"; the step's last output: {last}" * request.site.single_step
+        outcome.settle(request.out, request.metric, instance, verdict, otherwise)
+        if watch.late and instance.run_start is not None:
+            delay = instance.run_start - self._notice["gates"][gate.READY]
+            instance.reason = f"{instance.reason}; it was still {watch.late} at the gate, and began {delay:.1f} s late"
+        self._release(watch.slot, instance, watch.abandoned)
+
+    def _release(self, slot: int, instance: Instance, abandoned: bool) -> None:
+        """A slot whose run could not even start would swallow the queue, so it is retired while there are others."""
+        self._unsaved[instance.index] = instance
+        self._ended[instance.status] += 1
+        if instance.status != SUCCESS or self._request.count <= 64:
+            took = "" if instance.seconds is None else f" after {instance.seconds:.1f} s"
+            self._say(f"run {instance.index}: {instance.status}{took}: {instance.reason}")
+        false_start = instance.run_start is None
+        is_last = not self._free and not self._live
+        if not abandoned and (is_last or not false_start):
+            heapq.heappush(self._free, slot)
+        self._false_starts = self._false_starts + 1 if false_start else 0
+        if self._false_starts >= _FALSE_STARTS and (is_last or self._request.metric == TTS):
+            self._given_up = f"{self._false_starts} runs in a row failed before their clocks started"
+        if false_start and self._request.metric == TTS:  # it is no part of the campaign, so another takes its place
+            self._unenrolled += 1
+
+    def _start_some(self) -> None:
+        each_tick = self._starter.per_second * self._orders.poll_seconds
+        self._credit, until = self._credit % 1 + each_tick, time.monotonic() + self._orders.poll_seconds
+        while self._credit >= 1 and self._free and len(self._live) < self._layout.slots and time.monotonic() < until:
+            if self._unenrolled:
+                self._unenrolled -= 1
+                self._queue.extend(self._enrol(1))
+            if not self._queue or self._given_up:
+                return
+            self._credit -= 1
+            self._start(self._queue.popleft(), heapq.heappop(self._free))
+
+    def _start(self, instance: Instance, slot: int) -> None:
+        run = RunFiles(self._request.out, instance.index)
+        instance.status, instance.hosts = RUNNING, self._starter.hosts_of(slot)
+        self._unsaved[instance.index] = instance
+        try:
+            run.create()
+            handle = self._starter.start(self._orders, run, instance.index, instance.seed, slot)
+        except OSError as error:
+            instance.status, instance.reason = FAILED, f"it could not be started: {error}"
+            self._release(slot, instance, abandoned=False)
+        else:
+            self._live.append(Watch(instance, slot, run, handle, self._now, self._now))
+
+    def _open_gates(self) -> None:
+        if not self._gates.closed:
+            return
+        phases = {watch.instance.index: watch.phase for watch in self._live if not watch.is_ending}
+        if len(self._live) < self._layout.slots and self._free:
+            phases |= {instance.index: STARTING for instance in self._queue}
+        if (name := self._gates.update(self._now, phases)) is None:
+            return
+        # Far enough ahead for every instance to have read it.
+        self._notice["gates"][name] = time.time() + (2 * self._orders.poll_seconds + 0.5) * (name == gate.READY)
+        self._post()
+        if name == gate.READY:
+            late = [watch for watch in self._live if watch.phase not in (gate.READY, gate.TRAINING)]
+            for watch in late:
+                watch.late = watch.phase
+            self._opened, ready = self._now, len(self._live) - len(late)
+            self._gate_facts = {"time": self._notice["gates"][name], "ready": ready, "of": self._layout.slots}
+            self._say(f"the gate opens with {ready} of {self._layout.slots} instances ready")

@@ -1,0 +1,96 @@
+"""Strong scaling: a time to solution at each of several sizes, in `ranks-<n>/` under one folder."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core import files
+from mlhpc.errors import InputError
+from mlhpc.launch import launching, ledger, machines
+from mlhpc.launch.campaign import SWEEP_FILE
+from mlhpc.launch.launching import Plan, Say
+from mlhpc.launch.layout import Machine
+from mlhpc.launch.request import Request
+from mlhpc.submission.documents import FORMAT, read_versioned
+
+
+def _folder(out: Path, ranks: int) -> Path:
+    return out / f"ranks-{ranks}"
+
+
+def plans(request: Request, machine: Machine, say: Say) -> list[Plan]:
+    """A rank has the same cores at every size: those that it has at the largest."""
+    if ledger.exists(request.out):
+        raise InputError(f"{request.out} holds a single launch, so a sweep cannot go there; choose another out")
+    site = {"ranks_per_node": machines.lay_out(request, machine).ranks_per_node}
+    said: set[str] = set()
+
+    def once(text: str) -> None:
+        if text not in said and "spares" not in text:
+            said.add(text)
+            say(text)
+
+    made = []
+    for ranks in sorted(request.launch.ranks):
+        sized = request.with_values(out=str(_folder(request.out, ranks)), launch={"ranks": [ranks]}, site=site)
+        if request.launch.separate_jobs:  # each job asks only for its own nodes
+            sized = sized.with_values(site={"nodes": None})
+        try:
+            made.append(launching.plan(sized, machine, once))
+        except InputError as error:
+            raise InputError(f"at {ranks} rank(s): {error}") from None
+    return made
+
+
+def as_one_job(request: Request, sized: Sequence[Plan]) -> Plan:
+    return dataclasses.replace(sized[-1], request=request)
+
+
+def sizes(out: Path) -> list[int]:
+    found = read_versioned(out / SWEEP_FILE).get("ranks")
+    if not isinstance(found, list) or not all(isinstance(size, int) and size > 0 for size in found):
+        raise InputError(f"{out / SWEEP_FILE} is damaged; launch the sweep again")
+    return found
+
+
+def announce(request: Request) -> None:
+    out = request.out
+    out.mkdir(parents=True, exist_ok=True)
+    known = sizes(out) if (out / SWEEP_FILE).exists() else []
+    files.write_json(out / SWEEP_FILE, {"format": FORMAT, "ranks": sorted({*known, *request.launch.ranks})})
+
+
+def _row(out: Path, ranks: int) -> dict[str, Any]:
+    folder = _folder(out, ranks)
+    document = ledger.read(folder) if ledger.exists(folder) else {"instances": []}
+    converged = [run for run in ledger.instances(document) if run.status == ledger.SUCCESS]
+    minutes, basis = document.get("score", {}).get("tts_raw_minutes"), "score"
+    if minutes is None and converged:
+        minutes, basis = statistics.median(run.seconds or 0 for run in converged) / 60, "median"
+    return {
+        "ranks": ranks,
+        "folder": str(folder),
+        "global_batch_size": document.get("global_batch_size"),
+        "runs": len(document["instances"]),
+        "converged": len(converged),
+        "epochs": statistics.mean(run.epochs or 0 for run in converged) if converged else None,
+        "minutes": minutes,
+        "basis": minutes and basis,
+    }
+
+
+def scaling(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Speed-up and efficiency against the smallest size that has a time."""
+    base = next((row for row in rows if row["minutes"]), None)
+    for row in rows:
+        row["speed_up"] = row["efficiency"] = None
+        if base and row["minutes"]:
+            row["speed_up"] = base["minutes"] / row["minutes"]
+            row["efficiency"] = row["speed_up"] * base["ranks"] / row["ranks"]
+    return rows
+
+
+def table(out: Path) -> list[dict[str, Any]]:
+    return scaling([_row(out, ranks) for ranks in sizes(out)])

@@ -1,0 +1,40 @@
+"""The system description of a launch: the part of the machine that it used."""
+
+import socket
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core.folder import RunFolder
+from mlhpc.core.settings import UNSPECIFIED
+from mlhpc.launch import ledger
+from mlhpc.launch.layout import Layout, Machine
+from mlhpc.launch.orders import RunFiles
+from mlhpc.launch.request import Request
+from mlhpc.submission import machine as this_node
+
+
+def planned(request: Request, layout: Layout) -> dict[str, Any]:
+    entry = request.settings.submission
+    names = {"submitter": entry.org, "division": entry.division, "status": entry.status, "system_name": entry.platform}
+    return {
+        **{field: value for field, value in names.items() if value != UNSPECIFIED},
+        "number_of_nodes": str(layout.nodes),
+        "accelerators_per_node": str(layout.lanes * layout.depth * layout.on_gpus),
+    }
+
+
+def as_run(document: ledger.Document, out: Path, machine: Machine) -> dict[str, Any]:
+    """With what this node says of itself, if it is one of the launch's, and what the ranks say, which counts more."""
+    here = {"localhost", socket.gethostname(), socket.gethostname().partition(".")[0]}
+    found = {**this_node.hardware(), **this_node.software()} if here.intersection(machine.hosts) else {}
+    system = {field: value for field, value in {**found, **document["system"]}.items() if value}
+    results = (RunFolder(RunFiles(out, run.index).folder).read_result() for run in ledger.instances(document))
+    if result := next((result for result in results if result and "hardware" in result), None):
+        system["framework"] = f"PyTorch {result['versions']['torch']}"
+        system.setdefault("host_processor_model_name", result["hardware"]["processor"])
+        if result["hardware"]["accelerator"]:
+            system["accelerator_model_name"] = result["hardware"]["accelerator"]
+        else:
+            system = {field: value for field, value in system.items() if not field.startswith("accelerator")}
+            system["accelerators_per_node"] = "0"
+    return system

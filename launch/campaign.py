@@ -146,7 +146,7 @@ def is_alive(out: Path, supervisor: Document) -> bool:
         return False
     if slurm.job_id() and supervisor["job"] == slurm.job_id() and supervisor["restart"] != slurm.restarts():
         return False
-    last = notes.read(notice_file(out, supervisor["name"])).get("time", supervisor["began"])
+    last = notes.read(notice_file(out, supervisor["name"])).get("time") or supervisor["began"]
     if supervisor["host"] == socket.gethostname():
         try:
             process = psutil.Process(supervisor["pid"])

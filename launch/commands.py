@@ -63,8 +63,13 @@ def keeper(request: Request) -> list[str]:
     return [*words, python(request.site), "-m", "mlhpc.launch.keeper"]
 
 
-def srun(request: Request, layout: Layout, hosts: Sequence[str], tasks_per_node: int, name: str) -> list[str]:
-    """A step takes exactly its CPUs and GPUs, and no memory for itself; otherwise steps on a node run in turn."""
+def srun(
+    request: Request, layout: Layout, hosts: Sequence[str], tasks_per_node: int, name: str, overlap: bool = False
+) -> list[str]:
+    """A step takes exactly its CPUs and GPUs, and no memory for itself; otherwise steps on a node run in turn.
+
+    With `overlap` it sees all that the launch uses of its nodes, for the keepers to divide.
+    """
     site = request.site
     options = {
         "job-name": name,
@@ -82,7 +87,11 @@ def srun(request: Request, layout: Layout, hosts: Sequence[str], tasks_per_node:
         "cpu-bind": site.cpu_bind,
         "gpu-bind": site.gpu_bind,
     }
-    words = ["srun", "--exact", *(f"--{name}={value}" for name, value in options.items() if value is not None)]
+    if overlap:
+        options |= {"cpus-per-task": None, "cpu-bind": "none", "gpu-bind": None}
+        options |= {"gres": f"gpu:{layout.lanes * layout.depth}"} if layout.on_gpus else {}
+    words = ["srun", "--overlap" if overlap else "--exact"]
+    words += [f"--{name}={value}" for name, value in options.items() if value is not None]
     if site.container.runtime == "pyxis":
         words += [f"--container-image={site.container.image}", f"--container-mounts={','.join(mounts(request))}"]
         words += site.container.args

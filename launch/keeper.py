@@ -1,11 +1,12 @@
 """What a launcher really starts: the small parent of one rank.
 
 It seats the rank, reports how it ended, and ends it when told to or when the supervisor has gone. Launchers differ in
-all three. `python -m mlhpc.launch.keeper ORDERS [INDEX SEED SLOT]`; without a run named, it is a task of the one step
-and takes run after run from its slot's note.
+all three. `python -m mlhpc.launch.keeper ORDERS [INDEX SEED SLOT [OVERLAPS]]`; without a run named, it is a task
+of the one step and takes run after run from its slot's note.
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -115,7 +116,9 @@ class Keeper:
             notes.write(run.done, {"status": status})
         return status if status >= 0 else 128 - status
 
-    def run_once(self, index: int, seed: int, slot: int) -> int:
+    def run_once(self, index: int, seed: int, slot: int, overlaps: int = 0) -> int:
+        if overlaps:
+            self._orders = dataclasses.replace(self._orders, shares_gpus=True, pins=True)
         rank = launcher.discover().rank
         self._pin(slot, rank)
         return self.run(index, seed, slot, rank)

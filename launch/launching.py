@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mlhpc.core import config, files
 from mlhpc.core.settings import plan_batches
-from mlhpc.errors import InputError
+from mlhpc.errors import InputError, MlhpcError
 from mlhpc.launch import campaign, commands, ledger, machines, preflight, script, slurm, starters, system
 from mlhpc.launch.layout import Layout, Machine
 from mlhpc.launch.orders import Orders, control_folder
@@ -32,17 +32,20 @@ class Plan:
     layout: Layout
     runs: int
     trial_because: list[str]
+    is_sweep: bool = False  # one job for all sizes, laid out for the largest
 
     def __str__(self) -> str:
         layout, kind = self.layout, "instance" if self.request.metric == THROUGHPUT else "run"
+        ranks = ", then ".join(map(str, sorted(self.request.launch.ranks)))
         return (
-            f"{self.runs} {kind}(s) of {self.request.description.name} with {layout.ranks} rank(s) each, "
+            f"{self.runs} {kind}(s) of {self.request.description.name} with {ranks} rank(s) each, "
             f"{layout.slots} at a time on {layout.nodes} node(s)"
         )
 
     def script(self) -> str:
         array = self.runs if self.request.launch.separate_jobs else None
-        return script.render(self.request, self.machine, self.layout, str(self), array)
+        command = "sweep" if self.is_sweep else self.request.metric
+        return script.render(self.request, self.machine, self.layout, command, str(self), array)
 
     def first_command(self) -> str:
         starter = starters.choose(self.request, self.machine, self.layout)
@@ -115,6 +118,15 @@ def submit(plan: Plan, say: Say) -> tuple[Path, str]:
     with ledger.editing(out) as document:
         document["jobs"].append(job)
     return out, job
+
+
+def record_refusal(out: Path, error: MlhpcError) -> None:
+    """Leave word for `mlhpc status` that a submitted job has ended before its first run."""
+    job = os.environ.get("SLURM_ARRAY_JOB_ID") or slurm.job_id()
+    with contextlib.suppress(OSError, MlhpcError):
+        if job and ledger.exists(out) and job in ledger.read(out)["jobs"]:
+            with ledger.editing(out) as document:
+                document["refusal"] = {"job": job, "reason": str(error)}
 
 
 def _orders(plan: Plan, name: str, starter: starters.Starter) -> Orders:

@@ -51,17 +51,24 @@ def _cause(run: RunFiles, result: dict[str, Any], otherwise: str) -> str:
     return ours or fault.get("text", otherwise) + (f"; its last output: {last}" if last else "")
 
 
+def _scored(out: Path, index: int) -> Path:
+    return out / f"result_{index}.txt"
+
+
+def began(out: Path, instance: Instance) -> bool:
+    """Whether its clock started. A node that dies may take the end of the log with it."""
+    return instance.run_start is not None or os.path.lexists(_scored(out, instance.index))
+
+
 def link_log(out: Path, index: int) -> None:
     """Enter a run in a time to solution as its clock starts, so that it stays there whoever is killed."""
     with contextlib.suppress(OSError):
-        (out / f"result_{index}.txt").symlink_to(RunFolder(RunFiles(Path(), index).folder).log)
+        _scored(out, index).symlink_to(RunFolder(RunFiles(Path(), index).folder).log)
 
 
 def _publish(out: Path, instance: Instance, log: Path, counts: bool) -> None:
-    scored = out / f"result_{instance.index}.txt"
+    scored = _scored(out, instance.index)
     target = scored if counts else out / FAILED_FOLDER / scored.name
-    if not counts and scored.is_symlink():
-        scored.unlink()
     if log.exists():
         target.parent.mkdir(exist_ok=True)
         with files.replacing(target) as aside:
@@ -92,7 +99,7 @@ def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) ->
 def settle(out: Path, metric: str, instance: Instance, verdict: str | None, otherwise: str) -> None:
     """A time to solution keeps every run that started its clock; a throughput, only those that converged."""
     judge(out, instance, verdict, otherwise)
-    counts = instance.run_start is not None if metric == TTS else instance.status == SUCCESS
+    counts = began(out, instance) if metric == TTS else instance.status == SUCCESS
     log = RunFolder(RunFiles(out, instance.index).folder).log
     try:
         _publish(out, instance, log, counts)

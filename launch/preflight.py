@@ -72,7 +72,7 @@ def _check_shape(request: Request, machine: Machine, layout: Layout, warn: Calla
     if machine.cpus and layout.lanes * layout.depth > machine.cpus:
         warn(f"{layout.lanes * layout.depth} ranks share a node's {machine.cpus} core(s), so their times mean little")
     if site.kind == "slurm" and (machine.hosts or site.nodes) and (machine.nodes or 0) > layout.nodes:
-        warn(f"the runs use {layout.nodes} of {machine.nodes} nodes; the rest are spares")
+        warn(f"the runs use only {layout.nodes} of {machine.nodes} nodes")
     if request.metric == THROUGHPUT and layout.slots < request.count:
         warn(
             f"only {layout.slots} of {request.count} instances fit at once, so the rest initialise on the clock; "

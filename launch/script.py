@@ -59,8 +59,8 @@ def settings_text(benchmark: str, values: Values) -> str:
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=sys.maxsize)
 
 
-def render(request: Request, machine: Machine, layout: Layout, summary: str, array: int | None = None) -> str:
-    """With `array`, so many jobs of one run each."""
+def render(request: Request, machine: Machine, layout: Layout, kind: str, summary: str, array: int | None) -> str:
+    """For `mlhpc launch KIND`. With `array`, so many jobs of one run each."""
     site = {key: value for key, value in request.values["site"].items() if key not in (*SCRIPT_ONLY, "nodes")}
     # What is left open here is settled in the job, from the nodes that it got.
     if machine.cpus is not None or machine.gpus or not request.site.exclusive:
@@ -72,7 +72,7 @@ def render(request: Request, machine: Machine, layout: Layout, summary: str, arr
         site |= {"gpus_per_node": layout.lanes * layout.depth * layout.on_gpus}
     launch = {**request.values.get("launch", {}), **({"runs": 1} if array else {})}
     values = {**request.values, "launch": launch, "site": site}
-    command = [sys.executable, "-m", "mlhpc", "launch", request.metric, request.description.name]
+    command = [sys.executable, "-m", "mlhpc", "launch", kind, request.description.name]
     template = jinja2.Template(
         Path(__file__).with_name("job.sbatch.j2").read_text(), trim_blocks=True, keep_trailing_newline=True
     )

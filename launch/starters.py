@@ -96,6 +96,7 @@ class Starter:
 
     per_second = 200.0
     names_ranks, shares_gpus, asks_slurm = True, True, False
+    overlaps = False  # Slurm has stopped dividing the nodes among new runs, so their keepers do
 
     def __init__(self, request: Request, machine: Machine, layout: Layout) -> None:
         self._request, self._layout, self._hosts = request, layout, list(machine.hosts)[: machine.nodes]
@@ -154,11 +155,15 @@ class _Steps(_Launched):
     shares_gpus, pins, asks_slurm = False, False, True
 
     def command(self, orders: Path, index: int, seed: int, slot: int) -> list[str]:
-        words = commands.srun(self._request, self._layout, self.hosts_of(slot), self._layout.depth, f"run-{index}")
-        return [*words, "--kill-on-bad-exit=1", *super().command(orders, index, seed, slot)]
+        layout, overlap = self._layout, self.overlaps
+        words = commands.srun(self._request, layout, self.hosts_of(slot), layout.depth, f"run-{index}", overlap)
+        return [*words, "--kill-on-bad-exit=1", *super().command(orders, index, seed, slot), *["1"] * overlap]
 
     def lost_hosts(self) -> set[str]:
-        return set(self._hosts) - set(slurm.job_hosts(slurm.job_id() or "") or self._hosts)
+        lost = set(self._hosts) - set(slurm.job_hosts(slurm.job_id() or "") or self._hosts)
+        # Slurm never frees the CPUs of the steps that were running as the job lost a node.
+        self.overlaps |= bool(lost) and not self._request.site.single_step
+        return lost
 
 
 class _OneStep(_Steps):

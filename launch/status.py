@@ -36,6 +36,8 @@ def _state(out: Path, document: Document) -> str:
     supervisors = document["supervisors"]
     if any(campaign.is_alive(out, entry) for entry in supervisors):
         return "running"
+    if "refusal" in document and [document["refusal"]["job"]] == document["jobs"][-1:]:
+        return "refused"
     begun = {entry.get(key) for entry in supervisors for key in ("job", "array")}
     if not supervisors or not begun.issuperset(document["jobs"][-1:]):
         return "submitted"
@@ -50,7 +52,7 @@ def of_launch(out: Path) -> dict[str, Any]:
     for instance in orphans:
         campaign.judge_orphan(out, instance, None)
     ledger.put(document, orphans)
-    kept = ("benchmark", "metric", "trial", "trial_because", "jobs", "gate", "score")
+    kept = ("benchmark", "metric", "trial", "trial_because", "jobs", "refusal", "gate", "score")
     return {
         "format": FORMAT,
         "out": str(out),
@@ -72,5 +74,7 @@ def read(out: Path) -> dict[str, Any]:
         folder = Path(row["folder"])
         row["state"] = _state(folder, ledger.read(folder)) if ledger.exists(folder) else "submitted"
     states = [row["state"] for row in rows]
-    state = next(name for name in ("running", "killed", "stopped", "submitted", "finished") if name in states)
+    state = next(
+        name for name in ("running", "refused", "killed", "stopped", "submitted", "finished") if name in states
+    )
     return {"format": FORMAT, "out": str(out), "state": state, "metric": "sweep", "sizes": rows}

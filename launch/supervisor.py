@@ -1,7 +1,6 @@
 """The loop that starts the runs, opens the gates, holds the deadlines and records every outcome."""
 
 import contextlib
-import heapq
 import signal
 import time
 from collections import Counter, deque
@@ -63,7 +62,7 @@ class Supervisor:
         self._queue: deque[Instance] = deque()
         self._unenrolled = 0
         self._live: list[Watch] = []
-        self._free = list(range(starter.slots))  # a heap
+        self._free = set(range(starter.slots))
         self._unsaved: dict[int, Instance] = {}
         self._ended: Counter[str] = Counter()
         self._gates = Gates(request.launch, set())
@@ -185,16 +184,26 @@ class Supervisor:
     def _collect(self) -> None:
         over = [watch for watch in self._live if watch.is_over(self._now)]
         suspect = [watch for watch in over if notes.read(watch.files.done).get("status", 1) or watch.is_ending]
-        if suspect and not self._notice["stop"]:
-            if not self._due("ask", _ASK_SECONDS * self._starter.asks_slurm):
-                over = [watch for watch in over if watch not in suspect]
-            else:
-                self._lost |= self._starter.lost_hosts()
+        if suspect and not self._notice["stop"] and not self._look_for_lost_nodes():
+            over = [watch for watch in over if watch not in suspect]
         for watch in over:
             self._live.remove(watch)
             self._settle(watch)
-        if self._lost and over:
-            self._free = sorted(slot for slot in self._free if self._lost.isdisjoint(self._starter.hosts_of(slot)))
+        if self._lost:
+            self._free = {slot for slot in self._free if self._lost.isdisjoint(self._starter.hosts_of(slot))}
+
+    def _look_for_lost_nodes(self) -> bool:
+        """False if Slurm was asked too recently."""
+        if due := self._due("ask", _ASK_SECONDS * self._starter.asks_slurm):
+            self._lost |= self._starter.lost_hosts()
+        return due
+
+    def _usable_slots(self) -> list[int]:
+        """Highest first. A keeper cannot know which GPUs Slurm gave to an older step on its node."""
+        lanes = self._layout.lanes
+        held = {watch.slot // lanes for watch in self._live if watch.overlaps != self._starter.overlaps}
+        slots = (slot for slot in self._free if self._lost.isdisjoint(self._starter.hosts_of(slot)))
+        return sorted((slot for slot in slots if slot // lanes not in held), reverse=True)
 
     def _settle(self, watch: Watch) -> None:
         request, instance, verdict = self._request, watch.instance, self._node_lost(watch) or watch.verdict
@@ -216,10 +225,12 @@ class Supervisor:
         if instance.status != SUCCESS or self._request.count <= 64:
             took = "" if instance.seconds is None else f" after {instance.seconds:.1f} s"
             self._say(f"run {instance.index}: {instance.status}{took}: {instance.reason}")
-        false_start = instance.run_start is None
+        false_start = not outcome.began(self._request.out, instance)
+        # A time to solution bears only one failure, so it moves to spare nodes after any.
+        suspect = false_start or (instance.status == FAILED and self._request.metric == TTS)
         is_last = not self._free and not self._live
-        if not abandoned and (is_last or not false_start):
-            heapq.heappush(self._free, slot)
+        if not abandoned and (is_last or not suspect):
+            self._free.add(slot)
         self._false_starts = self._false_starts + 1 if false_start else 0
         if self._false_starts >= _FALSE_STARTS and (is_last or self._request.metric == TTS):
             self._given_up = f"{self._false_starts} runs in a row failed before their clocks started"
@@ -227,18 +238,24 @@ class Supervisor:
             self._unenrolled += 1
 
     def _start_some(self) -> None:
+        if not (self._queue or self._unenrolled) or not self._free or len(self._live) >= self._layout.slots:
+            return
+        if self._ended:
+            self._look_for_lost_nodes()
+        slots = self._usable_slots()
         each_tick = self._starter.per_second * self._orders.poll_seconds
         self._credit, until = self._credit % 1 + each_tick, time.monotonic() + self._orders.poll_seconds
-        while self._credit >= 1 and self._free and len(self._live) < self._layout.slots and time.monotonic() < until:
+        while self._credit >= 1 and slots and len(self._live) < self._layout.slots and time.monotonic() < until:
             if self._unenrolled:
                 self._unenrolled -= 1
                 self._queue.extend(self._enrol(1))
             if not self._queue or self._given_up:
                 return
             self._credit -= 1
-            self._start(self._queue.popleft(), heapq.heappop(self._free))
+            self._start(self._queue.popleft(), slots.pop())
 
     def _start(self, instance: Instance, slot: int) -> None:
+        self._free.remove(slot)
         run = RunFiles(self._request.out, instance.index)
         instance.status, instance.hosts = RUNNING, self._starter.hosts_of(slot)
         self._unsaved[instance.index] = instance
@@ -249,7 +266,7 @@ class Supervisor:
             instance.status, instance.reason = FAILED, f"it could not be started: {error}"
             self._release(slot, instance, abandoned=False)
         else:
-            self._live.append(Watch(instance, slot, run, handle, self._now, self._now))
+            self._live.append(Watch(instance, slot, run, handle, self._now, self._now, self._starter.overlaps))
 
     def _open_gates(self) -> None:
         if not self._gates.closed:

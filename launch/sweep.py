@@ -28,7 +28,7 @@ def plans(request: Request, machine: Machine, say: Say) -> list[Plan]:
     said: set[str] = set()
 
     def once(text: str) -> None:
-        if text not in said and "spares" not in text:
+        if text not in said and "use only" not in text:  # the smaller sizes are bound to leave nodes idle
             said.add(text)
             say(text)
 
@@ -45,7 +45,7 @@ def plans(request: Request, machine: Machine, say: Say) -> list[Plan]:
 
 
 def as_one_job(request: Request, sized: Sequence[Plan]) -> Plan:
-    return dataclasses.replace(sized[-1], request=request)
+    return dataclasses.replace(sized[-1], request=request, is_sweep=True)
 
 
 def sizes(out: Path) -> list[int]:

@@ -24,6 +24,7 @@ class Watch:
     handle: Handle
     heard: float  # when its pulse last changed
     moved: float  # when its phase or its progress did
+    overlaps: bool  # as its starter did then
     phase: str = STARTING
     device: str | None = None
     verdict: str | None = None  # why the supervisor ended it

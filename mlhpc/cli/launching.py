@@ -9,18 +9,25 @@ from typing import Any
 from mlhpc.cli import options, submissions
 from mlhpc.cli.output import Output
 from mlhpc.cli.status import as_text
-from mlhpc.core import registry
+from mlhpc.core import registry, schema
+from mlhpc.errors import MlhpcError
 from mlhpc.launch import campaign, launching, ledger, machines, slurm, status, sweep
 from mlhpc.launch import request as requests
 from mlhpc.launch.launching import Plan
 from mlhpc.launch.request import Request
-from mlhpc.launch.settings import THROUGHPUT
+from mlhpc.launch.settings import THROUGHPUT, Launch, Site
 from mlhpc.launch.supervisor import Stop
+from mlhpc.submission import Result
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     parser.add_argument("--dry-run", action="store_true", help="check all, and print the batch script or the command")
+    keys = [("site", "local (the default), mpi, slurm, a shipped example, or a file")]
+    for name, section in (("launch", Launch), ("site", Site)):
+        keys += [(key, field.metadata["text"]) for key, _, field in schema.walk(section, f"{name}.") if field.metadata]
+    listing = "\n".join(f"  {key:<24}{text}" for key, text in keys)
+    parser.epilog = f"settings, beside those of `mlhpc list BENCH`:\n{listing}\n\n{parser.epilog}"
 
 
 def _say(text: str) -> None:
@@ -47,7 +54,7 @@ def _dry_run(jobs: Sequence[Plan], output: Output) -> int:
 def _submit(request: Request, jobs: Sequence[Plan], is_sweep: bool, output: Output) -> int:
     out, ids = request.out, []
     for plan in jobs:
-        if is_sweep and plan.request is request:
+        if plan.is_sweep:
             out.mkdir(parents=True, exist_ok=True)
             ids.append(launching.send(plan.script(), out, request, _say))
         else:
@@ -63,7 +70,7 @@ def _submit(request: Request, jobs: Sequence[Plan], is_sweep: bool, output: Outp
 
 
 def _run(request: Request, plans: Sequence[Plan], is_sweep: bool, output: Output) -> int:
-    results, out = [], request.out
+    results, out = list[Result](), request.out
     if is_sweep:
         sweep.announce(request)
     with Stop().listening() as stop:
@@ -88,8 +95,12 @@ def run(args: argparse.Namespace, output: Output, metric: str, is_sweep: bool = 
     request = requests.load(registry.find(args.benchmark), metric, args.config, args.pairs)
     is_sweep = is_sweep or len(request.launch.ranks) > 1
     for_script = request.site.kind == "slurm" and (args.dry_run or slurm.job_id() is None)
-    machine = machines.find(request, for_script)
-    plans = sweep.plans(request, machine, _say) if is_sweep else [launching.plan(request, machine, _say)]
+    try:
+        machine = machines.find(request, for_script)
+        plans = sweep.plans(request, machine, _say) if is_sweep else [launching.plan(request, machine, _say)]
+    except MlhpcError as error:
+        launching.record_refusal(request.out, error)
+        raise
     if for_script and is_sweep and not request.launch.separate_jobs:
         plans = [sweep.as_one_job(request, plans)]
     if args.dry_run:

@@ -15,8 +15,16 @@ EXAMPLE = "mlhpc status runs/night --watch"
 _SHOWN = 40
 _ORDER = ("failed", "aborted", "running", "skipped", "queued", "success")
 _SWEEP_COLUMNS = {
-    "ranks": "ranks", "global_batch_size": "batch", "runs": "runs", "converged": "converged", "epochs": "epochs",
-    "minutes": "minutes", "basis": "from", "speed_up": "speed-up", "efficiency": "efficiency", "state": "state",
+    "ranks": "ranks",
+    "global_batch_size": "batch",
+    "runs": "runs",
+    "converged": "converged",
+    "epochs": "epochs",
+    "minutes": "minutes",
+    "basis": "from",
+    "speed_up": "speed-up",
+    "efficiency": "efficiency",
+    "state": "state",
 }
 
 
@@ -58,6 +66,8 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
     lines = [f"{state['benchmark']} {state['metric']} in {state['out']}{jobs}: {state['state']}{tally and '; '}{tally}"]
     if state["trial"]:
         lines.append(f"a trial: {'; '.join(state['trial_because'])}")
+    if state["state"] == "refused":
+        lines.append(f"the job could not begin: {state['refusal']['reason']}")
     lines = list(map(submissions.printable, lines))
     if runs:
         shown = runs if everything else sorted(runs, key=lambda run: _ORDER.index(run["status"]))[:_SHOWN]

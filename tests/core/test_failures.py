@@ -146,6 +146,8 @@ def test_a_loss_that_is_not_finite_stops_every_rank(tmp_path):
 def test_a_run_that_is_going_cannot_be_resumed_beside_it(tmp_path):
     with started(*MLHPC, "train", "cosmoflow", f"out={tmp_path}", *ENDLESS) as process:
         wait_for(tmp_path, "epoch_stop")
-        assert "still going" in mlhpc("train", "cosmoflow", f"out={tmp_path}", "resume=true", status=2).stderr
+        assert (
+            "still going" in mlhpc("train", "cosmoflow", f"out={tmp_path}", "resume=true", status=2, timeout=120).stderr
+        )
         wait_for(tmp_path, "epoch_stop", (tmp_path / "mllog.txt").read_text().count("epoch_stop") + 2)
         assert process.poll() is None

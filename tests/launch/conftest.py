@@ -1,0 +1,22 @@
+import pytest
+
+from tests.launch import cluster as clusters
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if obstacle := clusters.obstacle():
+        pytest.skip(obstacle)
+    with clusters.running(4) as running:
+        yield running
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "launch"
+
+
+@pytest.fixture(autouse=True)
+def _outside_any_job(monkeypatch):
+    for name in ("SLURM_JOB_ID", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)

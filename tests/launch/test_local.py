@@ -1,0 +1,153 @@
+"""Whole launches on this machine, with the stand-in for training."""
+
+import json
+import os
+import signal
+
+import pytest
+from pytest import approx
+
+from tests.launch.support import (
+    STAND_IN,
+    clock,
+    eventually,
+    faults,
+    launched,
+    leaves_no_process,
+    ledger,
+    logs,
+    outcomes,
+    overlap,
+    reason,
+    seen,
+    training,
+)
+from tests.support import MLHPC, mlhpc, mlhpc_json
+
+ROOMY = ["site.ranks_per_node=64", "device=cpu"]
+
+
+def launch(metric, out, *words, **options):
+    return mlhpc_json("launch", metric, "cosmoflow", f"out={out}", *STAND_IN, *words, **options)
+
+
+def test_every_kind_of_fault_is_named_and_the_rest_are_scored(out):
+    broken = faults(absent=1, refuses=2, stages_for_ever=3, killed=4, frozen=5, stalls=6, misses=7, stages_late=8)
+    limits = ["timeout.silence=4", "timeout.stall=4", "launch.quorum=0.85", "launch.late=10"]
+    answer = launch(
+        "throughput", out, *ROOMY, "launch.instances=17", "launch.ranks=2", "launch.grace=3", *limits, *broken
+    )
+    assert outcomes(out) == ["success", *["failed"] * 6, "aborted", *["success"] * 9]
+    causes = ["still starting 10 s later", "the stand-in refuses", "still staging 10 s later", "killed by SIGKILL"]
+    for index, cause in enumerate(
+        [*causes, "no sign of life", "no progress", "missed", "still staging at the gate"], 1
+    ):
+        assert cause in reason(out, index)
+    assert "rank 1 (on " in reason(out, 4)
+    assert logs(out) == [0, *range(8, 17)] and logs(out / "failed_runs") == [2, 3, 4, 5, 6, 7]
+    assert answer["results"][0]["M_scored"] == 10
+    assert leaves_no_process(out)
+
+    mlhpc("prune", out, "--apply")
+    assert not set(logs(out / "pruned_results")) & set(range(1, 8))
+    table = mlhpc("status", out).stdout
+    assert "killed by SIGKILL" in table and "10 models in" in table
+
+
+def test_instances_come_in_waves_with_their_own_gpus_and_a_repeat_gets_its_own_folder(out):
+    words = ["launch.instances=5", "launch.ranks=2", "site.gpus_per_node=4"]
+    answer = launch("throughput", out, *words, status=1, env={"CUDA_VISIBLE_DEVICES": "4,5,6,7"})
+    assert outcomes(out) == ["success"] * 5 and answer["trial"] and "too few instances" in answer["trial_because"][-1]
+    assert [seen(out, index, rank)["CUDA_VISIBLE_DEVICES"] for index in (0, 1) for rank in (0, 1)] == [
+        *("4,5", "4,5", "6,7", "6,7")
+    ]
+    assert answer["results"][0]["proven_instances"] <= 2
+    assert len({entry["seed"] for entry in ledger(out)["instances"]}) == 5
+
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    assert launch("throughput", out, "launch.instances=1", status=1)["out"] == f"{out}-2"
+    assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_instances_on_one_node_get_their_share_of_it(out):
+    launch("throughput", out, "launch.instances=2", "device=cpu", status=1, env={"OMP_NUM_THREADS": "4096"})
+    first, second = seen(out, 0), seen(out, 1)
+    assert int(first["OMP_NUM_THREADS"]) == int(first["MLHPC_CORES"]) <= len(first["cpus"])
+    if ledger(out)["gate"]["of"] == 2:  # the two may be threads of one core
+        assert not set(first["cpus"]) & set(second["cpus"])
+
+
+def test_a_campaign_keeps_every_run_that_started_its_clock_and_grows_when_repeated(out):
+    launch("tts", out, "launch.runs=4", "timeout.start=10", *faults(absent=1, killed=2), status=1)
+    assert outcomes(out) == ["success", "failed", "failed", "success", "success"]
+    assert logs(out) == [0, 2, 3, 4] and "did not start within 10 s" in reason(out, 1)
+    assert clock(out / "result_3.txt")[1] <= clock(out / "result_4.txt")[0]
+
+    refused = mlhpc("launch", "tts", "cosmoflow", f"out={out}", "batch_size=8", status=2)
+    assert "have batch_size=4, and runs with 8 cannot join them" in refused.stderr
+
+    (result,) = launch("tts", out)["results"]
+    times = sorted(entry["seconds"] for entry in ledger(out)["instances"] if entry["status"] == "success")
+    assert result["scored_logs"] == 10 and len(times) == 9
+    assert result["tts_raw_minutes"] == approx(sum(times[1:]) / 8 / 60)  # the failed run counts as the slowest
+
+
+def test_a_campaign_gives_up_on_a_lasting_fault(out):
+    done = mlhpc("launch", "tts", "cosmoflow", f"out={out}", "site.wrapper=/no/such/program", status=1)
+    assert outcomes(out) == ["failed"] * 3
+    assert "/no/such/program" in reason(out, 0) and "3 runs in a row failed" in done.stderr
+
+
+def test_a_sweep_gives_speed_up_and_efficiency(out):
+    sizes = launch("tts", out, "launch.ranks=4,2", "launch.runs=1", "device=cpu", status=1)["sizes"]
+    small, large = (ledger(out / f"ranks-{ranks}")["instances"][0]["seconds"] for ranks in (2, 4))
+    assert [(row["ranks"], row["global_batch_size"], row["basis"]) for row in sizes] == [
+        *((2, 8, "median"), (4, 16, "median"))
+    ]
+    assert (sizes[1]["speed_up"], sizes[1]["efficiency"]) == approx((small / large, small / large / 2))
+    assert seen(out / "ranks-2", 0)["MLHPC_CORES"] == seen(out / "ranks-4", 0)["MLHPC_CORES"]
+    assert mlhpc_json("status", out)["sizes"] == sizes
+
+
+def test_ctrl_c_stops_the_runs_in_order(out):
+    words = [*STAND_IN, "launch.instances=3", "launch.ranks=2", "site.ranks_per_node=4", "device=cpu"]
+    with launched("throughput", out, *words, "site.env.STAND_IN_SECONDS=3600") as supervisor:
+        training(out, [0, 1])
+        eventually(lambda: [row["phase"] for row in mlhpc_json("status", out)["instances"]][:2] == ["training"] * 2)
+        supervisor.send_signal(signal.SIGINT)
+        assert supervisor.wait(120) == 1
+    assert outcomes(out) == ["aborted", "aborted", "skipped"] and "SIGINT" in reason(out, 0)
+    assert logs(out) == [] and overlap(out / "failed_runs", [0, 1])
+    assert leaves_no_process(out) and mlhpc_json("status", out)["state"] == "stopped"
+
+
+@pytest.mark.parametrize("site", ["local", "mpi"])
+def test_the_supervisors_death_ends_the_ranks_and_loses_no_run(out, site):
+    words = [*STAND_IN, f"site={site}", "launch.ranks=2", "device=cpu"]
+    with launched("tts", out, *words, "site.env.STAND_IN_SECONDS=3600") as supervisor:
+        eventually((out / "result_0.txt").exists)
+        supervisor.kill()
+    assert leaves_no_process(out)
+    state = mlhpc_json("status", out)
+    assert (state["state"], state["instances"][0]["reason"]) == ("killed", "its supervisor was killed")
+
+    launch("tts", out, *words, "launch.runs=1", status=1)
+    assert outcomes(out)[0] in ("aborted", "failed") and outcomes(out)[1:] == ["success"]
+    assert logs(out) == [0, 1] and not (out / "result_0.txt").is_symlink()
+
+
+def test_ranks_end_when_their_supervisor_falls_silent(out):
+    words = [*STAND_IN, "launch.instances=1", "timeout.silence=2", "site.env.STAND_IN_SECONDS=3600"]
+    with launched("throughput", out, *words) as supervisor:
+        training(out, [0])
+        supervisor.send_signal(signal.SIGSTOP)
+        eventually((out / "runs/0/result.json").exists)
+    assert json.loads((out / "runs/0/result.json").read_text())["status"] == "aborted"
+
+
+def test_the_supervisor_never_imports_torch(out, tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    launch("throughput", out, "launch.instances=1", status=1, env={"PYTHONPATH": str(tmp_path)})
+    assert outcomes(out) == ["success"]
+    mlhpc("status", out, "--watch", launcher=MLHPC, env={"PYTHONPATH": str(tmp_path)})

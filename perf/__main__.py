@@ -6,6 +6,7 @@ import sys
 MEASUREMENTS = {
     "steps": "a training step of each benchmark, beside its baseline",
     "training": "whole epochs, two ranks and growing batches, beside the bare step",
+    "gpu": "the GPU check: its tests, then steps beside the baselines",
     "loaders": "the CPU time to load a sample, beside the reference's way",
     "data-scale": "start-up on half a million files, and a conversion's memory",
     "tfrecords": "our TFRecords in TensorFlow, and the reverse",

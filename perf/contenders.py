@@ -43,19 +43,22 @@ def plugged(case: Case, *pairs: str) -> tuple[Any, Any]:
 
 
 def ours(case: Case, pairs: Sequence[str]) -> Step:
-    from mlhpc.core.learner import Learner
+    from mlhpc.core.learner import Learner, warm_up
 
     benchmark, source = plugged(case, *pairs)
     device = benchmark.hardware.device
     model = benchmark.model().to(device)
     if benchmark.settings.compile:
         benchmark.compile(model)
-    learner = Learner(benchmark, model)
+    if benchmark.hardware.on_gpu:
+        warm_up(benchmark, model, 3, case.size)
+    learner = Learner(benchmark, model.train())
     batches = [benchmark.collate([source.read(index) for index in indices]) for indices in case.indices()]
+    batches = [{name: value.to(device) for name, value in batch.items()} for batch in batches]
 
     def step(number: int) -> None:
         # A step may use up its batch, so it gets a copy.
-        learner.accumulate({name: value.to(device, copy=True) for name, value in batches[number].items()})
+        learner.accumulate({name: value.clone() for name, value in batches[number].items()})
         learner.update(1e-4)
         learner.reports()
 

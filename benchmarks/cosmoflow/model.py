@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from mlhpc.benchmarks.cosmoflow.data import TARGETS
 from mlhpc.benchmarks.cosmoflow.description import Hyperparameters
+from mlhpc.core.hardware import full_precision
 from mlhpc.errors import InputError
 
 _SLOPE = 0.3
@@ -50,15 +51,22 @@ class CosmoFlowNet(nn.Module):
         self._padding = hparams.kernel_size // 2 if hparams.kernel_size % 2 else "same"
         self.convolutions.to(memory_format=self._layout)  # type: ignore[call-overload]
 
+    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        if x.is_cpu and x.shape[2] < weight.shape[2]:
+            # In bfloat16, oneDNN 3.12 reads unset memory for the weight gradient of an input this shallow.
+            with full_precision(x.device):
+                return functional.conv3d(x.float(), weight, padding=self._padding)
+        return functional.conv3d(x, weight, padding=self._padding)
+
     def forward(self, x: Tensor) -> Tensor:
         """From normalised [batch, side, side, side, channel]."""
         x = x.permute(0, 4, 1, 2, 3).contiguous(memory_format=self._layout)
         for layer in self.convolutions:
             assert isinstance(layer, nn.Conv3d) and layer.bias is not None
-            x = functional.max_pool3d(functional.conv3d(x, layer.weight, padding=self._padding), 2)
+            x = functional.max_pool3d(self._convolve(x, layer.weight), 2)
             x = functional.leaky_relu_(x + layer.bias.to(x.dtype).view(-1, 1, 1, 1), _SLOPE)
         x = x.permute(0, 2, 3, 4, 1).flatten(1)
         for layer in self.hidden:
             x = self.dropout(functional.leaky_relu(layer(x), _SLOPE))
-        with torch.autocast(x.device.type, enabled=False):  # the metric hovers near its target
+        with full_precision(x.device):  # the metric hovers near its target
             return _OUTPUT_SCALE * torch.tanh(self.head(x.float()))

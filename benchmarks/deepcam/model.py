@@ -10,6 +10,7 @@ from torch.nn.functional import relu_
 
 from mlhpc.benchmarks.deepcam.batch_norm import BatchNorm
 from mlhpc.benchmarks.deepcam.data import CLASSES
+from mlhpc.core.hardware import full_precision
 
 _MIDDLE_BLOCKS = range(4, 20)
 _ATROUS_RATES = (1, 6, 12, 18)
@@ -34,7 +35,13 @@ class Separable(nn.Module):
         self.pointwise = _conv(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.pointwise(self.conv1(x))
+        if x.is_cpu and self.conv1.dilation != (1, 1):
+            # In bfloat16, oneDNN 3.12 reads unset memory for the weight gradient of a dilated depthwise convolution.
+            with full_precision(x.device):
+                x = self.conv1(x.float())
+        else:
+            x = self.conv1(x)
+        return self.pointwise(x)
 
 
 class Widening(nn.Module):

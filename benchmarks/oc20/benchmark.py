@@ -67,7 +67,7 @@ class OpenCatalyst(Benchmark[Settings]):
         return {
             f"{number}/{name}": torch.from_numpy(array)
             for number, frames in enumerate(graph.groups(samples, room))
-            for name, array in graph.join_frames(frames).items()
+            for name, array in graph.join_frames(frames, self.hardware.graphs).items()
         }
 
     def pieces(self, batch: Batch) -> Sequence[Batch]:

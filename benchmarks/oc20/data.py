@@ -152,6 +152,11 @@ class Frames(SourceInParts):
             path, key = self.locate(index)
             raise damaged(path, f"has a record ({key}) that {error}") from None
 
+    def size(self, index: int) -> int:
+        path, key = self.locate(index)
+        with _reading(path) as transaction:
+            return len(transaction.get(b"%d" % key, b""))
+
     def release(self) -> None:
         close_databases()
 

@@ -53,10 +53,31 @@ def groups(frames: Sequence[Sample], room: float) -> list[list[Sample]]:
     return result
 
 
-def _slots(atom: np.ndarray, atoms: int) -> tuple[np.ndarray, np.ndarray]:
+def _filler(frames: Sequence[Sample]) -> Sample:
+    """A frame of fixed atoms that rounds a batch up to one of a few shapes, each of which gets a CUDA graph."""
+
+    def rounded(count: int) -> int:
+        step = 2 ** max(6, count.bit_length() - 3)
+        return (count // step + 1) * step
+
+    atoms, edges = (sum(len(frame[name]) for frame in frames) for name in ("pos", "cell_offsets"))
+    more_edges = rounded(edges) - edges
+    more_atoms = rounded(atoms + more_edges // MAX_NEIGHBOURS) - atoms
+    return {
+        "pos": np.zeros((more_atoms, 3), np.float32),
+        "force": np.zeros((more_atoms, 3), np.float32),
+        "cell": np.eye(3, dtype=np.float32) * np.float32(CUTOFF),
+        "fixed": np.ones(more_atoms, bool),
+        "atomic_numbers": np.zeros(more_atoms, np.uint8),
+        "edge_index": np.tile(np.arange(more_edges) % more_atoms, (2, 1)),  # from each atom to its own image
+        "cell_offsets": np.tile(np.array([1, 0, 0], np.int16), (more_edges, 1)),
+    }
+
+
+def _slots(atom: np.ndarray, atoms: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
     """A table with a row of edges per atom, padded with edge 0, and where each edge lies in the flattened table."""
     counts = np.bincount(atom, minlength=atoms)
-    width, order = counts.max(), np.argsort(atom, kind="stable")
+    width, order = counts.max() + -counts.max() % multiple, np.argsort(atom, kind="stable")
     slots = np.empty_like(order)
     slots[order] = np.arange(len(atom)) + np.repeat(np.arange(atoms) * width - (np.cumsum(counts) - counts), counts)
     table = np.zeros(atoms * width, np.int64)
@@ -64,8 +85,9 @@ def _slots(atom: np.ndarray, atoms: int) -> tuple[np.ndarray, np.ndarray]:
     return table.reshape(atoms, width), slots
 
 
-def join_frames(frames: Sequence[Sample]) -> Sample:
+def join_frames(frames: Sequence[Sample], fixed_shapes: bool = False) -> Sample:
     """One graph of many frames. Edge e runs from `source[e]` to `target[e]`."""
+    frames = [*frames, _filler(frames)] if fixed_shapes else frames
     sizes = [len(frame["pos"]) for frame in frames]
     batch = {name: np.concatenate([frame[name] for frame in frames]) for name in ("pos", "force", "fixed")}
     starts = np.cumsum([0, *sizes])
@@ -78,8 +100,8 @@ def join_frames(frames: Sequence[Sample]) -> Sample:
     apart = np.einsum("ij,ij->i", vectors, vectors) > 0
     if not apart.all():  # as in the reference: two atoms in one place are not joined
         source, target, offsets, vectors = source[apart], target[apart], offsets[apart], vectors[apart]
-    batch["incoming"], batch["incoming_slot"] = _slots(target, len(pos))
-    batch["outgoing"], batch["outgoing_slot"] = _slots(source, len(pos))
+    batch["incoming"], batch["incoming_slot"] = _slots(target, len(pos), MAX_NEIGHBOURS if fixed_shapes else 1)
+    batch["outgoing"], batch["outgoing_slot"] = _slots(source, len(pos), 32 if fixed_shapes else 1)
     return {
         **batch,
         "atomic_numbers": np.concatenate([frame["atomic_numbers"] for frame in frames]).astype(np.int64),

@@ -22,6 +22,7 @@ from mlhpc.benchmarks.oc20.data import ELEMENTS
 from mlhpc.benchmarks.oc20.description import Hyperparameters
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET
 from mlhpc.core.benchmark import Batch
+from mlhpc.core.hardware import autocast_type, full_precision
 
 _BASIS_WIDTH, _TRIPLET_WIDTH = 8, 64
 
@@ -138,18 +139,16 @@ class DimeNetPlusPlus(nn.Module):
         base, offsets = 2 * MAX_OFFSET + 1, batch["offsets"].long()
         cell = (offsets[:, 0] * base + offsets[:, 1]) * base + offsets[:, 2]
         origin, destination = batch["source"] * base**3 + cell, batch["target"] * base**3 - cell
-        with torch.autocast(directions.device.type, enabled=False):
+        with full_precision(directions.device):
             cosines = torch.bmm(directions[outgoing], directions[incoming].mT)
         return self.rbf.angular(cosines, destination[outgoing][:, :, None] != origin[incoming][:, None]).flatten(2)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each atom's share of the energy, and the force on it, in units of `force_std`."""
         distances = batch["vectors"].norm(dim=1)
-        directions, device = batch["vectors"] / distances[:, None], distances.device.type
+        directions, device = batch["vectors"] / distances[:, None], distances.device
         (rbf, rbf_slope), (bessel, bessel_slope) = self.rbf.radial(distances), self.rbf.bessel(distances)
-        angular = self._angular(batch, directions)
-        if torch.is_autocast_enabled(device):  # once, instead of in every block
-            angular = angular.to(torch.get_autocast_dtype(device))
+        angular = self._angular(batch, directions).to(autocast_type(device) or rbf.dtype)  # once, not in every block
 
         differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
@@ -161,7 +160,7 @@ class DimeNetPlusPlus(nn.Module):
             for interaction, output in zip(self.interaction_blocks, self.output_blocks[1:], strict=True):
                 messages = interaction(messages, batch, geometry)
                 energies = energies + output(messages, batch, rbf)
-            with torch.autocast(device, enabled=False):
+            with full_precision(device):
                 by_rbf, by_bessel = torch.autograd.grad(energies.sum(), (rbf, bessel), create_graph=differentiable)
 
         pull = ((by_rbf * rbf_slope).sum(1) + (by_bessel * bessel_slope).sum(1))[:, None] * directions

@@ -40,6 +40,10 @@ class Source(ABC):
     def files(self) -> Iterable[str]:
         """The files that `read` may touch. As text, since half a million `Path`s take seconds to make."""
 
+    def size(self, index: int) -> int:
+        """A sample's stored bytes, where they differ from sample to sample and tell the cost of training on it."""
+        return 1
+
     def glance(self, index: int) -> None:  # noqa: B027
         """Raise for what is wrong with a sample's file, as far as that shows without reading the sample."""
 

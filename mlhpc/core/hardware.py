@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,10 @@ from mlhpc.core.settings import Settings
 from mlhpc.errors import InputError
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_KERNEL_CACHES = (
+    *("CUDA_CACHE_PATH", "PYTORCH_KERNEL_CACHE_PATH", "TRITON_CACHE_DIR"),
+    *("MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR"),
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class Hardware:
     backend: str = "gloo"
     threads: int = 1
     workers: int = 0
+    graphs: bool = False
+    side_stream: bool = False
 
     @property
     def on_gpu(self) -> bool:
@@ -31,6 +38,16 @@ class Hardware:
         if self.precision not in _AUTOCAST:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, _AUTOCAST[self.precision])
+
+
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    """What autocast would compute in at this point; None if it is off."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if autocast_type(device) else contextlib.nullcontext()
 
 
 def _cpuinfo(name: str) -> str:
@@ -51,14 +68,28 @@ def cpu_precision(flags: str) -> str:
     return "bf16" if {"amx_bf16", "avx512_bf16"} & set(flags.split()) else "fp32"
 
 
+def _keep_kernel_caches_local() -> None:
+    """By default they lie in the home folder, where the ranks of many nodes corrupt them."""
+    root = Path(tempfile.gettempdir(), f"mlhpc-kernels-{os.getuid()}")
+    with contextlib.suppress(OSError):
+        if torch.backends.cuda.is_built():
+            root.mkdir(0o700, exist_ok=True)
+            for name in _KERNEL_CACHES if root.lstat().st_uid == os.getuid() else ():
+                (root / name).mkdir(exist_ok=True)
+                os.environ.setdefault(name, str(root / name))
+
+
 def device_type(settings: Settings) -> str:
     """Refuses what this machine cannot do. Called before the ranks meet."""
+    _keep_kernel_caches_local()
     has_gpu = settings.device != "cpu" and torch.cuda.is_available()
     if settings.device == "cuda" and not has_gpu:
         cause = (
             "no GPU is visible" if torch.backends.cuda.is_built() else f"torch {torch.__version__} has no GPU support"
         )
         raise InputError(f"device=cuda, but {cause}; run on a GPU node with a GPU build of torch, or set device=cpu")
+    if settings.gpu.graphs and has_gpu and (settings.backend not in ("auto", "nccl") or settings.precision == "fp16"):
+        raise InputError("gpu.graphs needs backend=nccl, and a precision other than fp16")
     if settings.backend == "nccl" and not has_gpu:
         raise InputError("backend=nccl needs GPUs, and this run is on CPUs; use backend=gloo or backend=mpi")
     return "cuda" if has_gpu else "cpu"
@@ -79,7 +110,8 @@ def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = settings.precision != "fp32"
+        torch.backends.cudnn.allow_tf32 = settings.gpu.tf32 or settings.precision != "fp32"
+        torch.backends.cuda.matmul.allow_tf32 = settings.gpu.tf32  # what autocast leaves in float32 needs its digits
         has_bf16 = torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
         precision, backend = "bf16" if has_bf16 else "fp16", "nccl"
         workers = min(max(cores - 1, 1), 12) if workers is None else workers
@@ -93,4 +125,6 @@ def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
     threads = settings.threads or _asked_threads() or threads
     torch.set_num_threads(threads)
     precision = precision if settings.precision == "auto" else settings.precision
-    return Hardware(device, precision, backend if settings.backend == "auto" else settings.backend, threads, workers)
+    backend, on_gpu = backend if settings.backend == "auto" else settings.backend, device.type == "cuda"
+    extras = on_gpu and settings.gpu.graphs, on_gpu and settings.gpu.side_stream
+    return Hardware(device, precision, backend, threads, workers, *extras)

@@ -1,6 +1,7 @@
 """One rank's model and optimiser: accumulating gradients, summing them over ranks, and updating."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mlhpc.core.benchmark import Batch, Benchmark, Loss
+from mlhpc.core.cuda_graphs import Graphed
 
 
 class Report(NamedTuple):
@@ -26,7 +28,7 @@ _GPU_LAG = 2  # exchanges; reading a report this late never drains the GPU's que
 
 
 class Learner:
-    def __init__(self, benchmark: Benchmark[Any], model: nn.Module) -> None:
+    def __init__(self, benchmark: Benchmark[Any], model: nn.Module, warmed_up: bool = True) -> None:
         self.model, self._benchmark = model, benchmark
         self._hardware, self._group = benchmark.hardware, benchmark.group
         device = self._hardware.device
@@ -39,24 +41,35 @@ class Learner:
         self._steps = 0
         self._reports: deque[tuple[Tensor, int, Any]] = deque()
 
-        shared = self._parameters if self._group.size > 1 else []
+        # A lone rank needs no buffer, and saves a pass over the gradients; but a graph needs them to stay in place.
+        self._flat = self._group.size > 1 or self._hardware.graphs
+        shared = self._parameters if self._flat else []
         self._buffer = torch.zeros(sum(parameter.numel() for parameter in shared) + _TALLY, device=device)
         *views, self._tally = self._buffer.split([*(parameter.numel() for parameter in shared), _TALLY])
         model.zero_grad()
         for parameter, view in zip(shared, views, strict=True):
             parameter.grad = view.as_strided(parameter.shape, parameter.stride())
+        self._passes: Callable[[Batch], Loss] = self._forward_and_backward
+        if self._hardware.graphs and warmed_up:
+            self._passes = Graphed(self._forward_and_backward)
+            model.train()
+            for piece in benchmark.pieces(_made_up(benchmark, benchmark.batching.size)):
+                self._passes.capture(piece)
 
     def accumulate(self, batch: Batch) -> None:
         """One step. An empty batch adds nothing, but its rank still takes part in the exchange."""
         self._steps += 1
         self._latest = None
         for piece in self._benchmark.pieces(batch) if batch else ():
-            with self._hardware.autocast():
-                loss = self._benchmark.loss(self.model, piece)
-            self._scaler.scale(loss.total / self._usual_count).backward(inputs=self._parameters)
-            self._tally[_TOTAL] += loss.total.detach()
-            self._tally[_COUNT : _PENDING_COUNT + 1] += loss.weight
-            self._latest = loss._replace(total=loss.total.detach())
+            self._latest = self._passes(piece)
+
+    def _forward_and_backward(self, batch: Batch) -> Loss:
+        with self._hardware.autocast():
+            loss = self._benchmark.loss(self.model, batch)
+        self._scaler.scale(loss.total / self._usual_count).backward(inputs=self._parameters)
+        self._tally[_TOTAL] += loss.total.detach()
+        self._tally[_COUNT : _PENDING_COUNT + 1] += loss.weight
+        return loss._replace(total=loss.total.detach())
 
     def update(self, learning_rate: float, stop: bool = False, save: bool = False) -> None:
         """Apply the gradients of all ranks and pending steps. The flags reach every rank in a `Report`."""
@@ -65,14 +78,14 @@ class Learner:
         self._exchange()
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         correction = self._usual_count / self._tally[_PENDING_COUNT].clamp(min=1)
-        if self._hardware.on_gpu or correction != 1:
+        if not correction.is_cpu or correction != 1:
             torch._foreach_mul_(gradients, correction)
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._buffer.zero_()
-        if self._group.size == 1:
+        if not self._flat:
             self.model.zero_grad()
 
     def park(self) -> None:
@@ -155,23 +168,24 @@ class Learner:
                     parameter.grad = own.copy_(gradient)
 
 
+def _made_up(benchmark: Benchmark[Any], size: int) -> Batch:
+    random = np.random.RandomState(0)
+    batch = benchmark.collate([benchmark.made_up(random) for _ in range(size)])
+    return {name: tensor.to(benchmark.hardware.device) for name, tensor in batch.items()}
+
+
 def warm_up(benchmark: Benchmark[Any], model: nn.Module, steps: int, eval_batch_size: int) -> None:
     """Run kernels, compilers and the fabric once on made-up data, and leave the model as it was."""
+    steps = max(steps, benchmark.hardware.graphs)  # libraries cannot start up while a graph is being recorded
     if steps == 0:
         return
-    random, device = np.random.RandomState(0), benchmark.hardware.device
-
-    def made_up(size: int) -> Batch:
-        batch = benchmark.collate([benchmark.made_up(random) for _ in range(size)])
-        return {name: tensor.to(device) for name, tensor in batch.items()}
-
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    learner = Learner(benchmark, model.train())
+    learner = Learner(benchmark, model.train(), warmed_up=False)
     for _ in range(steps):
-        learner.accumulate(made_up(benchmark.batching.size))
+        learner.accumulate(_made_up(benchmark, benchmark.batching.size))
         learner.update(0.0)
     with torch.no_grad(), benchmark.hardware.autocast():
-        for piece in benchmark.pieces(made_up(eval_batch_size)):
+        for piece in benchmark.pieces(_made_up(benchmark, eval_batch_size)):
             benchmark.score(model.eval(), piece)
     model.zero_grad()
     model.load_state_dict(before)

@@ -1,5 +1,6 @@
 """Reading batches, in other processes where there are cores for them, and moving them to the device."""
 
+import contextlib
 import multiprocessing
 import os
 import time
@@ -7,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mlhpc.core.benchmark import Batch
@@ -42,6 +44,7 @@ class Loader:
     ) -> None:
         self.wait_seconds = 0.0  # spent waiting for data in the latest pass
         self._sources, self._device = list(sources), hardware.device
+        self._stream = torch.cuda.Stream() if hardware.side_stream else None
         self._requests: list[_Request] = []
         others, parent = set(multiprocessing.active_children()), os.getpid()
         with warnings.catch_warnings():
@@ -71,8 +74,18 @@ class Loader:
             if isinstance(batch, MlhpcError):
                 raise batch
             self.wait_seconds += time.perf_counter() - asked
-            yield {name: tensor.to(self._device, non_blocking=True) for name, tensor in batch.items()}
+            yield self._on_device(batch)
             asked = time.perf_counter()
+
+    def _on_device(self, batch: Batch) -> Batch:
+        """The host runs ahead of the GPU, so on a stream of its own this copy overlaps the step before."""
+        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            moved = {name: tensor.to(self._device, non_blocking=True) for name, tensor in batch.items()}
+        if self._stream is not None:
+            torch.cuda.current_stream().wait_stream(self._stream)
+            for tensor in moved.values():
+                tensor.record_stream(torch.cuda.current_stream())
+        return moved
 
     def close(self) -> None:
         if self._workers:

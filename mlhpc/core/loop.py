@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlhpc.core import checkpoint
+from mlhpc.core import balance, checkpoint
 from mlhpc.core.folder import RunFolder
 from mlhpc.core.learner import Learner, Report
 from mlhpc.core.loading import Loader
@@ -38,6 +38,7 @@ class EpochMeters:
     loss_weight: int = 0
     seconds: float = 0.0  # of training
     wait_seconds: float = 0.0
+    load_balance: float = 1.0
 
 
 @dataclass
@@ -83,8 +84,9 @@ class Loop:
         assert setup.data.train is not None
         self._settings, self._world, self._benchmark = setup.settings, setup.world, setup.benchmark
         self._train, self._batching = setup.data.train, setup.benchmark.batching
-        self._steps_per_epoch = self._benchmark.order.steps(self._train.count, self._batching)
-        self._carries = self._benchmark.order.remainder is Remainder.CARRY
+        self._order = self._benchmark.order
+        self._steps_per_epoch = self._order.steps(self._train.count, self._batching)
+        self._carries = self._order.remainder is Remainder.CARRY
         self._zero_ms: int | None = None  # when the clock would have started, had there been no break
         self._save_asked = time.monotonic()
         self._loss: float | None = None
@@ -95,6 +97,8 @@ class Loop:
         self._world.group.barrier()
         self._start_clock()
         ending = position.ending(self.setup) if stage() else Ending.SIGNAL
+        if self._settings.data.balance:
+            self._order = self._order.balanced(balance.stored_sizes(self._train, self._world.group), self._batching)
         while ending is None:
             log.start("epoch_start", **self._where())
             quality = self._validate() if self._train_epoch() else None
@@ -130,21 +134,21 @@ class Loop:
         position, settings, learner, meters = self.position, self._settings, self.learner, self.position.epoch
         assert settings.seed is not None
         rank = self._world.rank
-        batches = self._benchmark.order.batches(self._train.count, self._batching, rank, position.epochs, settings.seed)
+        batches = self._order.batches(self._train.count, self._batching, rank, position.epochs, settings.seed)
         batches = batches[meters.batches :]
         if settings.max_steps is not None:
             batches = batches[: max(0, settings.max_steps - position.steps)]
         learner.model.train()
+        loads: list[int] = []
         began, stopped = time.perf_counter() - meters.seconds, False
         for done, batch in enumerate(self.loader.batches(self._train, batches), 1):
             # Dropout is seeded by position, so a checkpoint needs no generator's state.
             torch.manual_seed(int(np.random.SeedSequence([settings.seed, rank, position.steps]).generate_state(1)[0]))
+            loads.append(sum(map(torch.numel, batch.values())))
             learner.accumulate(batch)
-            position.steps, position.pending, meters.batches = (
-                position.steps + 1,
-                position.pending + 1,
-                meters.batches + 1,
-            )
+            position.steps += 1
+            position.pending += 1
+            meters.batches += 1
             epoch_ends = meters.batches == self._steps_per_epoch
             if position.pending == self._batching.accumulation or (epoch_ends and not self._carries):
                 position.learning_rate = self._benchmark.learning_rate(position.updates, position.epochs)
@@ -167,6 +171,7 @@ class Loop:
         self._take(learner.reports(all_of_them=True))
         meters.seconds = time.perf_counter() - began
         meters.wait_seconds += self.loader.wait_seconds
+        meters.load_balance = balance.load_balance(loads, self._batching.accumulation, self._world.group)
         return not stopped
 
     def _rate(self) -> float:
@@ -214,6 +219,7 @@ class Loop:
             "eval_metric": quality.metric,
             "samples_per_second": min(meters.batches * self._batching.per_step, self._train.count) / meters.seconds,
             "data_wait_seconds": meters.wait_seconds,
+            "load_balance": meters.load_balance,
         }
         position.history[position.epochs :] = [line]  # replaces that of an epoch which max_steps had cut short
         if meters.batches == self._steps_per_epoch:

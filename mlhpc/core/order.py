@@ -27,6 +27,7 @@ class Remainder(enum.Enum):
 class Order:
     remainder: Remainder = Remainder.TRAIN
     permutation: Callable[[int, int, int], np.ndarray] = seeded_permutation  # of (count, epoch from 0, seed)
+    peers: Sequence[int] | None = None  # the ranks that hold this one's samples too; by default all
 
     def confined(self, deal: np.ndarray, node: Sequence[int], ranks: int) -> "Order":
         """For the ranks of one node: each epoch shuffles, among them, only what `deal` gave them."""
@@ -37,7 +38,25 @@ class Order:
             shuffled[places] = deal[places][seeded_permutation(len(places), epoch, seed)]
             return shuffled
 
-        return Order(self.remainder, permutation)
+        return Order(self.remainder, permutation, node)
+
+    def balanced(self, sizes: np.ndarray, batching: Batching) -> "Order":
+        """Each whole update keeps its samples, but deals them from the largest down, to and fro over the ranks."""
+        peers = list(self.peers or range(batching.ranks))
+
+        def permutation(count: int, epoch: int, seed: int) -> np.ndarray:
+            order = self.permutation(count, epoch, seed).copy()
+            updates = order[: count - count % batching.effective].reshape(
+                -1, batching.effective // batching.ranks, batching.ranks
+            )
+            for update in updates:
+                samples = update[:, peers].ravel()
+                rounds = samples[np.argsort(-sizes[samples], kind="stable")].reshape(-1, len(peers))
+                rounds[1::2] = rounds[1::2, ::-1]
+                update[:, peers] = rounds
+            return order
+
+        return Order(self.remainder, permutation, self.peers)
 
     def fitting(self, count: int, batching: Batching) -> int:
         """The smallest usable number of training samples, from `count` upwards."""

@@ -115,7 +115,7 @@ class PackedFile:
             or google_crc32c.value(tail := self._bytes(end - length, length)) != checksum
         ):
             raise damaged(self.path, "has a damaged index")
-        self._index = tail[: length - notes].view(_ENTRY)
+        self.index = tail[: length - notes].view(_ENTRY)
         described = json.loads(tail[length - notes :].tobytes())
         if label not in (None, described["label"]):
             raise damaged(self.path, "belongs to another data set, or to another place in this one")
@@ -123,7 +123,7 @@ class PackedFile:
         self._arrays = [(name, np.dtype(kind), axes) for name, kind, axes in described["arrays"]]
 
     def read(self, number: int) -> Sample:
-        offset, length, checksum = self._index[number].item()
+        offset, length, checksum = self.index[number].item()
         if length > MAX_RECORD_BYTES:
             raise damaged(self.path, f"states a record of {length:,} bytes, above the limit of {MAX_RECORD_BYTES:,}")
         try:
@@ -178,6 +178,10 @@ class Packed(SourceInParts):
     def read(self, index: int) -> Sample:
         path, number = self.locate(index)
         return self._files.get(path, self._labels[path]).read(number)
+
+    def size(self, index: int) -> int:
+        path, number = self.locate(index)
+        return int(self._files.get(path, self._labels[path]).index["length"][number])
 
     def glance(self, index: int) -> None:
         path, number = self.locate(index)

@@ -54,6 +54,7 @@ class Progress:
             f"epoch {line['epoch']}  train loss {line['train_loss']:.4g}  eval loss {line['eval_loss']:.4g}  "
             f"{metric} {line['eval_metric']:.4g}  {line['samples_per_second']:.4g} samples/s  "
             f"{waiting:.0%} waiting for data"
+            + (f"  load balance {line['load_balance']:.0%}" if line["load_balance"] < 0.995 else "")
         )
 
     def close(self) -> None:

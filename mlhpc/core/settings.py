@@ -36,6 +36,7 @@ class DataSettings:
         0, "seed of the nodes' shares; runs with the same can share a copy", at_least=0, below=2**32
     )
     workers: int | None = setting(None, "loader processes per rank; by default from its cores", at_least=0)
+    balance: bool = setting(False, "deal each update's samples to the ranks by size; the update stays the same")
     train_samples: int | None = setting(None, "use only the first so many training samples", at_least=1)
     eval_samples: int | None = setting(None, "use only the first so many validation samples", at_least=1)
     generate: Generate = field(default_factory=Generate)
@@ -84,6 +85,13 @@ class CacheSettings:
 
 
 @dataclass
+class GpuSettings:
+    tf32: bool = setting(False, "let precision=fp32 use TensorFloat-32")
+    graphs: bool = setting(False, "replay forward and backward passes from CUDA graphs; not yet run on a GPU")
+    side_stream: bool = setting(False, "copy batches to the GPU on a stream of their own; not yet run on a GPU")
+
+
+@dataclass
 class Timeouts:
     start: float = setting(300.0, "seconds to wait for every rank to arrive", at_least=1, at_most=_WEEK)
     silence: float = setting(60.0, "seconds without a sign of life from a rank", at_least=2, at_most=_WEEK)
@@ -122,6 +130,7 @@ class Settings:
     rules: str = setting(rules.LATEST_RULES, "the MLPerf HPC rule set", choices=rules.RULE_SETS)
     submission: Submission = field(default_factory=Submission)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    gpu: GpuSettings = field(default_factory=GpuSettings)
     cache: CacheSettings = field(default_factory=CacheSettings)
     timeout: Timeouts = field(default_factory=Timeouts)
     data: DataSettings = field(default_factory=DataSettings)

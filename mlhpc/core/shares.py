@@ -74,6 +74,13 @@ class Staged(Source):
     def path(self, index: int) -> Path:
         return self._origin.path(index)
 
+    def size(self, index: int) -> int:
+        return self._origin.size(index)
+
+    def release(self) -> None:
+        self._files.close()
+        self._origin.release()
+
     def files(self) -> Iterator[str]:
         """All that this node may read: its copies, and their originals."""
         yield from (str(path) for path in self._paths if path.exists())

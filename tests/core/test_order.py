@@ -28,6 +28,7 @@ def test_an_epoch_sees_no_sample_twice_and_drops_only_what_its_benchmark_allows(
     deal, seen, steps = seeded_permutation(count, 0, 3), [], set()
     for first, last in itertools.pairwise(np.cumsum([0, *nodes])):
         own = order.confined(deal, range(first, last), ranks) if staged else order
+        own = own.balanced(np.arange(count) % 7, batching) if size % 2 else own
         share = {index for rank in range(first, last) for index in deal[rank::ranks]}
         for rank in range(first, last):
             batches = own.batches(count, batching, rank, epoch=2, seed=9)

@@ -65,6 +65,17 @@ def test_accumulation_equals_the_larger_batch(alone, benchmark, tmp_path):
     assert_same_run(tmp_path, alone(benchmark))
 
 
+def test_balancing_evens_the_load_and_keeps_the_update(tmp_path):
+    for atoms in (3, 24):
+        mlhpc("data", "generate", "oc20", tmp_path / str(atoms), f"atoms={atoms}", "train=12", "validation=1")
+    (tmp_path / "24/train/data.0000.lmdb").rename(tmp_path / "3/train/data.0001.lmdb")
+    words = [*WORDS["oc20"], f"data.dir={tmp_path / '3'}", "batch_size=6", "max_epochs=1", "seed=3"]
+    for name in ("false", "true"):
+        train("oc20", tmp_path / name, *words, f"data.balance={name}", launcher=launcher("mpiexec", 2))
+    assert_same_run(tmp_path / "true", tmp_path / "false")
+    assert metrics(tmp_path / "false")[0]["load_balance"] < 0.8 < metrics(tmp_path / "true")[0]["load_balance"]
+
+
 def test_more_ranks_than_validation_samples_give_the_exact_mean(alone):
     words = [
         "evaluate",

@@ -109,12 +109,14 @@ def test_initial_predictions_and_gradients(gold, given, channels_last):
     assert norms == approx(initial["gradient_norms"], rel=tolerances["gradient_norm_rel"])
 
 
+@pytest.mark.gpu
 def test_evaluate_command(gold, given):
     figures = mlhpc_json("evaluate", "cosmoflow", *given, "eval_batch_size=3")
     assert figures["eval_loss"] == approx(gold["initial"]["eval_loss"], rel=gold["tolerances"]["loss_rel"])
     assert figures["eval_metric"] == approx(gold["initial"]["eval_mae"], abs=gold["tolerances"]["mae_abs"])
 
 
+@pytest.mark.gpu
 def test_training_run(gold, given, tmp_path):
     tolerances = gold["tolerances"]
     train("cosmoflow", tmp_path, *given)

@@ -34,7 +34,7 @@ def test_a_seed_gives_the_same_bytes_however_the_work_is_shared(name, tmp_path):
 def test_official_packed_and_staged_data_give_identical_samples_and_losses(name, official, tmp_path):
     source, made = official(name), tmp_path / "packed"
     before = contents(source)
-    summary = mlhpc_json("data", "convert", name, source, made, f"--file-size={'2kB' if name == 'oc20' else '600kB'}")
+    summary = mlhpc_json("data", "convert", name, source, made, f"--file-size={'2kB' if name == 'oc20' else '300kB'}")
     assert summary["to"] == "packed" and len(list((made / "train").iterdir())) > 1
     assert contents(source) == before
     np.testing.assert_equal(samples(name, made), samples(name, source))

@@ -112,6 +112,7 @@ def test_bfloat16_stays_near(gold, given):
         assert (total / count).item() == approx(gold[entry]["loss"], rel=tolerances["bf16_loss_rel"])
 
 
+@pytest.mark.gpu
 def test_evaluate_command(gold, given):
     figures = mlhpc_json("evaluate", "deepcam", *given, "precision=fp32", "eval_batch_size=2")
     assert figures["eval_loss"] == approx(gold["eval"]["loss"], rel=gold["tolerances"]["loss_rel"])
@@ -119,6 +120,7 @@ def test_evaluate_command(gold, given):
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "lamb", "accumulate", "two_ranks"])
+@pytest.mark.gpu
 def test_training_run(gold, given, initial, name, tmp_path):
     wanted, tolerances = gold["runs"][name], gold["tolerances"]
     values = dict(wanted["hyperparameters"])
@@ -130,6 +132,7 @@ def test_training_run(gold, given, initial, name, tmp_path):
             assert [gold["files"]["train"][index] for batch in batches for index in batch] == names
 
     words = [*given, *hparams(values), f"batch_size={size}", f"max_epochs={epochs}", "log_every=1", "precision=fp32"]
+    words += ["backend=gloo"]  # NCCL refuses two ranks on one GPU
     train("deepcam", tmp_path, *words, launcher=launcher("torchrun", ranks) if ranks > 1 else MLHPC)
     rates = [record for record in records(tmp_path) if record["key"] == "learning_rate"]
     rates = [record["value"] for record in rates if record["metadata"]["step_num"] % accumulation == 0]

@@ -56,5 +56,10 @@ def test_an_atom_without_edges_feels_no_force_and_disturbs_no_other_frame():
         return model({name: torch.from_numpy(array) for name, array in join_frames(frames).items()})[1]
 
     torch.testing.assert_close(forces(lone, slab), torch.cat([torch.zeros(1, 3), forces(slab)]))
+    filled = join_frames([slab], fixed_shapes=True)
+    assert (filled["incoming"].shape, len(filled["source"]) % 64, filled["fixed"][6:].all()) == ((64, 50), 0, True)
+    padded = model({name: torch.from_numpy(array) for name, array in filled.items()})[1]
+    torch.testing.assert_close(padded[:6], forces(slab))
+    assert padded.isfinite().all()
     (forces(lone) - 1).abs().sum().backward()
     assert all(value.grad is None or not value.grad.any() for value in model.parameters())

@@ -140,12 +140,14 @@ def test_bfloat16_stays_near(gold, given):
     assert (total / count).item() == approx(gold["initial"]["train_loss"], rel=tolerances["bf16_loss_rel"])
 
 
+@pytest.mark.gpu
 def test_evaluate_command(gold, given):
     figures = mlhpc_json("evaluate", "oc20", *given, "precision=fp32", "eval_batch_size=2")
     wanted = gold["initial"]["eval_loss"], gold["initial"]["eval_mae"]
     assert (figures["eval_loss"], figures["eval_metric"]) == approx(wanted, rel=gold["tolerances"]["loss_rel"])
 
 
+@pytest.mark.gpu
 def test_training_run(gold, given, tmp_path):
     values, tolerances = dict(gold["hyperparameters"]), gold["tolerances"]
     run = [f"{key}={values.pop(key)}" for key in ("batch_size", "max_epochs")]

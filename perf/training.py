@@ -1,0 +1,73 @@
+"""What the loop costs around the bare step, at the official sample size.
+
+epoch     `mlhpc train` on one thread, with a core free for loading, over the bare step's rate on one thread
+ranks     two single-threaded ranks, over twice one rank's rate
+growth    OpenCatalyst's step on batches of up to ten times the usual
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from perf import contenders, harness, steps
+from perf.contenders import Case
+
+SHAPES = {"cosmoflow": (1, 8), "deepcam": (1, 2), "oc20": (8, 4)}  # samples in a batch, and batches in an epoch
+
+
+def _epoch(case: Case, out: Path, ranks: int, *pairs: str) -> dict[str, Any]:
+    words = [
+        "preset=reference",
+        f"data.dir={case.root}",
+        f"out={out}",
+        "max_epochs=1",
+        "checkpoint.every=never",
+        "seed=1",
+    ]
+    words += [
+        f"batch_size={case.size}",
+        f"data.train_samples={case.size * case.batches}",
+        "data.eval_samples=1",
+        "threads=1",
+    ]
+    start = [Path(sys.executable).with_name("mpiexec"), "-n", ranks] if ranks > 1 else []
+    harness.mlhpc("train", case.benchmark, *words, *pairs, start=start)
+    return json.loads((out / "metrics.jsonl").read_text())
+
+
+def _growth(case: Case) -> dict[str, Any]:
+    source, found = contenders.opened(case.benchmark, case.root)[2].train, {}
+    for size in (8, 24, 80):
+        atoms = sum(len(source.read(index)["pos"]) for index in range(size))
+        seconds, peak = harness.in_fresh_process(
+            steps.timed, case._replace(size=size, batches=1, threads=harness.cores()), "ours", []
+        )
+        found[f"{size} frames"] = {"atoms": atoms, "ms_per_atom": 1000 * seconds * size / atoms, "peak_gb": peak / 1e9}
+    return found
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = harness.parser(__doc__)
+    harness.add_frames(parser)
+    args, results = parser.parse_args(argv), {}
+    for benchmark in args.only:
+        size, batches = SHAPES[benchmark]
+        with harness.scratch() as folder:
+            root = harness.full_size_data(
+                benchmark, folder / "data", 80 if benchmark == "oc20" else size * batches, args.frames
+            )
+            case = Case(benchmark, root, size, batches, 1)
+            bare = 1 / harness.in_fresh_process(steps.timed, case, "ours", [])[0]
+            one = _epoch(case, folder / "one", 1, "data.workers=1")["samples_per_second"]
+            results[benchmark] = found = {"bare_samples_per_second": bare, "epoch_over_bare": one / bare}
+            for balanced in (False, True) if benchmark == "oc20" else (False,):
+                two = _epoch(case, folder / f"two-{balanced}", 2, f"data.balance={balanced}")
+                found["two_ranks" + "_balanced" * balanced] = {
+                    "over_twice_one": two["samples_per_second"] / (2 * one),
+                    "load_balance": two["load_balance"],
+                }
+            if benchmark == "oc20":
+                found["growth"] = _growth(case)
+    harness.report({"oc20_frames": "real" if args.frames else "generated", "training": results}, args.json)

@@ -24,7 +24,7 @@ class Generate(settings.Generate):
 
     @property
     def sample_bytes(self) -> int:
-        return 3 * self.side**3
+        return 2 * self.side**3
 
 
 @dataclass

@@ -11,8 +11,8 @@ from mlhpc.core.data import sample_random
 from mlhpc.core.jobs import Job, Stages
 
 # What each target adds to the log of the mean density at the four times: level, trend, bend and wiggle.
-_HISTORY = 0.45 * np.array([[1, 1, 1, 1], [1, 1, -1, -1], [1, -1, -1, 1], [1, -1, 1, -1]])
-_LOG_DENSITY = 0.8
+_HISTORY = 0.6 * np.array([[1, 1, 1, 1], [1, 1, -1, -1], [1, -1, -1, 1], [1, -1, 1, -1]])
+_LOG_DENSITY = 0.3
 _CONTRAST = np.array([0.9, 0.8, 0.6, 0.4])  # structure has grown most by the latest time, which comes first
 
 

@@ -24,7 +24,7 @@ _OUTPUT_SCALE = 1.2
 def normalised(counts: Tensor, apply_log: bool) -> Tensor:
     """Always in float32: 16-bit floats would round large counts, and 32767 + 1 overflows int16."""
     x = counts.to(torch.float32, copy=True)
-    return x.add_(1).log_() if apply_log else x.div_(x.mean((1, 2, 3, 4), keepdim=True))
+    return x.log1p_() if apply_log else x.div_(x.mean((1, 2, 3, 4), keepdim=True))
 
 
 class CosmoFlowNet(nn.Module):

@@ -76,8 +76,9 @@ def _filler(frames: Sequence[Sample]) -> Sample:
 
 def _slots(atom: np.ndarray, atoms: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
     """A table with a row of edges per atom, padded with edge 0, and where each edge lies in the flattened table."""
+    narrow = atom.astype(np.min_scalar_type(atoms))  # 16 bits or fewer are sorted by counting
     counts = np.bincount(atom, minlength=atoms)
-    width, order = counts.max() + -counts.max() % multiple, np.argsort(atom, kind="stable")
+    width, order = counts.max() + -counts.max() % multiple, np.argsort(narrow, kind="stable")
     slots = np.empty_like(order)
     slots[order] = np.arange(len(atom)) + np.repeat(np.arange(atoms) * width - (np.cumsum(counts) - counts), counts)
     table = np.zeros(atoms * width, np.int64)

@@ -9,8 +9,8 @@ import math
 import pickle
 import re
 import struct
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +21,15 @@ _MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
 _STORAGE = re.compile(
     re.escape(_MAGIC) + rb".{1,200}?ctorch\n(\w+)Storage\n.{1,100}?\x80\x02\]q\x00X.{4}\d+q\x01a\.(.{8})", re.DOTALL
 )
+
+# Pickle's opcodes by their argument: none, 1, 2, 4 or 8 bytes, a small memo index, two lines, or a short text.
+_HARMLESS = re.compile(
+    rb"(?:[qhK\x80].|[()}\]tRbusaeN\x81\x85-\x89\x93\x94]|M..|J.{4}|G.{8}|[rj]..\x00\x00|c[^\n]*\n[^\n]*\n"
+    + b"".join(rb"|X\x%02x\x00\x00\x00.{%d}" % (length, length) for length in range(1, 16))
+    + rb"){1,1000}",
+    re.DOTALL,
+)
+_LENGTH_WIDTHS = {**dict.fromkeys(b"C\x8a\x8c", 1), **dict.fromkeys(b"BX", 4), pickle.FRAME[0]: 8}
 
 
 class BadRecord(ValueError):
@@ -35,6 +44,22 @@ class _Holder:
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Function:
+    """Stands in for an admitted function. A record could set attributes on a plain one."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        raise BadRecord("is damaged")
 
 
 def _storage(stream: bytes) -> np.ndarray:
@@ -63,12 +88,12 @@ def _scalar(dtype: _Holder, content: bytes) -> Any:
 
 
 _ADMITTED: dict[str, Any] = {
-    "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch.storage._load_from_bytes": _storage,
-    "numpy.core.multiarray.scalar": _scalar,
-    "numpy._core.multiarray.scalar": _scalar,
-    "_codecs.encode": lambda text, _: str.encode(text, "latin-1"),  # how protocol 2 spells bytes
-    "collections.OrderedDict": dict,
+    "torch._utils._rebuild_tensor_v2": _Function(_tensor),
+    "torch.storage._load_from_bytes": _Function(_storage),
+    "numpy.core.multiarray.scalar": _Function(_scalar),
+    "numpy._core.multiarray.scalar": _Function(_scalar),
+    "_codecs.encode": _Function(lambda text, _: str.encode(text, "latin-1")),  # how protocol 2 spells bytes
+    "collections.OrderedDict": _Function(lambda: {}),
     **dict.fromkeys(
         [
             "numpy.dtype",
@@ -85,31 +110,35 @@ _ADMITTED: dict[str, Any] = {
 }
 
 
-class _Unpickler(pickle._Unpickler):
-    """The Python implementation: the C one allocates whatever a damaged memo index or length asks for."""
-
-    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
-    stack: list[Any]
-
+class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" not in _ADMITTED:
             raise BadRecord(f"asks to run code ({f'{module}.{name}'[:80]!r}), which was refused")
         return _ADMITTED[f"{module}.{name}"]
 
-    def _build(self) -> None:
-        state, holder = self.stack.pop(), self.stack[-1]
-        if type(holder) is not _Holder:
-            raise BadRecord("is damaged")
-        holder.state = state
 
-    dispatch[pickle.BUILD[0]] = _build
-    del dispatch[pickle.BYTEARRAY8[0]]
+def _screen(record: bytes | memoryview) -> None:
+    """The unpickler allocates whatever a memo index or a length asks for, so walk the opcodes first."""
+    at = 0
+    while True:
+        while run := _HARMLESS.match(record, at):
+            at = run.end()
+        opcode = record[at]
+        if opcode == pickle.STOP[0]:
+            return
+        width = _LENGTH_WIDTHS[opcode]
+        length = int.from_bytes(record[at + 1 : at + 1 + width], "little")
+        at += 1 + width
+        if at + length > len(record):
+            raise BadRecord("is cut short, or damaged")
+        at += 0 if opcode == pickle.FRAME[0] else length
 
 
 def unpickle(record: bytes | memoryview) -> Any:
     if len(record) > MAX_RECORD_BYTES:
         raise BadRecord(f"has {len(record):,} bytes, above the limit of {MAX_RECORD_BYTES:,}")
     try:
+        _screen(record)
         return _Unpickler(io.BytesIO(record)).load()
     except BadRecord:
         raise

@@ -6,7 +6,7 @@ data:
 hparams:
   dropout: 0
   lr_schedule:
-    base_lr: 0.003
+    base_lr: 0.002
     scaling: sqrt
     base_batch_size: 4
     n_warmup_epochs: 0

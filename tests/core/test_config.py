@@ -95,7 +95,7 @@ def test_any_value_is_taken_or_refused_in_words(data, benchmark, text):
 
 def test_list_and_help_need_no_torch():
     assert [entry["name"] for entry in mlhpc_json("list")["benchmarks"]] == ["cosmoflow", "deepcam", "oc20"]
-    assert "hparams.lr_schedule.base_lr=0.003" in mlhpc("list", "cosmoflow").stdout
+    assert "hparams.lr_schedule.base_lr=0.002" in mlhpc("list", "cosmoflow").stdout
     program = """
 import contextlib, sys
 from mlhpc.cli.main import COMMANDS, main

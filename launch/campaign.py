@@ -16,7 +16,7 @@ from mlhpc.errors import InputError
 from mlhpc.launch import ledger, outcome, slurm
 from mlhpc.launch.layout import Layout
 from mlhpc.launch.ledger import QUEUED, SKIPPED, Document, Instance
-from mlhpc.launch.orders import RunFiles, notice_file
+from mlhpc.launch.orders import STOP_SECONDS, RunFiles, notice_file
 from mlhpc.launch.request import Request
 from mlhpc.launch.settings import THROUGHPUT, TTS
 from mlhpc.submission.folders import LOG_PATTERN
@@ -141,12 +141,16 @@ def enrol(request: Request, supervisor: str, count: int) -> list[Instance]:
     return added
 
 
+def silence(out: Path, supervisor: Document) -> float:
+    """The seconds since a supervisor last wrote its notice."""
+    return time.time() - (notes.read(notice_file(out, supervisor["name"])).get("time") or supervisor["began"])
+
+
 def is_alive(out: Path, supervisor: Document) -> bool:
     if supervisor["ended"] is not None:
         return False
     if slurm.job_id() and supervisor["job"] == slurm.job_id() and supervisor["restart"] != slurm.restarts():
         return False
-    last = notes.read(notice_file(out, supervisor["name"])).get("time") or supervisor["began"]
     if supervisor["host"] == socket.gethostname():
         try:
             process = psutil.Process(supervisor["pid"])
@@ -156,7 +160,9 @@ def is_alive(out: Path, supervisor: Document) -> bool:
             return False
         except psutil.Error:
             pass
-    return time.time() - last < supervisor["lease"]
+    # One that was stopping has most likely been killed by Slurm, and its ranks with it.
+    stopping = notes.read(notice_file(out, supervisor["name"])).get("stop")
+    return silence(out, supervisor) < (min(STOP_SECONDS, supervisor["lease"]) if stopping else supervisor["lease"])
 
 
 def orphans(out: Path, document: Document) -> list[Instance]:

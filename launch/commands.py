@@ -14,7 +14,9 @@ from mlhpc.launch.settings import Site
 
 STEP_OUTPUT = "step.out"
 # What would make a rank take itself for one of the launcher that started the supervisor.
-_OUTER_RANKS = re.compile(r"RANK|WORLD_SIZE|MLHPC_(RANKS?|RUN|TICKET)|OMPI_COMM_WORLD_\w+|MPI_LOCALRANKID|PMI_\w+")
+_OUTER_RANKS = re.compile(
+    r"RANK|WORLD_SIZE|MLHPC_(RANKS?|RUN|TICKET)|OMPI_COMM_WORLD_\w+|MPI_LOCALRANKID|PMI_(RANK|SIZE|FD|PORT)"
+)
 # srun reads these as options, but they describe the whole job.
 _JOB_SHAPE = re.compile(
     r"SLURM_(NTASKS\w*|NPROCS|CPUS_PER_\w+|GPUS(_PER_\w+)?|GRES|TRES_PER_\w+|MEM_PER_\w+|DISTRIBUTION|OVERLAP|WHOLE"

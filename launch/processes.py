@@ -10,8 +10,6 @@ import sys
 import time
 from collections.abc import Callable
 
-import psutil
-
 from mlhpc.core import signals
 
 STOP_SIGNALS = (*signals.STOP_SIGNALS, signal.SIGHUP)
@@ -54,10 +52,14 @@ def ended_within(child: subprocess.Popen[bytes], seconds: float) -> bool:
 
 
 def kill_descendants(pid: int) -> None:
-    with contextlib.suppress(psutil.Error, ChildProcessError):
-        if pid == os.getpid():
-            while os.waitpid(-1, os.WNOHANG)[0]:  # raises if there is no child, which saves reading all of /proc
-                pass
+    try:
+        while pid == os.getpid() and os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:  # the usual case, which saves a keeper the import and reading all of /proc
+        return
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
         for process in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 process.kill()

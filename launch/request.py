@@ -126,6 +126,8 @@ def _read_site(description: Description, name: str) -> Values:
     known = own | {field.name for field in dataclasses.fields(_schema(description))}
 
     def check(values: Values) -> Values:
+        if not values:
+            raise InputError("it holds no settings; write some, or give site=slurm")
         heads = {key: str(key).partition(".")[0] for key in values}
         if odd := [head for head in heads.values() if head not in known]:
             raise InputError(f"unknown setting {odd[0]!r}; {suggest(odd[0], sorted(known))}")

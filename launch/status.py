@@ -16,7 +16,8 @@ from mlhpc.launch.orders import RunFiles
 from mlhpc.launch.quorum import STARTING
 from mlhpc.submission.documents import FORMAT
 
-ONGOING = ("submitted", "running")
+ONGOING = ("submitted", "running", "silent")
+_SILENT_SECONDS = 30
 
 
 def _row(out: Path, instance: Instance) -> dict[str, Any]:
@@ -34,8 +35,8 @@ def _row(out: Path, instance: Instance) -> dict[str, Any]:
 
 def _state(out: Path, document: Document) -> str:
     supervisors = document["supervisors"]
-    if any(campaign.is_alive(out, entry) for entry in supervisors):
-        return "running"
+    if silences := [campaign.silence(out, entry) for entry in supervisors if campaign.is_alive(out, entry)]:
+        return "running" if min(silences) < _SILENT_SECONDS else "silent"
     if "refusal" in document and [document["refusal"]["job"]] == document["jobs"][-1:]:
         return "refused"
     begun = {entry.get(key) for entry in supervisors for key in ("job", "array")}
@@ -75,6 +76,8 @@ def read(out: Path) -> dict[str, Any]:
         row["state"] = _state(folder, ledger.read(folder)) if ledger.exists(folder) else "submitted"
     states = [row["state"] for row in rows]
     state = next(
-        name for name in ("running", "refused", "killed", "stopped", "submitted", "finished") if name in states
+        name
+        for name in ("running", "silent", "refused", "killed", "stopped", "submitted", "finished")
+        if name in states
     )
     return {"format": FORMAT, "out": str(out), "state": state, "metric": "sweep", "sizes": rows}

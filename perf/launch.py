@@ -20,6 +20,7 @@ import psutil
 
 from tests.launch import cluster
 
+_INSTANCE_BYTES = 20e6  # a keeper and a stand-in
 _STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("launch_stand_in.py"))])
 
 
@@ -80,7 +81,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 print(json.dumps(gate(count, args.nodes, single_step)), flush=True)
     if args.part != "gate":
         for count in args.instances or [125, 250, 500, 1000]:
-            print(json.dumps(supervisor(count)), flush=True)
+            if count * _INSTANCE_BYTES > psutil.virtual_memory().available:
+                print(f"{count} instances are not measured: they need {count * _INSTANCE_BYTES / 1e9:.0f} GB")
+            else:
+                print(json.dumps(supervisor(count)), flush=True)
     return 0
 
 

@@ -10,7 +10,7 @@ from mlhpc.cli import options, submissions
 from mlhpc.cli.output import Output
 from mlhpc.cli.status import as_text
 from mlhpc.core import registry, schema
-from mlhpc.errors import MlhpcError
+from mlhpc.errors import InputError, MlhpcError
 from mlhpc.launch import campaign, launching, ledger, machines, slurm, status, sweep
 from mlhpc.launch import request as requests
 from mlhpc.launch.launching import Plan
@@ -47,6 +47,8 @@ def _dry_run(jobs: Sequence[Plan], output: Output) -> int:
         for plan in jobs
     ]
     text = "\n\n".join(texts)
+    if not output.wants_json and text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding) != text:
+        raise InputError(f"the script has characters that {sys.stdout.encoding} lacks; set PYTHONIOENCODING=utf-8")
     output.answer({"format": ledger.FORMAT, "out": str(out), "plans": plans, "script": f"{text}\n"}, text)
     return 0
 

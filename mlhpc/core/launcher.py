@@ -7,8 +7,6 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import psutil
-
 from mlhpc.errors import InputError
 
 
@@ -64,6 +62,8 @@ def _count(environment: Mapping[str, str], name: str, launcher: str) -> int:
 
 def _mpiexec_address() -> str:
     """MPICH names a launch in no variable, but tells each node's proxy the address of the mpiexec."""
+    import psutil  # late: a launch's keepers, one per rank, seldom need it
+
     for ancestor in psutil.Process().parents():
         try:
             words = ancestor.cmdline()

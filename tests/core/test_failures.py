@@ -5,12 +5,14 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import psutil
 import pytest
 import torch
 
+from mlhpc.core import gate, notes
 from tests.support import MLHPC, mlhpc
 from tests.training import TINY, final_weights, launcher, logged, metrics, records, train
 
@@ -151,3 +153,31 @@ def test_a_run_that_is_going_cannot_be_resumed_beside_it(tmp_path):
         )
         wait_for(tmp_path, "epoch_stop", (tmp_path / "mllog.txt").read_text().count("epoch_stop") + 2)
         assert process.poll() is None
+
+
+def test_ranks_wait_at_a_closed_gate_beyond_their_deadline_and_stop_without_starting_the_clock(tmp_path, monkeypatch):
+    out, pulse = tmp_path / "run", tmp_path / "pulse"
+    notes.write(tmp_path / "notice", {"time": 0, "gates": {gate.STAGED: 0}})
+    ticket = gate.Ticket(str(tmp_path / "notice"), str(pulse), 0.1, 0.1, untimed_seconds=3600)
+    monkeypatch.setenv(gate.TICKET_VARIABLE, json.dumps(vars(ticket)))
+    with bare_ranks(out, [0, 1], 2, "timeout.stall=12") as ranks:
+        wait_for(out, "mlhpc_run")
+        time.sleep(16)
+        assert notes.read(pulse)["phase"] == gate.READY
+        ranks[0].terminate()
+        assert [rank.wait(60) for rank in ranks] == [0, 0]
+    assert result_of(out)["status"] == "aborted" and logged(out, "init_stop") and not logged(out, "run_start")
+
+
+def test_compiling_counts_as_progress_and_sleeping_does_not():
+    program = """if True:
+        import subprocess, sys, time, torch.distributed as dist
+        from mlhpc.core import cores, settings, watchdog
+        dog = watchdog.Watchdog(dist.HashStore(), [cores.this_member()], 0, settings.Timeouts(stall=4))
+        with dog.computing():
+            subprocess.run([sys.executable, "-c", "import time\\nt = time.time()\\nwhile time.time() < t + 9: pass"])
+            print("compiled", flush=True)
+            time.sleep(120)
+    """
+    done = mlhpc("-c", program, launcher=[sys.executable], status=3)
+    assert "compiled" in done.stdout and "no progress for 4 s" in done.stderr

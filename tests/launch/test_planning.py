@@ -67,6 +67,18 @@ def test_settings_apply_in_the_order_preset_site_file_command_line(tmp_path):
     assert settings.checkpoint.never and not asked("checkpoint.every=2").settings.checkpoint.never
 
 
+def test_an_empty_site_file_is_refused(tmp_path):
+    (tmp_path / "site.yaml").touch()
+    with pytest.raises(InputError, match="holds no settings"):
+        asked("site=site.yaml")
+
+
+def test_a_script_is_not_printed_in_an_encoding_that_would_change_it():
+    words = ["launch", "tts", "cosmoflow", "site=slurm", "site.job_name=café", "--dry-run"]
+    done = mlhpc(*words, env={"PYTHONIOENCODING": "ascii", "PATH": ""}, status=2)
+    assert "ascii lacks" in done.stderr and not done.stdout
+
+
 def test_the_same_launch_finds_the_same_folder():
     assert (
         asked(metric="tts").out == asked("launch.runs=3", metric="tts").out != asked("batch_size=8", metric="tts").out

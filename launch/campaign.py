@@ -105,7 +105,7 @@ def sign_in(out: Path, runs: int, lease_seconds: float) -> str:
     notice_file(out, name).parent.mkdir(parents=True)
     notes.write(notice_file(out, name), {"time": time.time()})
     entry: Document = {"name": name, "job": slurm.job_id(), "restart": slurm.restarts(), "runs": runs}
-    entry |= {"array": os.environ.get("SLURM_ARRAY_JOB_ID")}
+    entry |= {"array": os.environ.get("SLURM_ARRAY_JOB_ID"), "of": int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1))}
     entry |= {"host": socket.gethostname(), "pid": os.getpid(), "began": time.time(), "lease": lease_seconds}
     with ledger.editing(out) as document:
         document["supervisors"].append({**entry, "ended": None, "stopped": None})

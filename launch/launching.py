@@ -62,7 +62,8 @@ def plan(request: Request, machine: Machine, say: Say) -> Plan:
     before = campaign.earlier(request, layout)
     runs = campaign.runs_to_make(request, before)
     # An array's other jobs, and a requeued job's first attempt, have passed the count already.
-    total = None if in_array(request) or slurm.restarts() else runs + campaign.logged(before, request.out)
+    counted = request.metric != THROUGHPUT and (in_array(request) or slurm.restarts())
+    total = None if counted else runs + campaign.logged(before, request.out)
     if request.site.container.runtime:
         commands.mounts(request)
     if machine.hosts:

@@ -100,10 +100,10 @@ def review(
         warn(f"no reference convergence point covers a global batch of {batching.effective}; a closed entry needs one")
     if closed and settings.seed is not None:
         warn("the closed division wants seeds from the clock or the system's entropy; leave seed out")
-    if unnamed := [key for key in ("org", "platform") if getattr(settings.submission, key) == UNSPECIFIED]:
-        warn(f"`mlhpc package` will refuse these logs without {' and '.join(f'submission.{key}' for key in unnamed)}")
 
     reasons = standing.settings_departures(description, settings) + _data_departures(request, batching)
+    if unnamed := [f"submission.{key}" for key, value in vars(settings.submission).items() if value == UNSPECIFIED]:
+        (reasons.append if closed else warn)(f"`mlhpc package` refuses logs without {' and '.join(unnamed)}")
     if not settings.cache.flush:
         reasons.append("cache.flush is off")
     meant_seriously = closed or not reasons

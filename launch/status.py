@@ -39,8 +39,11 @@ def _state(out: Path, document: Document) -> str:
         return "running" if min(silences) < _SILENT_SECONDS else "silent"
     if "refusal" in document and [document["refusal"]["job"]] == document["jobs"][-1:]:
         return "refused"
-    begun = {entry.get(key) for entry in supervisors for key in ("job", "array")}
-    if not supervisors or not begun.issuperset(document["jobs"][-1:]):
+    for job in document["jobs"][-1:]:  # of an array, some jobs may still be to come
+        begun = {entry["job"]: entry.get("of", 1) for entry in supervisors if job in (entry["job"], entry["array"])}
+        if len(begun) < max(begun.values(), default=1):
+            return "submitted"
+    if not supervisors:
         return "submitted"
     if supervisors[-1]["ended"] is None:
         return "killed"

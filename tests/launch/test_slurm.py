@@ -166,6 +166,13 @@ def test_separate_jobs_fill_one_campaign(cluster, out):
     assert mlhpc_json("status", out)["state"] == "finished"
 
 
+def test_a_sweep_is_one_job(cluster, out):
+    finish(cluster, submit(cluster, "sweep", out, *STAND_IN, "launch.runs=1", "launch.ranks=2,8"))
+    state = mlhpc_json("status", out)
+    assert state["state"] == "finished" and [row["converged"] for row in state["sizes"]] == [1, 1]
+    assert [len(ledger(out / f"ranks-{ranks}")["instances"][0]["hosts"]) for ranks in (2, 8)] == [1, 2]
+
+
 def test_it_runs_inside_an_allocation_that_has_a_shape_of_its_own(cluster, out):
     start = [*cluster.login, "salloc", "-N2", "--ntasks-per-node=2", "-c2", "--mem-per-cpu=100", *MLHPC]
     words = ["launch", "throughput", "cosmoflow", f"out={out}", "site=slurm", *STAND_IN, "launch.quorum=1"]

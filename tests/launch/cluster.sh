@@ -42,7 +42,7 @@ configure() {
         "SlurmdSpoolDir=$home/%n/spool" "TmpFS=$home/%n/tmp" "SlurmdLogFile=$home/%n/log" SlurmdPidFile=/run/%n.pid \
         SlurmdParameters=config_overrides ProctrackType=proctrack/linuxproc TaskPlugin=task/none \
         SelectType=select/cons_tres SelectTypeParameters=CR_Core_Memory GresTypes=gpu \
-        SchedulerParameters=sched_min_interval=0,batch_sched_delay=0,sched_interval=2 \
+        SchedulerParameters=sched_min_interval=0,batch_sched_delay=0,sched_interval=1 \
         KillWait=10 MessageTimeout=60 ReturnToService=0 \
         "NodeName=n[1-$count] Sockets=1 CoresPerSocket=16 ThreadsPerCore=1 RealMemory=32000 Gres=gpu:4" \
         "PartitionName=batch Nodes=ALL Default=YES State=UP"

@@ -13,10 +13,11 @@ import psutil
 from tests.support import MLHPC, REPOSITORY
 
 STAND_IN = [f"site.wrapper={shlex.join([sys.executable, str(REPOSITORY / 'perf/launch_stand_in.py')])}"]
-# A small network on small cubes, which meets the official target in a few seconds.
+# A small network on small cubes, which meets the official target in about four epochs, and levels off near 0.085.
 CONVERGING = [
     *("data.generate.side=16", "hparams.n_conv_layers=3", "hparams.conv_size=8", "precision=fp32", "seed=1"),
     *("global_batch_size=4", "batch_size=auto"),
+    "hparams.lr_schedule={base_lr:0.01,scaling:none,n_warmup_epochs:0,decay_schedule:{3:0.3}}",
 ]
 
 

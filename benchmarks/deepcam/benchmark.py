@@ -19,6 +19,7 @@ from mlhpc.core.data import Sample
 from mlhpc.core.order import Order, Remainder
 from mlhpc.errors import InputError
 
+_ROWS_PER_THREAD = 8  # of the input, which then stay in the cache between shifting and scaling
 _CLASS_FREQUENCIES = (0.986267818390377, 0.0004578708870701058, 0.01327431072255291)
 
 
@@ -121,7 +122,9 @@ class DeepCam(Benchmark[Settings]):
         fields = fields if picked is None else fields.index_select(3, picked)
         # A whole row at a time keeps the vector units busy; 16 channels would not.
         rows = fields.view(-1, fields.shape[2] * fields.shape[3])
-        rows.sub_(low.repeat(fields.shape[2])).mul_(scale.repeat(fields.shape[2]))
+        low, scale = low.repeat(fields.shape[2]), scale.repeat(fields.shape[2])
+        for band in rows.split(_ROWS_PER_THREAD * self.hardware.threads) if rows.is_cpu else [rows]:
+            band.sub_(low).mul_(scale)
         return fields.permute(0, 3, 1, 2)
 
     def _losses(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The edges of a periodic frame, and batches of frames laid out for the network."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -76,13 +77,16 @@ def _filler(frames: Sequence[Sample]) -> Sample:
 
 def _slots(atom: np.ndarray, atoms: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
     """A table with a row of edges per atom, padded with edge 0, and where each edge lies in the flattened table."""
-    narrow = atom.astype(np.min_scalar_type(atoms))  # 16 bits or fewer are sorted by counting
     counts = np.bincount(atom, minlength=atoms)
-    width, order = counts.max() + -counts.max() % multiple, np.argsort(narrow, kind="stable")
-    slots = np.empty_like(order)
-    slots[order] = np.arange(len(atom)) + np.repeat(np.arange(atoms) * width - (np.cumsum(counts) - counts), counts)
+    width, edges = counts.max() + -counts.max() % multiple, np.arange(len(atom))
+    slots = edges + np.repeat(np.arange(atoms) * width - (np.cumsum(counts) - counts), counts)
     table = np.zeros(atoms * width, np.int64)
-    table[slots] = np.arange(len(atom))
+    if (atom[:-1] <= atom[1:]).all():  # as stored edges are, by their centre
+        table[slots] = edges
+    else:
+        order = np.argsort(atom.astype(np.min_scalar_type(atoms)), kind="stable")  # narrow types sort by counting
+        table[slots], edges[order] = order, slots
+        slots = edges
     return table.reshape(atoms, width), slots
 
 
@@ -92,13 +96,22 @@ def join_frames(frames: Sequence[Sample], fixed_shapes: bool = False) -> Sample:
     sizes = [len(frame["pos"]) for frame in frames]
     batch = {name: np.concatenate([frame[name] for frame in frames]) for name in ("pos", "force", "fixed")}
     starts = np.cumsum([0, *sizes])
-    ends = [frame["edge_index"] + start for frame, start in zip(frames, starts[:-1, None, None], strict=True)]
-    source, target = np.concatenate(ends, axis=1)
+    spans = list(itertools.pairwise(np.cumsum([0, *(len(frame["cell_offsets"]) for frame in frames)])))
     offsets = np.concatenate([frame["cell_offsets"] for frame in frames])
-    shift = np.concatenate([frame["cell_offsets"].astype(np.float32) @ frame["cell"] for frame in frames])
+    ends, cells, shift = (
+        np.empty((2, len(offsets)), np.int64),
+        offsets.astype(np.float32),
+        np.empty(offsets.shape, np.float32),
+    )
+    for frame, start, (first, last) in zip(frames, starts, spans, strict=False):
+        np.add(frame["edge_index"], start, out=ends[:, first:last], dtype=np.int64)
+        np.matmul(cells[first:last], frame["cell"], out=shift[first:last])
+    source, target = ends
     pos = batch.pop("pos")
-    vectors = pos.take(source, axis=0) - pos.take(target, axis=0) + shift
-    apart = np.einsum("ij,ij->i", vectors, vectors) > 0
+    vectors = pos.take(source, axis=0)
+    vectors -= pos.take(target, axis=0)
+    vectors += shift
+    apart = np.square(vectors, out=shift) @ np.ones(3, np.float32) > 0
     if not apart.all():  # as in the reference: two atoms in one place are not joined
         source, target, offsets, vectors = source[apart], target[apart], offsets[apart], vectors[apart]
     batch["incoming"], batch["incoming_slot"] = _slots(target, len(pos), MAX_NEIGHBOURS if fixed_shapes else 1)

@@ -93,7 +93,7 @@ _ADMITTED: dict[str, Any] = {
     "numpy.core.multiarray.scalar": _Function(_scalar),
     "numpy._core.multiarray.scalar": _Function(_scalar),
     "_codecs.encode": _Function(lambda text, _: str.encode(text, "latin-1")),  # how protocol 2 spells bytes
-    "collections.OrderedDict": _Function(lambda: {}),
+    "collections.OrderedDict": _Function(dict),
     **dict.fromkeys(
         [
             "numpy.dtype",

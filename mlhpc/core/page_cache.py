@@ -30,22 +30,37 @@ def memory_devices() -> set[int]:
     return devices
 
 
+def _open(name: str, folder: int) -> tuple[int, bool]:
+    """A descriptor, and whether the name is a link, which may lead to another file system than its folder's."""
+    try:
+        return os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), False
+    except OSError:
+        return os.open(name, os.O_RDONLY, dir_fd=folder), True
+
+
 def _drop(paths: Iterable[str | Path], in_memory: set[int], written: set[int]) -> str | None:
-    for path in paths:
+    for folder, entries in itertools.groupby((str(path).rpartition("/") for path in paths), lambda parts: parts[0]):
+        name = ""
         try:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                status = os.fstat(descriptor)
-                if status.st_dev in in_memory:
-                    return f"{os.path.dirname(path)} is in memory"
-                if status.st_dev not in written:  # pages not yet written cannot be dropped
-                    ctypes.CDLL(None).syncfs(descriptor)
-                    written.add(status.st_dev)
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            finally:
-                os.close(descriptor)
+            with contextlib.ExitStack() as stack:
+                stack.callback(os.close, opened := os.open(folder or "/", os.O_PATH))
+                own = os.fstat(opened).st_dev
+                for _, _, name in entries:
+                    descriptor, is_link = _open(name, opened)
+                    try:
+                        device = os.fstat(descriptor).st_dev if is_link else own
+                        if device in in_memory:
+                            return f"{folder} is in memory"
+                        if device not in written:  # pages not yet written cannot be dropped
+                            ctypes.CDLL(None).syncfs(descriptor)
+                            written.add(device)
+                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+                    finally:
+                        os.close(descriptor)
         except OSError as error:
-            raise InputError(f"cannot open {path}: {error.strerror}; restore that file, or remove it") from None
+            raise InputError(
+                f"cannot open {folder}/{name}: {error.strerror}; restore that file, or remove it"
+            ) from None
     return None
 
 

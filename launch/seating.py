@@ -46,6 +46,6 @@ def cpus_of(seat: int, seats: int) -> set[int]:
     """An equal part of this process's physical cores, with all their threads. Empty if there are too few."""
     by_core: dict[int, set[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        by_core.setdefault(cores._physical_core(cpu), set()).add(cpu)
+        by_core.setdefault(cores.physical_core(cpu), set()).add(cpu)
     each = len(by_core) // seats
     return set().union(*list(by_core.values())[seat * each : (seat + 1) * each])

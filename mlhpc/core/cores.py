@@ -15,7 +15,7 @@ class Member:
     cores: int  # bit mask of the physical cores that it may run on
 
 
-def _physical_core(cpu: int) -> int:
+def physical_core(cpu: int) -> int:
     try:
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
         return int(siblings.replace("-", ",").split(",")[0])
@@ -25,7 +25,7 @@ def _physical_core(cpu: int) -> int:
 
 def this_member() -> Member:
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return Member(socket.gethostname(), sum(1 << core for core in set(map(_physical_core, cpus))))
+    return Member(socket.gethostname(), sum(1 << core for core in set(map(physical_core, cpus))))
 
 
 def quota(root: Path = Path("/sys/fs/cgroup")) -> float | None:

@@ -59,7 +59,7 @@ def _continue(url: str, partial: Path, progress: Progress) -> None:
             partial.unlink(missing_ok=True)
         elif error.code not in _PASSING:
             raise RunError(
-                f"{url}: the server answered {error.code} {error.reason}; try a mirror with --base-url"
+                f"{url}: the server answered {error.code} {error.reason}; check the address, which --base-url sets"
             ) from None
         raise _Interrupted(f"the server answered {error.code} {error.reason}") from None
     except _BROKEN as error:

@@ -43,7 +43,8 @@ def unpack(archive: Path, folder: Path, name: str, progress: Progress) -> None:
     except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
         if getattr(error, "errno", None):
             raise
-        raise InputError(f"{name} is not a whole tar archive ({str(error).splitlines()[0]}); {remedy}") from None
+        cause = "it is something else, such as a web page" if "\n" in str(error) else error
+        raise InputError(f"{name} is not a whole tar archive ({cause}); {remedy}") from None
     finally:
         progress.close()
 

@@ -1,7 +1,7 @@
 """How closely the gate starts many instances, and what the supervisor costs, with a stand-in for training.
 
-python -m perf.launch gate          256 instances on a test cluster of 16 Slurm nodes; needs root and Slurm
-python -m perf.launch supervisor    up to 1,000 local instances at once
+python -m perf launch gate          256 instances on a test cluster of 16 Slurm nodes; needs root and Slurm
+python -m perf launch supervisor    up to 1,000 local instances at once
 """
 
 import argparse

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
     report = verify(description, args.dir, args.quick, args.official, args.workers)
     lines = [problem["message"] for problem in report["problems"]]
     counts = " and ".join(f"{count:,} {split}" for split, count in report["samples"].items())
-    verdict = f"{len(lines):,} problem(s) in {len(report['bad_files']):,} file(s)" if lines else "no damage found"
+    verdict = f"{len(lines):,} problem(s), {len(report['bad_files']):,} bad file(s)" if lines else "no damage found"
     lines.append(f"{verdict}: {counts} samples, {report['format']} format{', headers only' if args.quick else ''}")
     if report["unofficial_because"]:
         lines.append(f"not the official data set: {'; '.join(report['unofficial_because'])}")

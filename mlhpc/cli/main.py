@@ -68,7 +68,10 @@ def _dispatch(words: list[str], output: Output) -> int:
     )
     module.arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON document; all else goes to standard error")
-    args = parser.parse_intermixed_args(rest)
+    args, unknown = parser.parse_known_intermixed_args(rest)
+    if unknown:
+        hint = "; settings are written KEY=VALUE, without dashes" if hasattr(args, "pairs") else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     with output.reserved(args.json):
         return module.run(args, output)
 

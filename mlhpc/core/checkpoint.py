@@ -44,10 +44,13 @@ def read_torch_file(path: Path) -> Mapping[str, Any]:
 def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
     """The content of a checkpoint that mlhpc wrote; None for any other file."""
     try:
-        path.open("rb").close()
+        with path.open("rb") as stream:
+            start = stream.read(4)
     except OSError as error:
         raise InputError(f"cannot read the checkpoint {path}: {error.strerror}") from None
     if not zipfile.is_zipfile(path):
+        if b"PK\x03\x04".startswith(start):
+            raise InputError(f"cannot load {path}: it is {'cut short' if start else 'empty'}; copy it again")
         return None
     content = read_torch_file(path)
     if "format" not in content or "benchmark" not in content:
@@ -80,6 +83,7 @@ def check_fit(state: Mapping[str, Tensor], model: nn.Module, path: Path, benchma
             f"{path} is not a checkpoint of {benchmark}: it lacks {missing[0]} and {len(missing) - 1} more"
         )
     advice = "it was trained with other model settings or another sample shape"
+    advice += "; add its run's settings with --config FOLDER/config.yaml"
     if missing or extra:
         raise InputError(f"{path} {f'lacks {missing[0]}' if missing else f'has an extra {extra[0]}'}; {advice}")
     for name, value in wanted.items():

@@ -77,7 +77,7 @@ def kind_of(schema: Any, key: str) -> Any:
     misplaced = [name for name in kinds if name.rpartition(".")[2] == key.rpartition(".")[2]]
     hint = f"did you mean {' or '.join(misplaced)}?" if misplaced else suggest(key, kinds)
     if not hint.endswith("?"):
-        hint = "`mlhpc list BENCH` shows every setting"
+        hint = "`mlhpc list BENCH` shows the settings of a run, and `mlhpc launch tts --help` those of a launch"
     raise InputError(f"unknown setting {key!r}; {hint}")
 
 

@@ -16,6 +16,7 @@ from mlhpc.core.benchmark import Benchmark
 from mlhpc.core.data import GENERATED_MARK, Data, generation
 from mlhpc.core.datasets import open_data
 from mlhpc.core.files import read_json
+from mlhpc.core.progress import Progress
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Batching, Settings, plan_batches
 from mlhpc.core.staging import Staging
@@ -61,6 +62,10 @@ def find_data(
 
     if not wanted.given:
         count = order.fitting(wanted.generate.train, batching) if batching else wanted.generate.train
+        if count != wanted.generate.train:
+            Progress(True).say(
+                f"generating {count} training samples, not {wanted.generate.train}, to fill whole batches"
+            )
         recipe = dataclasses.replace(wanted.generate, train=count)
         if not (scratch / GENERATED_MARK).exists():
             if scratch.exists() and any(scratch.glob("[!.]*")):

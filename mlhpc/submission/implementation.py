@@ -174,7 +174,8 @@ def write(root: Path, system: str, results: Sequence[Placed], code: Path | None)
     environments = [record.section("versions") for record in records.values()]
     environments = environments or [{"mlhpc": run.standing.get("version")} for run in first.runs if run.standing]
     if len({(str(own.get("mlhpc")), str(own.get("revision"))) for own in environments}) > 1:
-        notes.append(Finding("code-differs", "the runs did not all use one revision of the code", where))
+        kind = Finding if code is None else warning  # whoever supplies the code vouches for it
+        notes.append(kind("code-differs", "the runs did not all use one revision of the code", where))
 
     if code is not None:
         name, origin = file_name(code.resolve().name), "It was supplied at packaging."

@@ -241,7 +241,8 @@ def _find_scale(result: Result, figures: Throughput, system: int) -> None:
     clash = f"{at_once} instances of {size} units ran at once on a system of {system}"
     if figures.S_source == "number_of_ranks":
         result.findings.append(warning("scale-from-ranks", f"{clash}; S is number_of_ranks, {ranks}", *place))
-    elif figures.S_source == "upper_bound":
+    elif figures.S_source == "upper_bound" and not (result.shares_cpu_nodes and first.standing):
+        # Our own logs state their nodes truly, so there a fraction of one is a fact and no fault.
         result.findings.append(Finding("scale-exceeds-system", f"{clash}; S is at most {figures.S:g}", *place))
     if result.shares_cpu_nodes:
         message = f"instances share a CPU node (S = {figures.S:g}), which the rules do not cover"

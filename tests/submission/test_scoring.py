@@ -147,6 +147,7 @@ def test_instances_that_share_a_cpu_node_have_a_fraction_for_a_size(tmp_path):
     laptop = system(1, accelerators_per_node="0")
     (result,) = score(write_launch(tmp_path, "throughput", 5, laptop, number_of_nodes=1, accelerators_per_node=0))
     assert (result.figures.S, result.figures.S_source) == (0.2, "upper_bound") and found(result, "shared-node")
+    assert not found(result, "scale-exceeds-system")
 
 
 def test_convergence_is_judged_by_the_effective_batch_where_the_log_states_it(tmp_path):

@@ -81,9 +81,8 @@ def verify(description: Description, root: Path, quick: bool, official: bool, wo
             absent = [root / name for name in data_format.companions if not (root / name).exists()]
             problems += [(path, f"{path} is missing; fetch it again") for path in absent]
 
-    member = cores.this_member()
     for name, source in sources.items():
-        problems += _sample_problems(name, source, quick, workers or cores.share(member, [member], cores.quota()))
+        problems += _sample_problems(name, source, quick, workers or cores.available())
 
     departures = departures_of(traits, settings, list(sources.values()))
     wanted = dict(zip(SPLITS, (description.rules.train_samples, description.rules.eval_samples), strict=True))

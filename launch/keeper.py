@@ -18,6 +18,7 @@ from pathlib import Path
 from types import FrameType
 
 from mlhpc.core import gate, launcher, notes
+from mlhpc.core.kernel_caches import cache_variables
 from mlhpc.errors import MlhpcError
 from mlhpc.launch import processes, seating
 from mlhpc.launch.layout import Layout
@@ -52,7 +53,7 @@ class Keeper:
     def _environment(self, run: RunFiles, slot: int, rank: int) -> dict[str, str]:
         orders, layout = self._orders, self._layout
         first = slot % layout.lanes * layout.depth
-        environment = {**(seating.cache_variables() if layout.on_gpus else {}), **os.environ, **orders.env}
+        environment = {**(cache_variables() if layout.on_gpus else {}), **os.environ, **orders.env}
         if orders.names_ranks:
             environment |= {"MLHPC_RANK": str(rank), "MLHPC_RANKS": str(layout.ranks), "MLHPC_RUN": str(run.folder)}
         if layout.on_gpus and orders.shares_gpus:

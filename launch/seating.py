@@ -1,15 +1,9 @@
 """Giving a rank its own GPUs and cores on a node that instances share."""
 
-import contextlib
 import os
-import stat
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 
 from mlhpc.core import cores
-
-_CACHES = ("MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str] | None:
@@ -29,17 +23,6 @@ def gpu_variables(environment: Mapping[str, str], first: int, count: int) -> dic
         raise ValueError(f"it needs GPUs {first} to {first + count - 1}, and fewer are visible (site.gpus_per_node)")
     names = ["CUDA_VISIBLE_DEVICES", *({"HIP_VISIBLE_DEVICES"} & environment.keys())]
     return dict.fromkeys(names, ",".join(devices))
-
-
-def cache_variables() -> dict[str, str]:
-    """Compiled kernels stay on the node: in a shared home, hundreds of writers corrupt them."""
-    folder = Path(tempfile.gettempdir(), f"mlhpc-kernels-{os.getuid()}")
-    with contextlib.suppress(OSError):
-        folder.mkdir(0o700, exist_ok=True)
-        state = folder.lstat()
-        if stat.S_ISDIR(state.st_mode) and state.st_uid == os.getuid():
-            return {name: str(folder / name.lower()) for name in _CACHES}
-    return {}
 
 
 def cpus_of(seat: int, seats: int) -> set[int]:

@@ -84,7 +84,7 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 def cores() -> int:
     from mlhpc.core import cores
 
-    return cores.share(cores.this_member(), [cores.this_member()], cores.quota())
+    return cores.available()
 
 
 def _lines(document: dict[str, Any], indent: str = "") -> Iterator[str]:

@@ -47,3 +47,9 @@ def share(mine: Member, node: Sequence[Member], limit: float | None) -> int:
     if limit is not None:
         count = min(count, limit / len(node))
     return max(1, int(count + 1e-6))
+
+
+def available() -> int:
+    """The cores of a process that has the node to itself."""
+    member = this_member()
+    return share(member, [member], quota())

@@ -3,21 +3,17 @@
 import contextlib
 import os
 import platform
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from mlhpc.core.allocator import keep_freed_memory
+from mlhpc.core.kernel_caches import cache_variables
 from mlhpc.core.settings import Settings
 from mlhpc.errors import InputError
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_KERNEL_CACHES = (
-    *("CUDA_CACHE_PATH", "PYTORCH_KERNEL_CACHE_PATH", "TRITON_CACHE_DIR"),
-    *("MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR"),
-)
 
 
 @dataclass(frozen=True)
@@ -68,20 +64,11 @@ def cpu_precision(flags: str) -> str:
     return "bf16" if {"amx_bf16", "avx512_bf16"} & set(flags.split()) else "fp32"
 
 
-def _keep_kernel_caches_local() -> None:
-    """By default they lie in the home folder, where the ranks of many nodes corrupt them."""
-    root = Path(tempfile.gettempdir(), f"mlhpc-kernels-{os.getuid()}")
-    with contextlib.suppress(OSError):
-        if torch.backends.cuda.is_built():
-            root.mkdir(0o700, exist_ok=True)
-            for name in _KERNEL_CACHES if root.lstat().st_uid == os.getuid() else ():
-                (root / name).mkdir(exist_ok=True)
-                os.environ.setdefault(name, str(root / name))
-
-
 def device_type(settings: Settings) -> str:
     """Refuses what this machine cannot do. Called before the ranks meet."""
-    _keep_kernel_caches_local()
+    if torch.backends.cuda.is_built():
+        for name, folder in cache_variables().items():
+            os.environ.setdefault(name, folder)
     has_gpu = settings.device != "cpu" and torch.cuda.is_available()
     if settings.device == "cuda" and not has_gpu:
         cause = (

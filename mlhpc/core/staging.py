@@ -28,6 +28,7 @@ from mlhpc.errors import InputError
 _PART_BYTES = 2**29
 _FEWEST_PARTS = 16  # per rank and split, for parallel copying and for a share that fits in part
 _USABLE = 0.95  # of the free space
+_COPIED, _REUSED, _LEFT_OUT, _STOPPED = range(4)  # places in the counts that the ranks sum
 
 
 @dataclass(frozen=True)
@@ -121,18 +122,18 @@ class Staging:
         label = part.label(origin)
         if part.path.exists():
             if part.is_intact(label):
-                return 1, len(part.indices)
+                return _REUSED, len(part.indices)
             part.path.unlink()
         try:
             packed.write(part.path, map(origin.read, part.indices), label)
         except OSError as error:
             if error.errno in shares.NO_ROOM and self._partial:
-                return 2, len(part.indices)
+                return _LEFT_OUT, len(part.indices)
             remedy = "make room there, use more nodes, or leave data.stage_dir out"
             raise InputError(f"cannot write {part.path}: {error.strerror}; {remedy}") from None
         finally:
             origin.release()
-        return 0, len(part.indices)
+        return _COPIED, len(part.indices)
 
     def copy(self, stopping: Callable[[], bool], progress: Callable[[int, int], None]) -> Outcome | None:
         """Returns once every rank has finished; None if any was asked to stop."""
@@ -146,7 +147,7 @@ class Staging:
                     chosen.append(part)
                     room -= cost
                 else:
-                    counts[2] += len(part.indices)
+                    counts[_LEFT_OUT] += len(part.indices)
             workers = self._settings.data.stage_workers or min(2 * world.cores, 8)
             with contextlib.closing(in_parallel(self._stage, chosen, min(workers, len(chosen)))) as results:
                 for done, (kind, samples) in enumerate(results, 1):
@@ -154,10 +155,10 @@ class Staging:
                     world.watchdog.progress()
                     progress(done, len(chosen))
                     if stopping():
-                        counts[3] = 1
+                        counts[_STOPPED] = 1
                         break
         *totals, stopped = world.group.read(world.group.sum_(torch.tensor(counts, device=world.hardware.device)))
-        if not stopped and not totals[0] + totals[1]:
+        if not stopped and not totals[_COPIED] + totals[_REUSED]:
             raise world.agreed(InputError(f"data.stage_dir {self._root} is full; make room there, or leave it out"))
         return None if stopped else Outcome(*totals)
 

@@ -16,6 +16,7 @@ COMMANDS = {
     "list": ("listing", "show the benchmarks, their targets, presets and settings"),
     "train": ("train", "train one model; under torchrun, mpiexec or srun, one rank of it"),
     "evaluate": ("evaluate", "measure a checkpoint on the validation data"),
+    "translate": ("translate", "turn a command line of the reference, or a log, into a config file"),
     "data download": ("data_download", "fetch and unpack a data set, or print the Globus command for it"),
     "data generate": ("data_generate", "write a made-up data set of any size in the official format"),
     "data verify": ("data_verify", "check a data set, and list every bad file"),
@@ -23,13 +24,18 @@ COMMANDS = {
     "data stage": ("data_stage", "copy each node's share of the data to its own disk, or remove the copies"),
     "launch tts": ("launch_tts", "make the runs of a time-to-solution result, and score them"),
     "launch throughput": ("launch_throughput", "train many instances at once, and score them"),
-    "launch sweep": ("launch_sweep", "measure the time to solution at several sizes"),
+    "launch sweep": ("launch_sweep", "compare hyperparameters, or the time to solution at several sizes"),
     "status": ("status", "show how a launch is going"),
     "score": ("score", "give the time to solution or the throughput of logs, anyone's"),
     "check": ("check", "say whether a result would be accepted, and what to mend"),
     "prune": ("prune", "choose the throughput runs to score"),
     "system": ("system", "write this machine's system description"),
     "package": ("package", "build a submission tree and check it"),
+    "report": ("report", "write one page on results, or on several side by side"),
+    "leaderboard": ("leaderboard", "write a static site that ranks results and research bundles"),
+    "doctor": ("doctor", "check this machine, or every node of a job, before a big run"),
+    "assess": ("assess", "find out why training is slow, in five topics"),
+    "feed": ("feed", "find how many accelerators the storage can keep busy"),
 }
 
 

@@ -1,0 +1,1 @@
+"""How many accelerators the storage can keep busy."""

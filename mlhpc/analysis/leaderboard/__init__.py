@@ -1,0 +1,1 @@
+"""A static site that ranks results and research bundles."""

@@ -31,6 +31,7 @@ class Description:
     tunable: tuple[str, ...]  # the names under `hparams` that the closed division may change, beside the batch
     data_format: Callable[[], "DataFormat"]  # these two import late
     benchmark: Callable[[], "type[Benchmark[Any]]"]
+    translator: Callable[[], Any] | None = None  # of the reference's command lines; imports late too
 
     @property
     def preset_names(self) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mlhpc.core import packed, shares
-from tests.data.helpers import flip, mounted, samples
+from tests.data_prep.helpers import flip, mounted, samples
 from tests.support import MLHPC, mlhpc, mlhpc_json
 from tests.training import TINY, launcher, logged, records, train
 

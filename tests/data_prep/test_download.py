@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from tests.data.helpers import contents, mounted
+from tests.data_prep.helpers import contents, mounted
 from tests.support import mlhpc, mlhpc_json
 
 SMALL = "cosmoUniverse_2019_05_4parE_tf_small.tgz"

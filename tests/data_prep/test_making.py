@@ -15,7 +15,7 @@ import pytest
 
 from mlhpc.data_prep import packing
 from mlhpc.errors import InputError
-from tests.data.helpers import BENCHMARKS, contents, mounted, opened, samples
+from tests.data_prep.helpers import BENCHMARKS, contents, mounted, opened, samples
 from tests.support import MLHPC, mlhpc, mlhpc_json, shared
 from tests.training import TINY, launcher, metrics, train
 

@@ -10,7 +10,7 @@ import pytest
 from mlhpc.benchmarks.cosmoflow.data import write_file
 from mlhpc.benchmarks.deepcam.data import write_group
 from mlhpc.errors import InputError
-from tests.data.helpers import BENCHMARKS, flip, mounted, opened, samples
+from tests.data_prep.helpers import BENCHMARKS, flip, mounted, opened, samples
 from tests.support import mlhpc, mlhpc_json
 from tests.training import TINY, launcher
 

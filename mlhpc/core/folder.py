@@ -22,13 +22,14 @@ def fresh_name(benchmark: str) -> str:
 
 
 class RunFolder:
-    """Only rank 0 writes."""
+    """Only rank 0 writes, but for traces."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config, self.log = path / CONFIG_FILE, path / "mllog.txt"
         self.metrics, self.result = path / "metrics.jsonl", path / "result.json"
         self.checkpoint, self.generated_data = path / "checkpoint.pt", path / "generated-data"
+        self.traces = path / "profile"
 
     def _taken(self, name: str) -> InputError:
         return InputError(f"{self.path} already holds a run ({name}); choose another out, or add resume=true")

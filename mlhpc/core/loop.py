@@ -15,11 +15,13 @@ from mlhpc.core import balance, checkpoint
 from mlhpc.core.folder import RunFolder
 from mlhpc.core.learner import Learner, Report
 from mlhpc.core.loading import Loader
+from mlhpc.core.meters import Meters
 from mlhpc.core.mllog import RunLog
 from mlhpc.core.order import Remainder
 from mlhpc.core.progress import Progress
 from mlhpc.core.setup import Setup
 from mlhpc.core.signals import StopRequest
+from mlhpc.core.tracing import Tracer
 from mlhpc.core.validation import Quality, validate
 from mlhpc.errors import RunError
 
@@ -90,6 +92,8 @@ class Loop:
         self._zero_ms: int | None = None  # when the clock would have started, had there been no break
         self._save_asked = time.monotonic()
         self._loss: float | None = None
+        self._tracer = Tracer(self._settings.profile, self._world, self.folder.traces, self.progress.say)
+        self.meters = Meters(self._world.hardware.device, reads_node=self._world.local_rank == 0)
 
     def run(self, stage: Callable[[], bool]) -> Ending:
         """`stage` does the staging that belongs on the clock, and returns False if a signal stopped it."""
@@ -119,6 +123,7 @@ class Loop:
         return {"epoch_num": self.position.epochs + 1, "step_num": self.position.steps}
 
     def _start_clock(self) -> None:
+        self.meters.start()
         now = time.time_ns() // 10**6
         self.log.start("run_start", time_ms=now)
         self._zero_ms = now - round(1000 * self.position.seconds)
@@ -128,6 +133,7 @@ class Loop:
             now = time.time_ns() // 10**6
             self.position.seconds, self._zero_ms = (now - self._zero_ms) / 1000, None
             self.log.end("run_stop", time_ms=now, status=status)
+            self.meters.stop()
 
     def _train_epoch(self) -> bool:
         """Train to the epoch's end or to `max_steps`. False if a signal stopped it."""
@@ -141,7 +147,8 @@ class Loop:
         learner.model.train()
         loads: list[int] = []
         began, stopped = time.perf_counter() - meters.seconds, False
-        for done, batch in enumerate(self.loader.batches(self._train, batches), 1):
+        steps = range(position.steps + 1, position.steps + 1 + len(batches))
+        for batch in self._tracer.watching(self.loader.batches(self._train, batches), steps):
             # Dropout is seeded by position, so a checkpoint needs no generator's state.
             torch.manual_seed(int(np.random.SeedSequence([settings.seed, rank, position.steps]).generate_state(1)[0]))
             loads.append(sum(map(torch.numel, batch.values())))
@@ -154,7 +161,7 @@ class Loop:
                 position.learning_rate = self._benchmark.learning_rate(position.updates, position.epochs)
                 learner.update(position.learning_rate, stop=self.stop.raised, save=self._time_to_save())
                 position.updates, position.pending = position.updates + 1, 0
-            if done == len(batches) or (settings.log_every and position.steps % settings.log_every == 0):
+            if position.steps == steps[-1] or (settings.log_every and position.steps % settings.log_every == 0):
                 self.log.events({"learning_rate": self._rate(), **learner.step_records()}, **self._where())
 
             reports = self._take(learner.reports())

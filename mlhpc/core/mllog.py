@@ -10,11 +10,13 @@ from typing import Any, TextIO
 from mlperf_logging.mllog.mllog import MLLogger
 
 from mlhpc import __version__
+from mlhpc.core.usage import Usage
 
 FORMAT = 1
 # Our own records. The RCP checker picks lines by substring, so their text avoids the official keys.
 RUN_RECORD = "mlhpc_run"  # {"format", "version", "official", "reasons"}
 RESUMED_RECORD = "mlhpc_resumed"  # {"epoch", "step"}; the log is then unofficial and has no valid time
+USAGE_RECORD = "mlhpc_usage"  # {"format"} and the fields of `Usage`; follows run_stop
 EFFECTIVE_BATCH_RECORD = "effective_batch_size"  # samples per optimiser update, over all ranks
 
 
@@ -57,3 +59,6 @@ class RunLog:
         """Say whether the run is official, and why not."""
         value = {"format": FORMAT, "version": __version__, "official": not reasons, "reasons": list(reasons)}
         self._write("event", RUN_RECORD, value, None, {})
+
+    def usage(self, usage: Usage) -> None:
+        self._write("event", USAGE_RECORD, {"format": FORMAT, **usage.document()}, None, {})

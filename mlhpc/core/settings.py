@@ -92,6 +92,30 @@ class GpuSettings:
 
 
 @dataclass
+class ProfileSettings:
+    steps: list[str] = setting([], "steps to trace with torch's profiler, counted from 1, such as 5 or 10-12,50")
+    ranks: list[int] = setting([0], "the ranks that trace them", at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.spans and not self.ranks:
+            raise InputError("profile.ranks is empty, so no rank would trace profile.steps; name one, such as 0")
+
+    @property
+    def spans(self) -> list[range]:
+        spans = []
+        for text in self.steps:
+            match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", text)
+            if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+                raise InputError(f"profile.steps cannot hold {text!r}; count from 1, and write 5, or 10-12,50")
+            spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+        return spans
+
+    def check_ranks(self, size: int) -> None:
+        if self.steps and max(self.ranks) >= size:
+            raise InputError(f"profile.ranks has {max(self.ranks)}, but the run has {size} rank(s); count them from 0")
+
+
+@dataclass
 class Timeouts:
     start: float = setting(300.0, "seconds to wait for every rank to arrive", at_least=1, at_most=_WEEK)
     silence: float = setting(60.0, "seconds without a sign of life from a rank", at_least=2, at_most=_WEEK)
@@ -132,6 +156,7 @@ class Settings:
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     gpu: GpuSettings = field(default_factory=GpuSettings)
     cache: CacheSettings = field(default_factory=CacheSettings)
+    profile: ProfileSettings = field(default_factory=ProfileSettings)
     timeout: Timeouts = field(default_factory=Timeouts)
     data: DataSettings = field(default_factory=DataSettings)
     hparams: Hyperparameters = field(default_factory=Hyperparameters)

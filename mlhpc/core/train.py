@@ -5,10 +5,10 @@ import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TextIO
 
-from mlhpc.core import checkpoint, config, files, gate, launcher, mllog, page_cache, provenance, standing
+from mlhpc.core import config, files, gate, launcher, meters, mllog, page_cache, provenance, resuming, standing
 from mlhpc.core.folder import FORMAT, RunFolder, fresh_name
 from mlhpc.core.learner import Learner, warm_up
 from mlhpc.core.loading import Loader
@@ -19,6 +19,7 @@ from mlhpc.core.settings import Settings
 from mlhpc.core.setup import Setup, build, find_data, settle
 from mlhpc.core.signals import StopRequest
 from mlhpc.core.staging import Staging
+from mlhpc.core.usage import Usage
 from mlhpc.core.world import RUNS, World, join
 from mlhpc.errors import InputError, MlhpcError
 
@@ -57,45 +58,6 @@ def _flush_caches(setup: Setup, progress: Progress) -> bool:
     return not unflushed
 
 
-def _saved_state(setup: Setup, folder: RunFolder) -> Mapping[str, Any] | None:
-    """The checkpoint to resume from. A run that died before its first one starts again, with the same seed."""
-    if not setup.world.from_root(lambda: setup.settings.resume and folder.checkpoint.exists()):
-        return None
-    path, name = folder.checkpoint, setup.description.name
-
-    def read() -> Mapping[str, Any]:
-        saved = checkpoint.read_ours(path, name)
-        if saved is None:
-            raise InputError(f"{path} is damaged, or was not written by mlhpc; the run cannot resume from it")
-        checkpoint.check_fit(saved["model"], setup.model, path, name)
-        assert setup.data.train is not None
-        for key, now in (("ranks", setup.world.size), ("train_samples", setup.data.train.count)):
-            if saved[key] != now:
-                raise InputError(
-                    f"the run in {folder.path} had {saved[key]} {key}, and cannot resume with {now}; "
-                    f"use the same, or start a new run with weights={path}"
-                )
-        return saved
-
-    setup.world.from_root(lambda: bool(read()))
-    return read()
-
-
-def _finished_result(setup: Setup, folder: RunFolder, position: Position | None) -> Result | None:
-    """The result of a run that is asked to resume, but has nothing left to do."""
-    result = folder.read_result()
-    if result is None or result["status"] == "failed":
-        return None
-    if result["status"] == "success" and setup.target.met_by(result["eval_metric"]):
-        return result
-    if position is not None and position.ending(setup):
-        return result
-    if position is None or (result["status"] == "success" and result["official"]):
-        remedy = "it kept no checkpoint" if position is None else f"start a new run with weights={folder.checkpoint}"
-        raise InputError(f"the run in {folder.path} is complete and stays as it is; {remedy}")
-    return None
-
-
 class _Run:
     def __init__(
         self, setup: Setup, folder: RunFolder, announce: Callable[[Result], None], supervision: gate.Supervision
@@ -109,15 +71,18 @@ class _Run:
         self._loop: Loop | None = None
         self._result: Result | None = None
         self._stream: TextIO | None = None
+        self._usage = Usage()
+        self._earlier_usage: list[Usage] = []
 
     def execute(self, began_ms: int, stop: StopRequest) -> Result:
         setup, folder, progress = self._setup, self._folder, self._progress
         settings, world = setup.settings, setup.world
-        saved = _saved_state(setup, folder)
+        saved = resuming.saved_state(setup, folder)
         if saved is not None:
             self._position = Position.from_saved(saved["position"])
         if settings.resume:
-            finished = world.from_root(lambda: _finished_result(setup, folder, self._position if saved else None))
+            reached = self._position if saved else None
+            finished = world.from_root(lambda: resuming.finished_result(setup, folder, reached))
             if finished is not None:
                 progress.say("nothing is left to do; to train on, raise max_epochs or max_steps, or tighten the target")
                 if world.is_root:
@@ -170,7 +135,11 @@ class _Run:
             ending = self._loop.run(lambda: proceed if staged_early else self._stage(log, stop))
 
         progress.close()
+        self._warn_of_missed_traces()
         try:
+            assert self._loop.meters.reading is not None
+            self._account(meters.gathered(self._loop.meters.reading, world.group))
+            log.usage(self._usage)
             if ending is Ending.SIGNAL or not settings.checkpoint.never:
                 self._loop.save()
         finally:  # the result stands even if there is no room for the checkpoint
@@ -209,6 +178,7 @@ class _Run:
         settings, folder = self._setup.settings, self._folder
         self._stream = folder.open_log(settings.resume)
         if settings.resume:
+            self._earlier_usage = resuming.earlier_usage(folder, self._position)
             folder.reopen(self._stream)
         files.write_text(folder.config, config.dump(self._setup.description.name, settings))
         folder.write_metrics(self._position.history)
@@ -226,6 +196,14 @@ class _Run:
         if self._reasons:
             say(f"unofficial: {'; '.join(self._reasons)}")
 
+    def _warn_of_missed_traces(self) -> None:
+        last = self._position.steps
+        if missed := [span.start for span in self._setup.settings.profile.spans if span.start > last]:
+            self._progress.say(f"warning: profile.steps has {min(missed)}, but the run ended with step {last}")
+
+    def _account(self, ranks: list[meters.Reading]) -> None:
+        self._usage = Usage.of_all([*self._earlier_usage, meters.usage_of(ranks, len(self._setup.world.nodes))])
+
     def _record(self, status: str, reason: str) -> Result:
         setup, position = self._setup, self._position
         last = position.history[-1] if position.history else {}
@@ -242,6 +220,7 @@ class _Run:
             "epochs": last.get("epoch", 0),
             "steps": position.steps,
             "seconds": position.seconds,
+            **self._usage.document(),
             "seed": setup.settings.seed,
             "ranks": setup.world.size,
             "effective_batch_size": setup.benchmark.batching.effective,
@@ -264,6 +243,9 @@ class _Run:
             with contextlib.suppress(OSError):  # a full disk must not hide the first error
                 if self._loop is not None:
                     self._loop.stop_clock("aborted")
+                    if self._setup.world.size == 1 and self._loop.meters.reading:  # other ranks cannot be asked now
+                        self._account([self._loop.meters.reading])
+                        mllog.RunLog(self._stream).usage(self._usage)
             with contextlib.suppress(OSError):
                 self._record("failed", str(error))
 
@@ -273,6 +255,7 @@ def _prepare(description: Description, asked: Settings, world: World) -> tuple[S
     settings, batching = settle(description, asked, world)
     for warning in world.from_root(lambda: settings.review(batching)):
         Progress(world.is_root).say(f"warning: {warning}")
+    world.from_root(lambda: settings.profile.check_ranks(world.size))
     settings.out = settings.out or world.from_root(lambda: RUNS.absolute() / fresh_name(description.name))
     folder = RunFolder(settings.out)
     if not settings.resume:

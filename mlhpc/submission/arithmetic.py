@@ -3,12 +3,19 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def without_extremes(ordered: list[T]) -> list[T]:
+    """Of fewer than three, all count."""
+    return ordered[1:-1] or ordered
 
 
 def olympic_mean(values: Iterable[float]) -> float:
-    """The mean without one smallest and one largest value. Of fewer than three, all count."""
-    ordered = sorted(values)
-    kept = ordered[1:-1] or ordered
+    """The mean without one smallest and one largest value."""
+    kept = without_extremes(sorted(values))
     return math.fsum(kept) / len(kept)
 
 

@@ -119,6 +119,18 @@ CODES = {
         "Shorten it, or start the clock earlier.",
     ),
     "sample-count": ("Runs use the whole official data set.", "Check the data folder and rerun."),
+    "power-invalid": (
+        "Every run has power/result_<i>/, with as many node_<j>.txt and sw_<k>.txt as the others, each a whole log.",
+        "Restore the power logs, or remove power/ to submit without them.",
+    ),
+    "power-sparse": (
+        "Power is read at least once a second and 60 times, from before run_start to after run_stop.",
+        "Measure again, for longer or more often.",
+    ),
+    "energy-partial": (
+        "An energy to solution needs the same counters from every run that the score rests on.",
+        "Make the counters readable on every node.",
+    ),
     # A submission tree
     "folder-mismatch": ("A results folder is named after its logs' benchmark.", "Rename the folder."),
     "division-mismatch": ("The logs and the system description name one division.", "Correct the description."),

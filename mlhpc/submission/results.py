@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlhpc.core.usage import Usage
 from mlhpc.rules import OFFICIAL
 from mlhpc.submission import description
 from mlhpc.submission.convergence import Verdict
@@ -52,6 +53,8 @@ class Result:
     rcp: Verdict | None = None
     findings: list[Finding] = field(default_factory=list)
     checkers: dict[str, str] = field(default_factory=dict)  # the verdicts of MLCommons' tools, once checked
+    usage: Usage = field(default_factory=Usage)  # energy to solution as a software estimate, and the runs' peaks
+    mlperf_power_joules: float | None = None  # energy to solution by MLPerf Power logs
 
     @property
     def system_units(self) -> int | None:
@@ -102,6 +105,8 @@ class Result:
         return {
             **document,
             **dataclasses.asdict(self.figures),
+            **self.usage.document(),
+            "mlperf_power_joules": self.mlperf_power_joules,
             "rcp": self.rcp and dataclasses.asdict(self.rcp),
             **({"checkers": self.checkers} if self.checkers else {}),
             **codes_by_severity(self.findings),

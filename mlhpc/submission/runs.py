@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.core import registry
-from mlhpc.core.mllog import EFFECTIVE_BATCH_RECORD, RESUMED_RECORD, RUN_RECORD
+from mlhpc.core.mllog import EFFECTIVE_BATCH_RECORD, RESUMED_RECORD, RUN_RECORD, USAGE_RECORD
+from mlhpc.core.usage import Usage
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, BenchmarkRules, Target
 from mlhpc.submission import logs, official, timeline
@@ -48,6 +49,8 @@ class Run:
     epochs: float | None = None  # to converge; None if it did not
     quality: float | None = None  # the last before run_stop
     fingerprint: bytes = b""  # equal for copies of one run
+    usage: Usage = field(default_factory=Usage)  # by this suite's own record
+    mlperf_power_joules: float | None = None  # by the power logs beside it
 
     def value(self, key: str) -> Any:
         return self.first[key].value if key in self.first else None
@@ -148,6 +151,8 @@ class Run:
             "epochs": self.epochs,
             "quality": self.quality,
             "seed": self.seed,
+            **self.usage.document(),
+            "mlperf_power_joules": self.mlperf_power_joules,
         }
 
 
@@ -185,6 +190,9 @@ def read_run(path: Path, name: str, rule_set: str) -> Run:
         return run
     events = list(dict.fromkeys((record.time_ms, record.key) for record in records))
     run.fingerprint = hashlib.blake2b(repr((run.seed, events)).encode(), digest_size=16).digest()
+    # That of a resumed run's last attempt covers them all.
+    latest = next((record for record in reversed(records) if record.key in (USAGE_RECORD, "run_start")), None)
+    run.usage = Usage.read(latest and latest.value)
     if fault := timeline.fault(records, run.first, path):
         run.faults.append(fault)
 

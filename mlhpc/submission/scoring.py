@@ -1,5 +1,6 @@
 """Scoring: time to solution and throughput, with the findings that bear on the number."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlhpc.errors import InputError
-from mlhpc.submission import arithmetic, convergence, description, documents, folders
+from mlhpc.submission import arithmetic, convergence, consumption, description, documents, folders
 from mlhpc.submission.convergence import Verdict
 from mlhpc.submission.findings import Finding, Severity, errors_in, regraded, warning
 from mlhpc.submission.folders import SCALING_FILE, Folder
@@ -46,7 +47,8 @@ def score_folder(folder: Folder) -> Result:
         result.findings += runs[0].faults
     elif runs:
         result.findings.append(Finding("metric-unknown", "the folder is under neither strong/ nor weak/", folder.path))
-    result.findings += [*_repeats(result), *_labels(result)]
+    consumption.account(result)
+    result.findings = [*_without_echoes(result), *_repeats(result), *_labels(result)]
     return result
 
 
@@ -64,6 +66,18 @@ def strangers(result: Result, runs: Sequence[Run]) -> Iterator[Finding]:
             if run.text(key) not in (None, usual):
                 message = f"{code.replace('-', ' ')}: this log has {run.text(key)!r} and the folder {usual!r}"
                 yield Finding(code, message, run.path, run.line(key))
+
+
+def _without_echoes(result: Result) -> Iterator[Finding]:
+    """The findings, with each complaint of the compliance checker against runs that call themselves unofficial once."""
+    trials = {run.path for run in result.runs + result.pruned if run.unofficial_because}
+    alike: dict[object, list[Finding]] = {}
+    for index, found in enumerate(result.findings):
+        echoes = found.code == "noncompliant" and found.file in trials
+        alike.setdefault((found.severity, found.message) if echoes else index, []).append(found)
+    for first, *others in alike.values():
+        more = len({found.file for found in others} - {first.file})
+        yield dataclasses.replace(first, message=f"{first.message} (and in {more} more)") if more else first
 
 
 def _repeats(result: Result) -> Iterator[Finding]:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests import forking
+
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("MLHPC_SHARED", REPOSITORY.parent / "shared"))
-MLHPC = [sys.executable, "-m", "mlhpc"]
+MLHPC = [sys.executable, "-m", "mlhpc"]  # in a new interpreter
 
 
 def shared(relative):
@@ -21,8 +23,14 @@ def shared(relative):
     return path
 
 
-def mlhpc(*words, status=0, launcher=MLHPC, env=None, cwd=None, timeout=600):
+def forked():
+    """The words of MLHPC, without the wait for torch's import."""
+    return [*forking.python(), "-m", "mlhpc"]
+
+
+def mlhpc(*words, status=0, launcher=None, env=None, cwd=None, timeout=600):
     """Run a command as a user would, and demand its exit status (None: any)."""
+    launcher = launcher or (forked() if words and words[0] in forking.COMPUTING else MLHPC)
     done = subprocess.run(
         [*map(str, launcher), *map(str, words)],
         capture_output=True,

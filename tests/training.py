@@ -16,7 +16,8 @@ from mlhpc.core.collectives import Group
 from mlhpc.core.datasets import open_data
 from mlhpc.core.hardware import Hardware
 from mlhpc.core.settings import plan_batches
-from tests.support import MLHPC, mlhpc_json, shared
+from tests import forking
+from tests.support import MLHPC, forked, mlhpc_json, shared
 
 # The quickest run of each benchmark that still takes several steps an epoch and misses its target.
 TINY = {
@@ -105,15 +106,17 @@ def official_checker(log, rules="3.0.0"):
     return done.returncode == 0, done.stdout + done.stderr
 
 
-def launcher(kind, ranks):
-    """The words that start `mlhpc` on so many ranks."""
+def launcher(kind, ranks, fresh=False):
+    """The words that start `mlhpc` on so many ranks: forked ones, unless `fresh` or under Open MPI."""
     if kind == "torchrun":
         words = ["-m", "torch.distributed.run", "--standalone", "--local-addr=localhost", f"--nproc-per-node={ranks}"]
-        return [sys.executable, *words, "-m", "mlhpc"]
+        if fresh:
+            return [sys.executable, *words, "-m", "mlhpc"]
+        return [*forking.python(), *words, "--no-python", *forked()]
     if kind == "openmpi":
         program = shutil.which("mpirun.openmpi") or pytest.skip("needs Open MPI's mpirun.openmpi")
         return [program, "--allow-run-as-root", "--oversubscribe", "-n", ranks, *MLHPC]
     program = Path(sys.executable).with_name("mpiexec")
     if not program.exists():
         pytest.skip("needs the mpiexec of the mpich wheel")
-    return [program, "-n", ranks, *MLHPC]
+    return [program, "-n", ranks, *(MLHPC if fresh else forked())]

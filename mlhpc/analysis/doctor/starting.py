@@ -1,0 +1,142 @@
+"""Where the doctor runs: here, as the rank that it is, or on a site's nodes, where it starts itself."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import IO
+
+from mlhpc.analysis.doctor import plan as plans
+from mlhpc.analysis.doctor.links import Message
+from mlhpc.analysis.doctor.plan import Plan
+from mlhpc.analysis.doctor.rank import Announce, take_part
+from mlhpc.core import config, files, launcher, registry, schema
+from mlhpc.core.settings import Settings, Timeouts
+from mlhpc.errors import InputError, RunError
+from mlhpc.launch import commands, machines, processes, request, slurm
+from mlhpc.launch.layout import Layout
+from mlhpc.launch.request import Request
+from mlhpc.launch.settings import TTS
+from mlhpc.submission.programs import lines_of
+
+_LONGEST = 15  # times timeout.start: more than all probes could take, on a node where each hung
+_PARTING_SECONDS = 5
+
+
+def _is_site(pair: str) -> bool:
+    return bool(re.match(r"site[.=]", pair))
+
+
+def _request(pairs: Sequence[str]) -> Request:
+    """A site file is read as a launch reads it, so it may hold the settings of any one benchmark."""
+    refusals = []
+    for name in registry.names():
+        try:
+            asked = request.load(registry.find(name), TTS, None, pairs)
+        except InputError as error:
+            refusals.append(error)
+            continue
+        timeout = Timeouts(**plans.DEFAULTS["timeout"] | asked.values.get("timeout", {}))
+        return dataclasses.replace(asked, settings=dataclasses.replace(asked.settings, timeout=timeout))
+    raise refusals[0]
+
+
+def _command(asked: Request, plan: Plan) -> tuple[list[str], Plan]:
+    """As many ranks on each node as a launch would fill it with, bound in the same way."""
+    site = asked.site
+    if site.kind == "slurm" and not slurm.job_id():
+        raise InputError("the doctor checks the nodes of a job; start it in the shell of salloc, or in a batch script")
+    machine = machines.find(asked, for_script=False)
+    names, each = list(machine.hosts)[: machine.nodes], site.ranks_per_node or machine.gpus or 1
+    if not names:
+        raise InputError("site.exclude leaves no node of this job to check")
+    cpus = machine.cpus and max(1, machine.cpus // machine.threads_per_core // each * machine.threads_per_core)
+    layout = Layout(len(names) * each, len(names), 1, 1, each, cpus, machine.gpus > 0)
+    if site.kind == "slurm":
+        program, *words = commands.srun(asked, layout, names, each, "doctor")
+        words += ["--kill-on-bad-exit=0", "--no-kill", f"--immediate={round(plan.patience)}"]
+    else:
+        program, words = site.mpiexec, []
+    found = shutil.which(program, path=os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)]))
+    if found is None:
+        raise InputError(f"site={site.kind} needs {program}, which is not on the PATH; site=local checks this node")
+    if site.kind == "mpi":
+        words = commands.mpiexec(" ".join(lines_of(found, "--version")), site, layout, names)
+        if "--map-by" in words:  # Open MPI passes on no variable unasked
+            words += [word for name in site.env for word in ("-x", name)]
+    *container, python, _, _ = commands.keeper(asked)
+    plan = dataclasses.replace(plan, nodes=names)
+    return [found, *words, *container, *site.wrapper, python, "-m", "mlhpc", "doctor", "--json", *plan.words()], plan
+
+
+def _text(stream: IO[bytes]) -> str:
+    return os.pread(stream.fileno(), os.fstat(stream.fileno()).st_size, 0).decode(errors="replace")
+
+
+def report_in(text: str) -> Message | None:
+    """Launchers and containers print lines of their own around it."""
+    for start in re.finditer(r"(?m)^\{$", text):
+        with contextlib.suppress(ValueError):
+            if "checks" in (document := json.JSONDecoder().raw_decode(text, start.start())[0]):
+                return document
+    return None
+
+
+def _across(asked: Request, plan: Plan) -> Message:
+    words, plan = _command(asked, plan)
+    files.check_writable(plan.folder, "the ranks' meeting place (out)")
+    name, limit = os.path.basename(words[0]), _LONGEST * plan.patience
+    print(f"checking {len(plan.nodes)} node(s) through {name}", file=sys.stderr, flush=True)
+    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as remarks:
+        child = subprocess.Popen(
+            words,
+            env=commands.environment(asked.site),
+            stdin=subprocess.DEVNULL,
+            stdout=answer,
+            stderr=remarks,
+            start_new_session=True,
+            preexec_fn=processes.on_parent_death(signal.SIGTERM),
+        )
+        try:
+            if processes.comes_true(lambda: child.poll() is not None or bool(report_in(_text(answer))), limit):
+                processes.ended_within(child, _PARTING_SECONDS)
+            status = child.poll()
+        finally:
+            for end in (child.terminate, child.kill):
+                end()
+                processes.ended_within(child, _PARTING_SECONDS)
+        if report := report_in(_text(answer)):
+            return report
+        said = "\n".join(list(dict.fromkeys((_text(answer) + _text(remarks)).strip().splitlines()))[:20])
+    ending = f"gave no report within {limit:g} s" if status is None else f"{processes.ending(status)} with no report"
+    raise RunError(f"{name} {ending}{f':{os.linesep}{said}' if said else ''}")
+
+
+def examine(
+    pairs: Sequence[str], quick: bool, nodes: Sequence[str], announce: Announce, complain: Callable[[str], None]
+) -> int:
+    """Returns the exit status. Of all the processes involved, one announces the report."""
+    place = launcher.discover()
+    own = config.read_pairs(Settings, [pair for pair in pairs if not _is_site(pair)])
+    if idle := [pair for pair in pairs if not _is_site(pair) and pair.partition("=")[0] not in plans.KEYS]:
+        key = idle[0].partition("=")[0]
+        raise InputError(f"the doctor has no use for {key}; it takes site, site.*, {', '.join(plans.KEYS)}")
+    in_job = place.launcher == "none" and slurm.job_id() and plans.listed("SLURM_JOB_NODELIST")
+    if not (in_job or any(map(_is_site, pairs))):
+        settings = schema.built(Settings, schema.merged(Settings, plans.DEFAULTS, own))
+        return take_part(Plan(settings, quick, nodes), place, announce, complain)
+    asked = _request([*["site=slurm"] * bool(in_job), *pairs])
+    plan = Plan(asked.settings, quick, nodes)
+    if asked.site.kind == "local" or place.size > 1 or nodes:
+        return take_part(plan, place, announce, complain)
+    settings = dataclasses.replace(asked.settings, out=plan.folder)  # a container can mount only what exists
+    report = _across(dataclasses.replace(asked, settings=settings), Plan(settings, quick))
+    announce(report)
+    return 0 if report["ok"] else 1

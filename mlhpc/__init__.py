@@ -1,3 +1,51 @@
-"""DeepCAM, CosmoFlow and OpenCatalyst training benchmarks on one distributed core."""
+"""DeepCAM, CosmoFlow and OpenCatalyst training benchmarks on one distributed core.
+
+The names in `__all__` are the Python API. Each is imported on first use, since only some of them need torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlhpc.api import score, train
+    from mlhpc.core.benchmark import Benchmark, Loss, Totals
+    from mlhpc.core.plugins import define, derive
+    from mlhpc.core.registry import Description, find
+    from mlhpc.core.schema import setting
+    from mlhpc.errors import InputError, MlhpcError, RunError
 
 __version__ = "0.1.0"
+__all__ = [
+    "Benchmark",
+    "Description",
+    "InputError",
+    "Loss",
+    "MlhpcError",
+    "RunError",
+    "Totals",
+    "define",
+    "derive",
+    "find",
+    "score",
+    "setting",
+    "train",
+]
+_HOMES = {
+    "api": ("score", "train"),
+    "core.benchmark": ("Benchmark", "Loss", "Totals"),
+    "core.plugins": ("define", "derive"),
+    "core.registry": ("Description", "find"),
+    "core.schema": ("setting",),
+    "errors": ("InputError", "MlhpcError", "RunError"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"mlhpc.{home}"), name)
+    raise AttributeError(f"module 'mlhpc' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

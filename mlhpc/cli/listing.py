@@ -17,14 +17,18 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("benchmark", metavar="BENCH", nargs="?", help="also show every setting of this benchmark")
 
 
+def _allowed(limits: schema.Limits) -> str | None:
+    return ", ".join(limits.choices) or str(limits) or None
+
+
 def _settings(description: Description) -> list[dict[str, Any]]:
     defaults = schema.flat(config.load(description))
     return [
         {
             "key": key,
             "default": defaults.get(key),
-            "meaning": field.metadata["text"],
-            "allowed": ", ".join(field.metadata["limits"].choices) or str(field.metadata["limits"]) or None,
+            "meaning": field.metadata.get("text", ""),
+            "allowed": _allowed(field.metadata.get("limits", schema.Limits())),
         }
         for key, kind, field in schema.walk(description.settings)
         if not dataclasses.is_dataclass(kind)
@@ -32,7 +36,7 @@ def _settings(description: Description) -> list[dict[str, Any]]:
 
 
 def _entry(description: Description) -> dict[str, Any]:
-    rules = description.rules
+    rules, tunable = description.rules, [*_BATCH_KEYS, *(f"hparams.{name}" for name in description.tunable)]
     return {
         "name": description.name,
         "summary": description.summary,
@@ -43,19 +47,24 @@ def _entry(description: Description) -> dict[str, Any]:
         "train_samples": rules.train_samples,
         "eval_samples": rules.eval_samples,
         "presets": description.preset_names,
-        "tunable": [*_BATCH_KEYS, *(f"hparams.{name}" for name in description.tunable)],
+        "tunable": tunable if description.official else [],
+        "official": description.official,
+        "base": description.base,
     }
 
 
 def run(args: argparse.Namespace, output: Output) -> int:
     entries, lines = [], []
-    for description in map(registry.find, [args.benchmark] if args.benchmark else registry.names()):
+    descriptions, broken = ([registry.find(args.benchmark)], []) if args.benchmark else registry.survey()
+    for description in descriptions:
         entries.append(_entry(description))
+        plug_in = f"a plug-in{f' on {description.base}' if description.base else ''}, for the open division"
+        closed = f"tunable in the closed division: {' '.join(entries[-1]['tunable'])}"
         lines += [
             f"{description.name}: {description.summary}",
             f"  target   {description.rules.target}, in {description.rules.runs} runs",
             f"  presets  {' '.join(description.preset_names)}",
-            f"  tunable in the closed division: {' '.join(entries[-1]['tunable'])}",
+            f"  {closed if description.official else plug_in}",
             "",
         ]
         if args.benchmark:
@@ -65,5 +74,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
                 value = item["default"] if isinstance(item["default"], str) else json.dumps(item["default"])
                 allowed = f" ({item['allowed']})" if item["allowed"] else ""
                 lines.append(f"  {item['key'] + '=' + value:<48} {item['meaning']}{allowed}")
-    output.answer({"benchmarks": entries}, "\n".join(lines).rstrip())
+    lines += [f"warning: {message}" for _, message in broken]
+    faults = [{"name": name, "message": message} for name, message in broken]
+    output.answer({"benchmarks": entries, "broken": faults}, "\n".join(lines).rstrip())
     return 0

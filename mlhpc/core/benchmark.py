@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate, get_worker_info
 
+from mlhpc.core import schema
 from mlhpc.core.collectives import Group
 from mlhpc.core.data import Sample
 from mlhpc.core.hardware import Hardware
@@ -39,6 +40,8 @@ class Totals(NamedTuple):
 
 @dataclass
 class Benchmark(ABC, Generic[SettingsT]):
+    """One rank's view of a benchmark. `model`, `loss` and `score` are needed; the rest suits `plugins.define`."""
+
     settings: SettingsT
     facts: dict[str, Any]  # what its `DataFormat` learnt of the data
     batching: Batching
@@ -53,29 +56,34 @@ class Benchmark(ABC, Generic[SettingsT]):
         """The network, freshly initialised from torch's global generator, on the CPU."""
 
     @abstractmethod
-    def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer: ...
-
-    @abstractmethod
-    def learning_rate(self, update: int, epoch: int) -> float:
-        """The rate of an update; both count from 0."""
-
-    @abstractmethod
-    def hyperparameters(self) -> dict[str, Any]:
-        """MLLOG records of the settings as applied. They may replace the core's `global_batch_size`."""
-
-    @abstractmethod
-    def made_up(self, random: np.random.RandomState) -> Sample:
-        """A sample of the data's shape, for warming up without touching the data."""
-
-    @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Loss: ...
 
     @abstractmethod
     def score(self, model: nn.Module, batch: Batch) -> Totals: ...
 
-    @abstractmethod
+    def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer:
+        """Its rate is set before each update."""
+        return torch.optim.Adam(parameters)
+
+    def learning_rate(self, update: int, epoch: int) -> float:
+        """The rate of an update; both count from 0."""
+        return vars(self.settings.hparams)["learning_rate"]
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """MLLOG records of the settings as applied. They may replace the core's `global_batch_size`."""
+        values = schema.flat(self.settings.hparams)
+        del values["gradient_accumulation_frequency"]  # the core logs it
+        return {f"opt_{name}": value for name, value in values.items()}
+
+    def made_up(self, random: np.random.RandomState) -> Sample:
+        """A sample of the data's shape, for warming up without touching the data."""
+        return {name: np.zeros(shape, self.facts["dtypes"][name]) for name, shape in self.facts["shapes"].items()}
+
     def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
         """The model's state from a checkpoint that is not ours."""
+        from mlhpc.core.checkpoint import unwrapped_state  # which imports this module
+
+        return unwrapped_state(path, "model")[0]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Join samples into a batch. Runs in the loader's processes."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from mlhpc.core import schema, yaml_text
+from mlhpc.core import files, schema, yaml_text
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Settings
 from mlhpc.errors import InputError, suggest
@@ -64,11 +64,10 @@ def read_file(
 ) -> dict[str, Any]:
     """A file of settings. `check` stands in for the benchmark's schema where the file may hold more."""
     values = dict(yaml_text.read_mapping(path))
+    files.check_format(path, values.pop("format", FORMAT), FORMAT)
     try:
-        version, benchmark = values.pop("format", FORMAT), values.pop("benchmark", description.name)
-        if str(version) != str(FORMAT):
-            raise InputError(f"it has format {version}, and this mlhpc reads format {FORMAT}; upgrade mlhpc")
-        if benchmark != description.name:
+        benchmark = values.pop("benchmark", description.name)
+        if benchmark not in (description.name, description.base or description.name):
             raise InputError(f"it is for {benchmark}, not for {description.name}")
         return check(values) if check else schema.checked(description.settings, nested(values))
     except InputError as error:
@@ -77,16 +76,41 @@ def read_file(
         raise InputError(f"{path}: an alias refers to itself") from None
 
 
-def _read_preset(description: Description, name: str) -> dict[str, Any]:
+def _composed(path: Path) -> Mapping[Any, Any]:
+    """A preset that builds on others."""
     from hydra import compose, initialize_config_dir
+    from hydra.core.global_hydra import GlobalHydra
+    from hydra.errors import HydraException
     from omegaconf import OmegaConf
 
+    theirs = GlobalHydra.instance().hydra  # the caller may be a Hydra application, and there can be only one
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(path.parent), version_base="1.3"):
+            values = OmegaConf.to_container(compose(path.name))
+    except (HydraException, yaml.YAMLError, OSError, ValueError, RecursionError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"its defaults cannot be composed ({reason}); they must name UTF-8 files beside it") from None
+    finally:
+        GlobalHydra.instance().hydra = theirs
+    assert isinstance(values, dict)
+    return values
+
+
+def _read_preset(description: Description, name: str) -> dict[str, Any]:
     if name not in description.preset_names:
         raise InputError(f"{description.name} has no preset {name!r}; {suggest(name, description.preset_names)}")
-    with initialize_config_dir(str(description.presets), version_base="1.3"):
-        values = OmegaConf.to_container(compose(name))
-    assert isinstance(values, dict)
-    return schema.checked(description.settings, nested(values))
+    if description.presets is None or not (path := description.presets / f"{name}.yaml").exists():
+        return {}
+    values = yaml_text.read_mapping(path)
+    try:
+        # Starting Hydra takes longer than all else that a command does before it imports torch.
+        values = schema.checked(description.settings, nested(_composed(path) if "defaults" in values else values))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not description.official:  # a changed model may have the presets of a closed entry
+        values.get("submission", {}).pop("division", None)
+    return values
 
 
 def combine(description: Description, layers: Sequence[Mapping[str, Any]]) -> Settings:
@@ -95,7 +119,13 @@ def combine(description: Description, layers: Sequence[Mapping[str, Any]]) -> Se
     values = _read_preset(description, preset)
     for layer in layers:
         values = schema.merged(description.settings, values, layer)
-    return schema.built(description.settings, values)
+    settings = schema.built(description.settings, values)
+    if settings.submission.division == "closed" and not description.official:
+        raise InputError(
+            f"{description.name} is not an MLPerf HPC benchmark, so it has no closed division; "
+            "set submission.division=open"
+        )
+    return settings
 
 
 def _resumed(description: Description, out: Path | None, layers: Sequence[Mapping[str, Any]]) -> Settings:
@@ -121,10 +151,16 @@ def _resumed(description: Description, out: Path | None, layers: Sequence[Mappin
     return combine(description, [saved, *layers, settled])
 
 
-def load(description: Description, file: Path | None = None, pairs: Sequence[str] = ()) -> Settings:
-    """Apply the preset, then (to resume) the run's own settings, then the file, then the command line."""
+def load(
+    description: Description,
+    file: Path | None = None,
+    pairs: Sequence[str] = (),
+    values: Sequence[Mapping[str, Any]] = (),
+) -> Settings:
+    """Apply the preset, (to resume) the run's own settings, the file, the command line, and a program's `values`."""
     layers = [read_file(description, file)] if file else []
     layers.append(read_pairs(description.settings, pairs))
+    layers += [schema.checked(description.settings, nested(layer)) for layer in values]
     settings = combine(description, layers)
     return _resumed(description, settings.out, layers) if settings.resume else settings
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlhpc.core import packed
 from mlhpc.core.data import GENERATED_MARK, Complain, Data, DataFormat, Source, Traits, damaged, refuse
-from mlhpc.core.files import read_json
+from mlhpc.core.files import check_format, read_json
 from mlhpc.core.jobs import refuse_unfinished
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import DataSettings
@@ -26,11 +26,8 @@ def _packed_format(description: Description, root: Path) -> DataFormat:
     refuse_unfinished(root)
     path = root / MANIFEST
     manifest = read_json(path)
-    if manifest.get("format") != packed.FORMAT:
-        raise InputError(
-            f"{path} has format {manifest.get('format')}, and this mlhpc reads {packed.FORMAT}; upgrade mlhpc"
-        )
-    if manifest.get("benchmark") != description.name:
+    check_format(path, manifest.get("format"), packed.FORMAT)
+    if manifest.get("benchmark") not in (description.name, description.base or description.name):
         raise InputError(f"{root} holds data of {manifest.get('benchmark')}, not of {description.name}")
     if manifest.pop("checksum", None) != packed.digest(manifest):
         raise damaged(path, "fails its checksum")

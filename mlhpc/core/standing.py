@@ -1,6 +1,5 @@
 """Whether a run is official, and if not, why."""
 
-from mlhpc import rules
 from mlhpc.core.data import Data
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Settings
@@ -9,7 +8,7 @@ from mlhpc.core.settings import Settings
 def settings_departures(description: Description, settings: Settings) -> list[str]:
     """What is known before the data is opened."""
     reasons = settings.model_departures()
-    if rules.OFFICIAL.get(description.name) != description.rules:
+    if not description.official:
         reasons.append(f"{description.name} is not an MLPerf HPC benchmark")
     if settings.target not in (None, description.rules.target.value):
         reasons.append(f"the target is {settings.target:g}, not {description.rules.target.value:g}")

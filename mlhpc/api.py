@@ -1,0 +1,108 @@
+"""Training and scoring from a script or a notebook. The package exports these."""
+
+import contextlib
+import gc
+import itertools
+import os
+import signal
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core import config as configuration
+from mlhpc.core import launcher, registry
+from mlhpc.core.registry import Description
+from mlhpc.core.signals import STOP_SIGNALS
+from mlhpc.errors import InputError
+
+_ATTEMPT = "TORCHELASTIC_RESTART_COUNT"
+_runs = itertools.count()
+
+
+def _path(given: Any, argument: str) -> Path:
+    if not isinstance(given, str | os.PathLike) or "\0" in str(given):
+        raise InputError(f"{argument} must be a path, not {given!r}")
+    return Path(os.path.expanduser(given))
+
+
+@contextlib.contextmanager
+def _meeting_apart() -> Iterator[None]:
+    """torchrun's store outlives a run, so each run of a script meets in it as an attempt of its own."""
+    if launcher.discover().launcher != "torchrun":
+        yield
+        return
+    attempt = os.environ.get(_ATTEMPT, "0")
+    os.environ[_ATTEMPT] = f"{attempt}.{next(_runs)}"
+    try:
+        yield
+    finally:
+        os.environ[_ATTEMPT] = attempt
+
+
+@contextlib.contextmanager
+def _borrowing_the_process() -> Iterator[None]:
+    """A run expects torch's defaults, and changes threads, generator and signals, as a command may."""
+    import torch
+
+    if launcher.discover().size > 1 and torch.distributed.is_initialized():
+        raise InputError("mlhpc.train joins the ranks itself; call torch.distributed.destroy_process_group() first")
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    threads, kind = torch.get_num_threads(), torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(kind)
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+        gc.collect()  # cycles hold the model and its optimiser, and the next run needs their memory
+
+
+def train(
+    benchmark: str | Description,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    **more: Any,
+) -> dict[str, Any]:
+    """Make one run in this process, as `mlhpc train` does, and return the content of its `result.json`.
+
+    The file `config`, then `settings`, then the keyword arguments apply over the preset. Keys are those of the command
+    line, dotted or nested. Under a launcher, every rank calls this alike.
+
+    Raises `InputError` for bad input and `RunError` for a failure. A stop signal, such as Ctrl-C, saves a checkpoint
+    and then raises `KeyboardInterrupt`, so that a loop over runs ends too.
+    """
+    if not isinstance(benchmark, str | Description):
+        raise InputError(f"benchmark must be a name, or come from mlhpc.define or mlhpc.derive, not {benchmark!r}")
+    if not isinstance(settings, Mapping | None):
+        raise InputError(f"settings must be a dictionary, such as {{'max_epochs': 2}}, not {settings!r}")
+    description = registry.find(benchmark) if isinstance(benchmark, str) else benchmark
+    file = None if config is None else _path(config, "config")
+    chosen = configuration.load(description, file, values=[settings or {}, more])
+
+    from mlhpc.core import train as training
+    from mlhpc.core.loop import Ending
+
+    with _borrowing_the_process(), _meeting_apart():
+        result = training.train(description, chosen)
+    if result["reason"] == Ending.SIGNAL.value:
+        raise KeyboardInterrupt(f"the run was stopped; continue it with out={result['out']!r}, resume=True")
+    return result
+
+
+def score(path: str | os.PathLike[str], *, metric: str | None = None, rules: str | None = None) -> list[dict[str, Any]]:
+    """The `results` of `mlhpc score --json`: an entry for each result under a log, a folder or a repository.
+
+    `metric`, "tts" or "throughput", is for a folder that does not say which it is. `rules` overrides the rule set.
+    """
+    from mlhpc import submission
+
+    try:
+        results = submission.score(_path(path, "path"), metric and str(metric), rules and str(rules))
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror}; mend that, or give another path") from None
+    return [result.document() for result in results]

@@ -1,0 +1,62 @@
+"""Results that share charts: one alone, or several of one benchmark."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from mlhpc.analysis.report.charts import COLOURS
+from mlhpc.analysis.report.entries import Entry
+
+
+@dataclass
+class Group:
+    entries: Sequence[Entry]
+
+    @cached_property
+    def _colours(self) -> dict[str, str]:
+        """Where there are too many results to tell apart by colour, the quickest get one."""
+        quickest = sorted(self.entries, key=lambda entry: (entry.minutes is None, entry.minutes or 0))[:COLOURS]
+        chosen = {entry.anchor for entry in quickest}
+        anchors = [entry.anchor for entry in self.entries if entry.anchor in chosen]
+        return {anchor: f"c{index}" for index, anchor in enumerate(anchors)}
+
+    @cached_property
+    def _labels_differ(self) -> bool:
+        return len({entry.label for entry in self.entries}) > 1
+
+    @cached_property
+    def _metrics_differ(self) -> bool:
+        return len({entry.is_throughput for entry in self.entries}) > 1
+
+    def colour(self, entry: Entry) -> str:
+        return self._colours.get(entry.anchor, "rest")
+
+    def label(self, entry: Entry) -> str:
+        notes = ["throughput" * (entry.is_throughput and self._metrics_differ), entry.label * self._labels_differ]
+        return f"{entry.name} ({', '.join(filter(None, notes))})" if any(notes) else entry.name
+
+    def legend(self, entry: Entry) -> str:
+        return self.label(entry) if entry.anchor in self._colours else f"{len(self.entries) - COLOURS} slower"
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label(entry) for entry in self.entries]
+
+    @property
+    def is_comparison(self) -> bool:
+        return len(self.entries) > 1
+
+    @property
+    def badge(self) -> str:
+        """For each of its charts."""
+        labels = {entry.label for entry in self.entries}
+        return labels.pop() if len(labels) == 1 else "partly unofficial" if "" in labels else "unofficial"
+
+    @property
+    def tasks_differ(self) -> bool:
+        return len({(entry.data_departures, entry.target) for entry in self.entries if entry.members}) > 1
+
+
+def by_benchmark(entries: Sequence[Entry]) -> list[Group]:
+    names = dict.fromkeys(entry.result.benchmark for entry in entries)
+    return [Group([entry for entry in entries if entry.result.benchmark == name]) for name in names]

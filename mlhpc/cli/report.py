@@ -1,0 +1,47 @@
+"""`mlhpc report`."""
+
+import argparse
+from pathlib import Path
+
+from mlhpc.cli import submissions
+from mlhpc.cli.output import Output
+from mlhpc.submission.documents import FORMAT
+
+EXAMPLE = "mlhpc report runs/before runs/after --out comparison.html"
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        metavar="PATH",
+        type=Path,
+        nargs="+",
+        help="a log; the folder of a run, launch, sweep, assessment or feed; or a results folder or repository",
+    )
+    parser.add_argument("--out", metavar="FILE", type=Path, default=Path("report.html"), help="default: %(default)s")
+    submissions.add_metric(parser)
+    submissions.add_rules(parser)
+
+
+@submissions.naming_files()
+def run(args: argparse.Namespace, output: Output) -> int:
+    from mlhpc.analysis import report  # --help does without Jinja
+
+    report.check_destination(args.out)
+    material = report.sources.gather(args.paths, args.metric, args.rules)
+    report.save(material, args.out)
+    results = [
+        {
+            "name": entry.name,
+            "folder": str(entry.result.folder.path),
+            "benchmark": entry.result.benchmark,
+            "metric": entry.result.folder.metric,
+            "minutes": entry.minutes,
+            "passed": entry.result.passed,
+            "unofficial": bool(entry.unofficial_because),
+        }
+        for entry in material.entries
+    ]
+    document = {"format": FORMAT, "out": str(args.out), "bytes": args.out.stat().st_size, "results": results}
+    output.answer(document, submissions.printable(f"wrote {args.out}"))
+    return 0

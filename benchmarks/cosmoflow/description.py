@@ -12,6 +12,7 @@ from mlhpc.errors import InputError
 if TYPE_CHECKING:
     from mlhpc.benchmarks.cosmoflow.benchmark import CosmoFlow
     from mlhpc.core.data import DataFormat
+    from mlhpc.core.translation import Translator
 
 OFFICIAL_SHAPE = (128, 128, 128, 4)
 
@@ -118,6 +119,12 @@ def _benchmark() -> "type[CosmoFlow]":
     return CosmoFlow
 
 
+def _translator() -> "Translator":
+    from mlhpc.benchmarks.cosmoflow.translation import TRANSLATOR
+
+    return TRANSLATOR
+
+
 COSMOFLOW = Description(
     name="cosmoflow",
     summary="a 3-D convolutional network finds four cosmological parameters in a map of dark matter",
@@ -128,4 +135,5 @@ COSMOFLOW = Description(
     tunable=("lr_schedule", "dropout", "l2"),
     data_format=_data_format,
     benchmark=_benchmark,
+    translator=_translator,
 )

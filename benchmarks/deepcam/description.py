@@ -12,6 +12,7 @@ from mlhpc.errors import InputError
 if TYPE_CHECKING:
     from mlhpc.benchmarks.deepcam.benchmark import DeepCam
     from mlhpc.core.data import DataFormat
+    from mlhpc.core.translation import Translator
 
 OFFICIAL_SHAPE = (768, 1152, 16)
 OUTPUT_STRIDE = 16
@@ -134,6 +135,12 @@ def _benchmark() -> "type[DeepCam]":
     return DeepCam
 
 
+def _translator() -> "Translator":
+    from mlhpc.benchmarks.deepcam.translation import TRANSLATOR
+
+    return TRANSLATOR
+
+
 DEEPCAM = Description(
     name="deepcam",
     summary="DeepLabv3+ marks tropical cyclones and atmospheric rivers in climate simulations",
@@ -147,4 +154,5 @@ DEEPCAM = Description(
     ),
     data_format=_data_format,
     benchmark=_benchmark,
+    translator=_translator,
 )

@@ -12,6 +12,7 @@ from mlhpc.core.schema import setting
 if TYPE_CHECKING:
     from mlhpc.benchmarks.oc20.benchmark import OpenCatalyst
     from mlhpc.core.data import DataFormat
+    from mlhpc.core.translation import Translator
 
 CUTOFF = 6.0  # Angstrom
 
@@ -92,6 +93,12 @@ def _benchmark() -> "type[OpenCatalyst]":
     return OpenCatalyst
 
 
+def _translator() -> "Translator":
+    from mlhpc.benchmarks.oc20.translation import TRANSLATOR
+
+    return TRANSLATOR
+
+
 OC20 = Description(
     name="oc20",
     summary="DimeNet++ predicts the forces on the atoms of a catalyst's surface",
@@ -102,4 +109,5 @@ OC20 = Description(
     tunable=("lr_initial", "warmup_steps", "warmup_factor", "lr_milestones", "lr_gamma"),
     data_format=_data_format,
     benchmark=_benchmark,
+    translator=_translator,
 )

@@ -48,6 +48,19 @@ def _overview(names: Sequence[str]) -> str:
     )
 
 
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """A command with a default for `foreign` gets there, untouched, another program's words: those after `--`."""
+    if parser.get_default("foreign") is not None and "--" in words:
+        parser.set_defaults(foreign=words[words.index("--") + 1 :])
+        words = words[: words.index("--")]
+    args, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        hint = "; settings are written KEY=VALUE, without dashes" if hasattr(args, "pairs") else ""
+        hint = "; put the reference's arguments after --" if hasattr(args, "foreign") else hint
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    return args
+
+
 def _dispatch(words: list[str], output: Output) -> int:
     if words == ["--version"]:
         output.text(f"mlhpc {__version__}")
@@ -74,10 +87,7 @@ def _dispatch(words: list[str], output: Output) -> int:
     )
     module.arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON document; all else goes to standard error")
-    args, unknown = parser.parse_known_intermixed_args(rest)
-    if unknown:
-        hint = "; settings are written KEY=VALUE, without dashes" if hasattr(args, "pairs") else ""
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    args = _parse(parser, rest)
     with output.reserved(args.json):
         return module.run(args, output)
 

@@ -21,8 +21,10 @@ _CSV_COLUMNS = (
     *("scored_logs", "tts_raw_minutes", "scaling_json", "tts_minutes", "tts_rcp_normalised_minutes", "scale"),
     *("T", "S", "S_source", "M_scored", "ttta_minutes", "models_per_minute", "pruned_logs", "proven_scale"),
     *("rcp_verdict", "rcp_mean_epochs", "rcp_reference_mean", "rcp_min_epochs", "rcp_factor", "errors", "warnings"),
-    "notice",
+    *("notice", "energy_joules", "energy_sources", "mlperf_power_joules"),
+    *("peak_host_memory_bytes", "peak_device_memory_bytes"),
 )
+_ESTIMATE, _POWER = "estimated kJ", "MLPerf Power kJ"
 
 
 @contextlib.contextmanager
@@ -77,7 +79,7 @@ def findings_text(findings: Iterable[Finding], remedies: bool = True) -> list[st
     return lines
 
 
-def _row(result: Result) -> dict[str, Any]:
+def _row(result: Result, estimates: bool) -> dict[str, Any]:
     figures = result.figures
     row: dict[str, Any] = {"benchmark": result.benchmark, "division": result.division}
     if result.folder.is_one_log:
@@ -89,6 +91,8 @@ def _row(result: Result) -> dict[str, Any]:
     elif isinstance(figures, TimeToSolution):
         row |= {"scale": figures.scale, "runs": len(result.runs), "raw min": figures.tts_raw_minutes}
         row |= {"packaged min": figures.tts_minutes, "normalised min": figures.tts_rcp_normalised_minutes}
+    energies = {_ESTIMATE: result.usage.energy_joules if estimates else None, _POWER: result.mlperf_power_joules}
+    row |= {column: joules and joules / 1000 for column, joules in energies.items()}
     if not result.folder.is_one_log:
         row["RCP"] = result.rcp and result.rcp.verdict
     state = "ok" if result.passed else "errors" if result.has_score else "no score"
@@ -99,13 +103,18 @@ def _row(result: Result) -> dict[str, Any]:
     }
 
 
-def scores_text(results: Sequence[Result]) -> str:
-    """A table per metric."""
+def scores_text(results: Sequence[Result], estimates: bool = False) -> str:
+    """A table per metric. MLCommons' rules forbid showing an estimate of energy with a submitted result."""
     titles = {"tts": "Time to solution", "throughput": "Throughput", SINGLE: "Single runs", None: "Not scored"}
     blocks = []
     for metric, title in titles.items():
-        if rows := [_row(result) for result in results if result.folder.metric == metric]:
-            blocks.append(f"{title}\n{table(list(rows[0]), (list(row.values()) for row in rows))}")
+        if rows := [_row(result, estimates) for result in results if result.folder.metric == metric]:
+            header = [name for name in rows[0] if name not in (_ESTIMATE, _POWER) or any(row[name] for row in rows)]
+            blocks.append(f"{title}\n{table(header, ([row[name] for name in header] for row in rows))}")
+    sources = dict.fromkeys(" + ".join(r.usage.energy_sources) for r in results if r.usage.energy_joules)
+    if estimates and sources:
+        covered = printable("; ".join(sources))
+        blocks.append(f"{_ESTIMATE}: energy to solution, a software estimate ({covered}). It is not MLPerf Power.")
     return "\n\n".join([*blocks, UNVERIFIED])
 
 

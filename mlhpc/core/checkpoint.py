@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mlhpc.core.benchmark import Benchmark
-from mlhpc.core.files import replacing
+from mlhpc.core.files import check_format, replacing
 from mlhpc.errors import InputError, RunError
 
 FORMAT = 1
@@ -57,8 +57,7 @@ def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
         return None
     if content["benchmark"] != benchmark:
         raise InputError(f"{path} is a checkpoint of {content['benchmark']}, not of {benchmark}")
-    if content["format"] != FORMAT:
-        raise InputError(f"{path} has format {content['format']}, and this mlhpc reads format {FORMAT}; upgrade mlhpc")
+    check_format(path, content["format"], FORMAT)
     return content
 
 

@@ -35,7 +35,7 @@ class _Roll:
         """How many others read each counter."""
         readers: collections.Counter[str] = collections.Counter()
         for path in self._folder.glob("[!.]*"):
-            with contextlib.suppress(OSError), path.open(encoding="utf-8") as entry:
+            with contextlib.suppress(OSError), path.open(encoding="utf-8", errors="replace") as entry:
                 if path == self._path:
                     continue
                 if files.try_lock(entry, fcntl.LOCK_SH):

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, never half."""
+"""Stored files: writing them so that a crash leaves the old content or the new, and reading them back."""
 
 import contextlib
 import fcntl
@@ -44,17 +44,25 @@ def write_json(path: Path, document: Any) -> None:
     write_text(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """One of our own files, each of which holds an object."""
+def read_json(path: Path, remedy: str = "restore it, or make its folder again") -> dict[str, Any]:
+    """A file that holds one object. Every message starts with the path and a colon."""
     try:
-        document = json.loads(path.read_bytes())
+        if not path.is_file():  # a pipe would block for ever
+            raise InputError(f"{path}: there is no such file")
+        document = json.loads(path.read_bytes(), parse_constant=str)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError):
-        document = None
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: it is damaged, or not JSON in UTF-8 ({error}); {remedy}") from None
     if not isinstance(document, dict):
-        raise InputError(f"{path} is damaged; restore it, or make its folder again")
+        raise InputError(f"{path}: it is damaged, or not a JSON object; {remedy}")
     return document
+
+
+def check_format(path: Path, found: object, known: int) -> None:
+    """Refuse a stored file of another version. A person or another program may have spelt 1 as "1" or 1.0."""
+    if str(found) not in (str(known), f"{known}.0"):
+        raise InputError(f"{path}: it has format {found}, and this mlhpc reads format {known}; upgrade mlhpc")
 
 
 def try_lock(stream: IO[Any], kind: int) -> bool:

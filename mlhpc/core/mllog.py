@@ -1,5 +1,6 @@
 """The one writer of MLLOG, through mlperf-logging."""
 
+import dataclasses
 import json
 import logging
 import re
@@ -11,10 +12,11 @@ from mlperf_logging.mllog.mllog import MLLogger
 
 from mlhpc import __version__
 from mlhpc.core.usage import Usage
+from mlhpc.rules import BenchmarkRules
 
 FORMAT = 1
 # Our own records. The RCP checker picks lines by substring, so their text avoids the official keys.
-RUN_RECORD = "mlhpc_run"  # {"format", "version", "official", "reasons"}
+RUN_RECORD = "mlhpc_run"  # {"format", "version", "official", "reasons"}, and a plug-in's "rules"
 RESUMED_RECORD = "mlhpc_resumed"  # {"epoch", "step"}; the log is then unofficial and has no valid time
 USAGE_RECORD = "mlhpc_usage"  # {"format"} and the fields of `Usage`; follows run_stop
 EFFECTIVE_BATCH_RECORD = "effective_batch_size"  # samples per optimiser update, over all ranks
@@ -55,9 +57,11 @@ class RunLog:
         for key, value in records.items():
             self._write("event", key, value, None, metadata)
 
-    def standing(self, reasons: Sequence[str]) -> None:
-        """Say whether the run is official, and why not."""
+    def standing(self, reasons: Sequence[str], plug_in: BenchmarkRules | None = None) -> None:
+        """Say whether the run is official, and why not. With its rules, a plug-in's log can be scored anywhere."""
         value = {"format": FORMAT, "version": __version__, "official": not reasons, "reasons": list(reasons)}
+        if plug_in is not None:
+            value["rules"] = {"target": dataclasses.asdict(plug_in.target), "runs": plug_in.runs}
         self._write("event", RUN_RECORD, value, None, {})
 
     def usage(self, usage: Usage) -> None:

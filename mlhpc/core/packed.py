@@ -25,7 +25,7 @@ import google_crc32c
 import numpy as np
 
 from mlhpc.core.data import Sample, Source, SourceInParts, damaged
-from mlhpc.core.files import replacing
+from mlhpc.core.files import check_format, replacing
 from mlhpc.errors import InputError
 
 FORMAT = 1
@@ -107,8 +107,7 @@ class PackedFile:
         count, notes, checksum, version, magic = _FOOTER.unpack(self._bytes(max(end, 0), _FOOTER.size).data)
         if magic != _MAGIC:
             raise damaged(self.path, "is cut short, or not a packed file")
-        if version != FORMAT:
-            raise InputError(f"{self.path} has format {version}, and this mlhpc reads format {FORMAT}; upgrade mlhpc")
+        check_format(self.path, version, FORMAT)
         length = count * _ENTRY.itemsize + notes
         if (
             length > min(end, _MAX_INDEX_BYTES)

@@ -21,7 +21,8 @@ from mlhpc.core.signals import StopRequest
 from mlhpc.core.staging import Staging
 from mlhpc.core.usage import Usage
 from mlhpc.core.world import RUNS, World, join
-from mlhpc.errors import InputError, MlhpcError
+from mlhpc.errors import MlhpcError
+from mlhpc.rules import OFFICIAL
 
 Result = dict[str, Any]
 
@@ -125,7 +126,7 @@ class _Run:
             if not flushed:
                 self._reasons.append("caches were not flushed")
             log.event("cache_clear", flushed)
-            log.standing(self._reasons)
+            log.standing(self._reasons, None if setup.description.name in OFFICIAL else setup.description.rules)
             self._wait(gate.READY, stop, untimed_since)
             # A run that starts its clock stays in a time to solution for good, so one that must stop does not.
             if self._supervision.in_launch and world.group.count(stop.raised):

@@ -43,10 +43,10 @@ def examine(results: Sequence[Result], path: Path, excused: Collection[str] = ()
         if root := result.folder.organisation:
             whole = not tops.isdisjoint((root / "results", root, *root.parents))
             result.findings = regraded(result.findings, "error", {"system-invalid"})
-            result.findings += tree.result_faults(result, root, whole)
+            result.findings += tree.result_faults(result, result.folder.spelt(root), whole)
             if whole and root not in visited:  # the tree's own faults go with its first result
                 visited.add(root)
-                result.findings += tree.file_faults(root)
+                result.findings += tree.file_faults(result.folder.spelt(root))
         if result.benchmark in OFFICIAL and result.runs:
             _ask_mlcommons(result, rcp_bypass="rcp-fail" in excused)
 

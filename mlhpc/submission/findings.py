@@ -34,7 +34,7 @@ CODES = {
     ),
     "noncompliant": ("Every log passes MLCommons' compliance checker.", "Mend the setting or the logging and rerun."),
     "unknown-benchmark": (
-        "A log names a benchmark of the rule set, or an installed plug-in.",
+        "A log names a benchmark of the rule set, or a plug-in that is installed or states its rules in the log.",
         "Install the plug-in that defines it, or correct submission_benchmark.",
     ),
     "unofficial": (

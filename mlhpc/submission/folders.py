@@ -52,6 +52,10 @@ class Folder:
     def location(self) -> Path:
         return _location(self.path)
 
+    def spelt(self, path: Path) -> Path:
+        """An absolute path of its surroundings, made relative if the user's was."""
+        return path if self.path.is_absolute() else Path(os.path.relpath(path))
+
 
 def submitted_names(logs: Sequence[str]) -> dict[str, str]:
     """The name that each log has in a submission: its own, unless one lies in a run's folder."""
@@ -117,7 +121,7 @@ def _implied_rule_set(location: Path, launch_file: Path | None) -> str:
 def _attach_system(folder: Folder, location: Path, launch: dict[str, Any]) -> None:
     folder.organisation = _organisation(location)
     if folder.organisation:
-        folder.system_file = folder.organisation / "systems" / f"{location.parents[1].name}.json"
+        folder.system_file = folder.spelt(folder.organisation / "systems" / f"{location.parents[1].name}.json")
         try:
             folder.system = read_object(folder.system_file)
         except InputError as error:

@@ -9,7 +9,7 @@ from mlhpc.errors import InputError
 from mlhpc.submission import arithmetic, folders, scoring
 from mlhpc.submission.folders import FAILED, PRUNED, Folder
 from mlhpc.submission.results import Result
-from mlhpc.submission.runs import Run, rules_of
+from mlhpc.submission.runs import Run
 from mlhpc.submission.selection import Candidate, best_subset
 
 
@@ -103,7 +103,7 @@ def plan(path: Path, rule_set: str | None = None, at_least: int = 0, rcp_bypass:
     result = scoring.score_folder(only_folder(path, rule_set))
     if mixture := list(scoring.strangers(result, result.runs)):
         raise InputError(f"{mixture[0].place}: {mixture[0].message}. {mixture[0].remedy}")
-    path, everyone, rules = result.folder.path, result.runs + result.pruned, rules_of(result.benchmark)
+    path, everyone, rules = result.folder.path, result.runs + result.pruned, result.rules
     if rules is None:
         raise InputError(f"{path}: no log of a known benchmark is here; give a folder of logs named result_<i>.txt")
     failed = {run.name: causes[0].message for run in everyone if (causes := scoring.why_not_prunable(result, run))}

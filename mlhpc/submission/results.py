@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlhpc.core.usage import Usage
-from mlhpc.rules import OFFICIAL
+from mlhpc.rules import OFFICIAL, BenchmarkRules
 from mlhpc.submission import description
 from mlhpc.submission.convergence import Verdict
 from mlhpc.submission.findings import Finding, codes_by_severity, errors_in
@@ -55,6 +55,12 @@ class Result:
     checkers: dict[str, str] = field(default_factory=dict)  # the verdicts of MLCommons' tools, once checked
     usage: Usage = field(default_factory=Usage)  # energy to solution as a software estimate, and the runs' peaks
     mlperf_power_joules: float | None = None  # energy to solution by MLPerf Power logs
+
+    @property
+    def rules(self) -> BenchmarkRules | None:
+        return next(
+            (run.rules for run in self.runs + self.pruned if run.benchmark == self.benchmark and run.rules), None
+        )
 
     @property
     def system_units(self) -> int | None:

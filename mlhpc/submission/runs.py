@@ -39,6 +39,15 @@ def rules_of(benchmark: str | None) -> BenchmarkRules | None:
         return None
 
 
+def _stated_rules(stated: Any) -> BenchmarkRules | None:
+    with contextlib.suppress(KeyError, TypeError):
+        target, runs = stated["target"], count(stated["runs"])
+        if runs and (value := number(target["value"])) is not None:
+            higher = target["higher_is_better"] is True
+            return BenchmarkRules(Target(str(target["key"]), str(target["metric"]), value, higher), runs)
+    return None
+
+
 @dataclass
 class Run:
     path: Path
@@ -130,6 +139,11 @@ class Run:
         return value if isinstance(value, dict) else {}
 
     @property
+    def rules(self) -> BenchmarkRules | None:
+        """Of a plug-in that is not installed here, those that its log states."""
+        return None if self.benchmark is None else rules_of(self.benchmark) or _stated_rules(self.standing.get("rules"))
+
+    @property
     def unofficial_because(self) -> list[str]:
         reasons = []
         if self.standing and self.standing.get("official") is not True:
@@ -196,7 +210,7 @@ def read_run(path: Path, name: str, rule_set: str) -> Run:
     if fault := timeline.fault(records, run.first, path):
         run.faults.append(fault)
 
-    rules = rules_of(run.benchmark)
+    rules = run.rules
     if rules is None:
         said = "the log names no benchmark" if run.benchmark is None else f"{run.benchmark!r} is not a known benchmark"
         run.faults.append(Finding("unknown-benchmark", said, path, run.line("submission_benchmark")))

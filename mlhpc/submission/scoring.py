@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlhpc.errors import InputError
-from mlhpc.submission import arithmetic, convergence, consumption, description, documents, folders
+from mlhpc.submission import arithmetic, consumption, convergence, description, documents, folders
 from mlhpc.submission.convergence import Verdict
 from mlhpc.submission.findings import Finding, Severity, errors_in, regraded, warning
 from mlhpc.submission.folders import SCALING_FILE, Folder
 from mlhpc.submission.logs import count, number
 from mlhpc.submission.results import Result, Throughput, TimeToSolution
-from mlhpc.submission.runs import Run, one_for_all, read_run, rules_of
+from mlhpc.submission.runs import Run, one_for_all, read_run
 
 _Value = TypeVar("_Value")
 
@@ -34,7 +34,7 @@ def score_folder(folder: Folder) -> Result:
     result = Result(folder, benchmark, division, runs, pruned, list(runs), findings=list(folder.faults))
     mixture = list(strangers(result, runs))
     result.findings += mixture
-    rules = rules_of(benchmark)
+    rules = result.rules
     needed = rules.runs if rules and not mixture else None  # None: these logs can have no score
 
     if not runs:

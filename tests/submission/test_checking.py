@@ -151,3 +151,15 @@ def test_the_manual_lists_exactly_the_codes_that_the_source_uses():
     assert used | {"mixed-benchmarks", "mixed-divisions"} == CODES.keys()
     rows = re.findall(r"(?m)^\| (`[^|]+) \|", (REPOSITORY / "docs/findings.md").read_text())
     assert set(re.findall(r"`([a-z-]+)`", "".join(rows))) == CODES.keys()
+
+
+@pytest.mark.parametrize(("where", "path"), [(".", "acme"), ("acme", "."), ("acme/results/anvil/weak", "deepcam")])
+def test_a_relative_path_gets_only_relative_ones_back(tmp_path, cli, monkeypatch, where, path):
+    described = {name: value for name, value in system(16, hw_notes="TODO").items() if name != "cooling"}
+    write_tree(tmp_path / "acme", "weak", described=described)
+    (tmp_path / "acme" / "my notes").touch()
+    monkeypatch.chdir(tmp_path / where)
+    answer = cli("check", path, "--json", status=1)
+    assert "systems/anvil.json" in answer.out and str(tmp_path) not in answer.out
+    for finding in answer.json["results"][0]["findings"]:
+        assert finding["code"] == "code-missing" or (tmp_path / where / finding["file"]).exists()

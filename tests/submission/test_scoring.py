@@ -250,3 +250,23 @@ def test_a_real_run_is_scored_at_the_time_that_it_reports(tmp_path):
     assert (run.minutes, run.seed) == (pytest.approx(reported["seconds"] / 60), reported["seed"])
     assert result.unofficial_because == reported["unofficial_because"] and run.batch == reported["effective_batch_size"]
     assert records.record_of(run, tmp_path).section("versions") == reported["versions"]
+
+
+def test_csv_before_the_path_prints_and_takes_no_folder_for_its_file(tmp_path, cli):
+    folder = write_launch(tmp_path / "runs.csv", "tts")
+    assert cli("score", "--csv", folder).out == cli("score", folder, "--csv").out
+    assert cli("score", "--csv", folder / "result_0.txt").out.startswith("folder,")
+    assert "is a folder" in cli("score", folder, "--csv", folder, status=2).err
+    for words in ([], ["--csv"], ["--csv", tmp_path / "scores.csv"]):
+        assert "PATH is missing" in cli("score", *words, status=2).err
+    cli("score", "--csv", tmp_path / "scores.csv", folder)
+    assert (tmp_path / "scores.csv").read_text().startswith("folder,")
+
+
+def test_runs_with_another_target_draw_the_checkers_complaint_once(tmp_path, cli):
+    own = [{"quality": 0.75 + index / 100} for index in range(5)]
+    folder = write_launch(tmp_path, "tts", own, reasons=["the target is 0.75"], target_accuracy_reached=0.75)
+    for command, status in (("score", 0), ("check", 1)):
+        (line,) = [line for line in cli(command, folder, status=status).out.splitlines() if " noncompliant:" in line]
+        assert line.endswith("(and in 4 more)")
+    assert len(cli("score", folder, "--json").json["results"][0]["noncompliant_scored_logs"]) == 5

@@ -28,7 +28,7 @@ class Findings:
     folders: dict[str, Answers] = field(default_factory=dict)  # out, data, scratch, memory
     devices: Answers = field(default_factory=dict)
     compute: Answers = field(default_factory=dict)
-    slow: dict[int, tuple[float, bool]] = field(default_factory=dict)  # (best ratio to its peers, they were busy too)
+    slow: dict[int, tuple[float, bool]] = field(default_factory=dict)  # (best ratio to its peers, beyond chance)
     links: dict[str, Message] = field(default_factory=dict)  # each node's best all-reduce with one other
     all_reduce: Message = field(default_factory=dict)
     mpi: Answers = field(default_factory=dict)
@@ -42,6 +42,14 @@ def shares(facts: Answers, ranks: Sequence[int]) -> dict[int, int]:
     """The cores that training would give each of a node's ranks."""
     members = {rank: cores.Member("", facts[rank]["cores"]) for rank in ranks}
     return {rank: cores.share(member, list(members.values()), facts[rank]["quota"]) for rank, member in members.items()}
+
+
+def beyond_chance(own: Message, peer: Message, apart: bool) -> bool:
+    """Whether a slow compute test is more than the luck of the scheduler. `apart`: the two ran on different hardware."""
+    ratio = own["flops"] / peer["flops"]
+    if ratio * peer["share"] < 0.5 * own["share"]:  # slow even for the time that it was given
+        return True
+    return ratio < (1 / 3 if peer["share"] < 0.9 else SLOW if apart else 0.45)
 
 
 def pairings(nodes: Sequence[str], turn: int) -> list[tuple[str, str]]:
@@ -138,16 +146,17 @@ class Examination:
             devices = self._found.devices[rank]
             kinds.setdefault(devices["gpus"][0]["name"] if devices["gpus"] else devices["processor"], []).append(rank)
         peers = {rank: ranks[len(ranks) // 2] for ranks in kinds.values() for rank in ranks}  # the median of its kind
-        slow = dict.fromkeys(peers, (0.0, False))
+        slow = dict.fromkeys(peers, (0.0, True))
         for retest in range(_RETESTS + 1):
             if retest:
                 answers = await self._in_turn({*slow, *(peers[rank] for rank in slow)})
             compared, slow = slow, {}
-            for rank, (best, busy) in compared.items():
+            for rank, (best, sure) in compared.items():
                 own, peer = answers.get(rank), answers.get(peers[rank])
                 if own and peer and own["flops"] < SLOW * peer["flops"]:
-                    busy |= retest > 0 and peer["share"] < 0.9
-                    slow[rank] = max(best, own["flops"] / peer["flops"]), busy
+                    machines = {self._found.facts[each]["machine"] for each in (rank, peers[rank])}
+                    sure &= not retest or beyond_chance(own, peer, len(machines) > 1 or bool(self._work[rank]["gpus"]))
+                    slow[rank] = max(best, own["flops"] / peer["flops"]), sure
         self._found.slow = slow
 
     async def _all_reduce(self, groups: Sequence[Sequence[int]]) -> list[Message]:

@@ -20,7 +20,6 @@ OK, SKIP, WARN, FAIL = _STATUSES = "ok", "skip", "warn", "fail"
 _MUST_MATCH = ("mlhpc", "python", "torch", "numpy")
 _TORCH_FLOOR = (2, 4)
 _SKEW_WARN, _SKEW_FAIL = 0.1, 1.0  # seconds
-_HOPELESS = 1 / 3  # of its peers' rate: too slow for the luck of the scheduler, even on a busy machine
 _ROOM = 10**9  # bytes
 _NETWORK_FILE_SYSTEMS = re.compile(r"nfs\d?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|dvs|fuse\.(daos|sshfs)")
 _LEAVE_OUT = "leave the node out, and tell the site"
@@ -103,7 +102,7 @@ class _Judge:
             nodes = [node for node in absent_nodes(plan, place, came) if node not in self._nodes(cut_off)]
             nodes = list(dict.fromkeys(self._nodes(missing) + nodes))
             detail = (
-                f"rank{'s' * (len(missing) > 1)} {few(missing)}{f' on {few(nodes)}' if nodes else ''} did not come: "
+                f"no word from rank{'s' * (len(missing) > 1)} {few(missing)}{f' on {few(nodes)}' if nodes else ''}: "
                 f"frozen, not started within {plan.patience:g} s (timeout.start), or unable to see {plan.folder}"
             )
             remedy = f"{_LEAVE_OUT}; if that folder is not shared, give out=FOLDER, one that is"
@@ -209,7 +208,7 @@ class _Judge:
     def mpi(self) -> Remarks:
         answers, launcher, size = self._found.mpi, self._place.launcher, self._panel.size
         needed = self._plan.settings.backend == "mpi"
-        status, aside = (FAIL, "") if needed else (WARN, " (this matters only with backend=mpi)")
+        status, aside = (FAIL, "") if needed else (WARN, "; only backend=mpi needs this")
         remedy = "use the mpiexec of the library that mpi4py loads, or give srun its --mpi= option (`srun --mpi=list`)"
         if not answers:
             if needed and size > 1 and launcher not in MPI_LAUNCHERS:
@@ -299,11 +298,11 @@ class _Judge:
         if wrong := [rank for rank, result in results.items() if not result["correct"]]:
             remedy = f"its hardware or its maths library is faulty; {_LEAVE_OUT}"
             yield Remark(FAIL, f"wrong results from {self._where(wrong)}", remedy, self._nodes(wrong))
-        sure = [rank for rank, (ratio, busy) in found.slow.items() if not busy or ratio < _HOPELESS]
+        sure = [rank for rank, (_, certain) in found.slow.items() if certain]
         unsure = [rank for rank in found.slow if rank not in sure]
         for status, ranks, remedy in (
             (FAIL, sure, f"look there for stray processes, a low clock or overheating, or {_LEAVE_OUT}"),
-            (WARN, unsure, "the other nodes are busy too; try again on nodes of your own"),
+            (WARN, unsure, "other work may be the cause; try again on nodes of your own"),
         ):
             if ranks:
                 pace = _span((found.slow[rank][0] for rank in ranks), ".0%")

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -29,13 +29,17 @@ def _shape(layout: Layout) -> dict[str, int | bool]:
     return {"ranks": layout.ranks, "nodes": layout.width, "on_gpus": layout.on_gpus}
 
 
+def refuse_other_results(out: Path) -> None:
+    taken = [*out.glob(LOG_PATTERN), *(out / name for name in ("runs", "mllog.txt", SWEEP_FILE))]
+    if (found := next(filter(os.path.lexists, taken), None)) and not ledger.exists(out):
+        raise InputError(f"{out} already holds other results ({found.name}); choose another out")
+
+
 def earlier(request: Request, layout: Layout) -> Document | None:
     """The launch that `out` holds already. A folder that this one can neither join nor follow is refused."""
     out = request.out
     if not ledger.exists(out):
-        taken = [*out.glob(LOG_PATTERN), *(out / name for name in ("runs", "mllog.txt", SWEEP_FILE))]
-        if (found := next(filter(os.path.lexists, taken), None)) and not ledger.exists(out):
-            raise InputError(f"{out} already holds other results ({found.name}); choose another out")
+        refuse_other_results(out)
         return None
     document = ledger.read(out)
     if document["metric"] != request.metric:
@@ -55,9 +59,21 @@ def logged(document: Document | None, out: Path) -> int:
     return len(list(out.glob(LOG_PATTERN))) if document and document["metric"] == TTS else 0
 
 
+def can_resume(out: Path, run: Instance) -> bool:
+    return run.interrupted and not run.is_open and outcome.began(out, run)
+
+
+def is_taken(out: Path, run: Instance, orphans: Collection[int]) -> bool:
+    """Whether a run is over for good, or in a living supervisor's hands."""
+    return run.index not in orphans if run.is_open else outcome.began(out, run) and not run.interrupted
+
+
 def runs_to_make(request: Request, document: Document | None) -> int:
     if request.metric == THROUGHPUT or document is None:
         return request.count
+    if request.launch.requeues:  # however often it is started, it finishes the same runs
+        lost = {run.index for run in orphans(request.out, document)}
+        return max(0, request.count - sum(is_taken(request.out, run, lost) for run in ledger.instances(document)))
     ours = [entry for entry in document["supervisors"] if entry["job"] == slurm.job_id()]
     if ours and slurm.restarts():  # a requeued job finishes what it set out to do
         names = {entry["name"] for entry in ours}
@@ -99,26 +115,38 @@ def claim(request: Request, layout: Layout, in_job: bool) -> tuple[Path, bool]:
     raise AssertionError
 
 
-def sign_in(out: Path, runs: int, lease_seconds: float) -> str:
-    """Enter this process as a supervisor, and return its name."""
+def sign_in(out: Path, homes: Sequence[Path], runs: int, lease_seconds: float) -> str:
+    """Enter this process as a supervisor, working from `out`, of the launches in `homes`. Returns its name."""
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     notice_file(out, name).parent.mkdir(parents=True)
-    notes.write(notice_file(out, name), {"time": time.time()})
     entry: Document = {"name": name, "job": slurm.job_id(), "restart": slurm.restarts(), "runs": runs}
     entry |= {"array": os.environ.get("SLURM_ARRAY_JOB_ID"), "of": int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1))}
     entry |= {"host": socket.gethostname(), "pid": os.getpid(), "began": time.time(), "lease": lease_seconds}
-    with ledger.editing(out) as document:
-        document["supervisors"].append({**entry, "ended": None, "stopped": None})
-        document.pop("score", None)
-        document.pop("taken", None)
+    for home in homes:
+        notes.write(notice_file(out, name), {"time": time.time()})
+        with ledger.editing(home) as document:
+            place = {} if home == out else {"works_from": os.path.relpath(out, home)}
+            document["supervisors"].append({**entry, **place, "ended": None, "stopped": None})
+            document.pop("score", None)
+            document.pop("taken", None)
     return name
 
 
-def sign_out(out: Path, name: str, stopped: str | None) -> None:
+def sign_out(out: Path, name: str, stopped: str | None, refused: str | None = None) -> None:
     with ledger.editing(out) as document:
         for entry in document["supervisors"]:
             if entry["name"] == name:
-                entry |= {"ended": time.time(), "stopped": stopped}
+                entry |= {"ended": time.time(), "stopped": stopped} | ({"refused": refused} if refused else {})
+
+
+def take_over(out: Path, supervisor: str, most: int) -> list[Instance]:
+    """The interrupted runs, entered as this supervisor's to resume."""
+    with ledger.editing(out) as document:
+        found = [run for run in ledger.instances(document) if can_resume(out, run)][:most]
+        for run in found:
+            run.supervisor, run.status, run.reason = supervisor, QUEUED, None
+        ledger.put(document, found)
+    return found
 
 
 def enrol(request: Request, supervisor: str, count: int) -> list[Instance]:
@@ -141,9 +169,13 @@ def enrol(request: Request, supervisor: str, count: int) -> list[Instance]:
     return added
 
 
+def _notice(out: Path, supervisor: Document) -> notes.Note:
+    return notes.read(notice_file(out / supervisor.get("works_from", "."), supervisor["name"]))
+
+
 def silence(out: Path, supervisor: Document) -> float:
     """The seconds since a supervisor last wrote its notice."""
-    return time.time() - (notes.read(notice_file(out, supervisor["name"])).get("time") or supervisor["began"])
+    return time.time() - (_notice(out, supervisor).get("time") or supervisor["began"])
 
 
 def is_alive(out: Path, supervisor: Document) -> bool:
@@ -161,7 +193,7 @@ def is_alive(out: Path, supervisor: Document) -> bool:
         except psutil.Error:
             pass
     # One that was stopping has most likely been killed by Slurm, and its ranks with it.
-    stopping = notes.read(notice_file(out, supervisor["name"])).get("stop")
+    stopping = _notice(out, supervisor).get("stop")
     return silence(out, supervisor) < (min(STOP_SECONDS, supervisor["lease"]) if stopping else supervisor["lease"])
 
 
@@ -179,6 +211,17 @@ def judge_orphan(out: Path, instance: Instance, metric: str | None) -> None:
         outcome.judge(out, instance, _GONE, _GONE)
     else:
         outcome.settle(out, metric, instance, _GONE, _GONE)
+    instance.interrupted = not instance.ran_its_course
+
+
+def as_it_stands(out: Path) -> Document:
+    """The ledger, with the runs of dead supervisors judged. No file is changed."""
+    document = ledger.read(out)
+    found = orphans(out, document)
+    for instance in found:
+        judge_orphan(out, instance, None)
+    ledger.put(document, found)
+    return document
 
 
 def recover(out: Path) -> None:

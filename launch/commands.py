@@ -41,8 +41,8 @@ def mounts(request: Request) -> list[str]:
         return given
     settings, targets = request.settings, [mount.split(":")[1] for mount in given]
     values = schema.flat(settings)
-    for key, kind, _ in schema.walk(type(settings)):
-        path = values.get(key) if kind is Path else None
+    keys = [key for key, kind, _ in schema.walk(type(settings)) if kind is Path]
+    for key, path in ((name, path) for name in keys for path in request.axes.get(name, [values.get(name)])):
         if path and not any(Path(path).is_relative_to(target) for target in targets):
             if re.search("[:,]", path):
                 raise InputError(f"a container cannot mount {path}, since it has a colon or a comma; change {key}")
@@ -54,7 +54,7 @@ def python(site: Site) -> str:
     return site.python or ("python3" if site.container.runtime else sys.executable)
 
 
-def keeper(request: Request) -> list[str]:
+def _container(request: Request) -> list[str]:
     container, words = request.site.container, []
     if container.runtime in ("apptainer", "singularity"):
         binds = [f"--bind={mount}" for mount in mounts(request)]
@@ -62,7 +62,23 @@ def keeper(request: Request) -> list[str]:
     elif container.runtime == "shifter":
         volumes = [f"--volume={mount}" for mount in mounts(request)]
         words = ["shifter", f"--image={container.image}", *volumes, *container.args]
-    return [*words, python(request.site), "-m", "mlhpc.launch.keeper"]
+    return words
+
+
+def keeper(request: Request) -> list[str]:
+    return [*_container(request), python(request.site), "-m", "mlhpc.launch.keeper"]
+
+
+def train(request: Request) -> list[str]:
+    return [*request.site.wrapper, python(request.site), "-m", "mlhpc", "train", request.description.name]
+
+
+def doctor(request: Request, words: Sequence[str]) -> list[str]:
+    """In the surroundings that a rank has. No keeper is there to hand it the site's variables."""
+    site = request.site
+    variables = ["env", *(f"{name}={value}" for name, value in site.env.items())] if site.env else []
+    program = [python(site), "-m", "mlhpc", "doctor", "--quick", "--json"]
+    return [*_container(request), *variables, *site.wrapper, *program, *words]
 
 
 def srun(

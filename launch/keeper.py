@@ -81,7 +81,7 @@ class Keeper:
         while not processes.ended_within(child, self._orders.poll_seconds):
             withdrawn = slot_note is not None and notes.read(slot_note).get("index", index) != index
             if deadline is None and self._must_stop(rank == 0):
-                deadline = time.monotonic() + STOP_SECONDS
+                deadline = time.monotonic() + self._orders.stop_seconds
                 child.terminate()
                 child.send_signal(signal.SIGCONT)
             if withdrawn or (deadline is not None and time.monotonic() > deadline):
@@ -91,11 +91,12 @@ class Keeper:
         return deadline is None and not self._stopping
 
     def run(self, index: int, seed: int, slot: int, rank: int, slot_note: Path | None = None) -> int:
-        run, fault, status = RunFiles(Path(self._orders.out), index), None, 1
+        run, fault, status = RunFiles(self._orders.home(index), index), None, 1
+        own = self._orders.words.get(str(index), [])
         try:
             with run.output.open("ab") if slot_note else contextlib.nullcontext() as output:
                 child = subprocess.Popen(
-                    [*self._orders.command, f"out={run.folder}", f"seed={seed}"],
+                    [*self._orders.command, *own, f"out={run.folder}", f"seed={seed}"],
                     env=self._environment(run, slot, rank),
                     stdin=subprocess.DEVNULL,
                     stdout=output,

@@ -4,23 +4,37 @@ import contextlib
 import dataclasses
 import functools
 import os
-import shlex
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlhpc.core import config, files
+from mlhpc.core import config, files, notes
 from mlhpc.core.settings import plan_batches
 from mlhpc.errors import InputError, MlhpcError
-from mlhpc.launch import campaign, commands, ledger, machines, preflight, script, slurm, starters, system
+from mlhpc.launch import (
+    campaign,
+    commands,
+    ledger,
+    machines,
+    preflight,
+    requeue,
+    screening,
+    script,
+    slurm,
+    starters,
+    system,
+)
 from mlhpc.launch.layout import Layout, Machine
-from mlhpc.launch.orders import Orders, control_folder
-from mlhpc.launch.request import Request
+from mlhpc.launch.ledger import Instance
+from mlhpc.launch.orders import Orders, control_folder, notice_file
+from mlhpc.launch.request import Request, Values
 from mlhpc.launch.settings import THROUGHPUT
 from mlhpc.launch.supervisor import Stop, Supervisor
 from mlhpc.submission import Result, check
 
 Say = Callable[[str], None]
+Entered = list[tuple[Instance, Request]]  # runs that are in a ledger already, each with what it is to run
 _UNTIMED_MINUTES = {"closed": 28, "open": 238}  # a little less than the rules allow
 _LEASE = 10  # times timeout.silence
 
@@ -32,28 +46,58 @@ class Plan:
     layout: Layout
     runs: int
     trial_because: list[str]
-    is_sweep: bool = False  # one job for all sizes, laid out for the largest
+    is_sweep: bool = False  # one job for all points, or for all sizes and laid out for the largest
+    points: tuple["Plan", ...] = ()  # of a grid
+    seeds: tuple[int, ...] = ()  # of each of those
+    varied: Values = field(default_factory=dict)  # of a point: what tells it from the others
+    is_rehearsal: bool = False
 
     def __str__(self) -> str:
         layout, kind = self.layout, "instance" if self.request.metric == THROUGHPUT else "run"
         ranks = ", then ".join(map(str, sorted(self.request.launch.ranks)))
+        grid = f" at {len(self.points)} point(s)" * bool(self.points)
+        spares = f" and {self.request.launch.spare_nodes} spare(s)" * bool(self.request.launch.spare_nodes)
         return (
-            f"{self.runs} {kind}(s) of {self.request.description.name} with {ranks} rank(s) each, "
-            f"{layout.slots} at a time on {layout.nodes} node(s)"
+            f"{'a rehearsal of ' * self.is_rehearsal}{self.runs} {kind}(s) of {self.request.description.name}{grid} "
+            f"with {ranks} rank(s) each, {layout.slots} at a time on {layout.nodes} node(s){spares}"
         )
 
-    def script(self) -> str:
-        array = self.runs if self.request.launch.separate_jobs else None
-        command = "sweep" if self.is_sweep else self.request.metric
-        return script.render(self.request, self.machine, self.layout, command, str(self), array)
+    @property
+    def homes(self) -> list[Path]:
+        """The folders whose ledgers hold its runs."""
+        return [part.request.out for part in self.points or (self,)]
 
-    def first_command(self) -> str:
-        starter = starters.choose(self.request, self.machine, self.layout)
-        return shlex.join(starter.command(Path("ORDERS"), 0, self.request.settings.seed or 1, 0))
+    def script(self) -> str:
+        array = self.runs if self.request.launch.separate_jobs and not self.is_rehearsal else None
+        command, options = "sweep" if self.is_sweep else self.request.metric, ["--rehearse"] * self.is_rehearsal
+        return script.render(self.request, self.machine, self.layout, command, str(self), array, *options)
+
+
+class _Stopped(Exception):
+    """Before the first run."""
+
+
+def once(say: Say) -> Say:
+    """For the parts of a sweep, which mostly have the same to say."""
+    return functools.cache(say)
 
 
 def in_array(request: Request) -> bool:
     return request.launch.separate_jobs and "SLURM_ARRAY_TASK_COUNT" in os.environ
+
+
+def check_mounts(request: Request) -> None:
+    if request.site.container.runtime:
+        commands.mounts(request)
+
+
+def check_site(request: Request, machine: Machine, layout: Layout, say: Say) -> None:
+    check_mounts(request)
+    requeue.stop_seconds(request)
+    if machine.hosts:
+        starters.choose(request, machine, layout)
+        if request.site.modules or request.site.setup:
+            say("warning: only a batch script applies site.modules and site.setup; here the shell must have done so")
 
 
 def plan(request: Request, machine: Machine, say: Say) -> Plan:
@@ -64,19 +108,14 @@ def plan(request: Request, machine: Machine, say: Say) -> Plan:
     # An array's other jobs, and a requeued job's first attempt, have passed the count already.
     counted = request.metric != THROUGHPUT and (in_array(request) or slurm.restarts())
     total = None if counted else runs + campaign.logged(before, request.out)
-    if request.site.container.runtime:
-        commands.mounts(request)
-    if machine.hosts:
-        starters.choose(request, machine, layout)
-        if request.site.modules or request.site.setup:
-            say("warning: only a batch script applies site.modules and site.setup; here the shell must have done so")
+    check_site(request, machine, layout, say)
     reasons = preflight.review(request, machine, layout, total, lambda text: say(f"warning: {text}"))
     if reasons:
         say(f"this is a trial, which cannot be submitted: {'; '.join(reasons)}")
     return Plan(request, machine, layout, runs, reasons)
 
 
-def _in_folder(plan: Plan, say: Say, in_job: bool) -> tuple[Plan, bool]:
+def in_folder(plan: Plan, say: Say, in_job: bool) -> tuple[Plan, bool]:
     request = plan.request
     out, is_new = campaign.claim(request, plan.layout, in_job)
     if out != request.out:
@@ -104,17 +143,22 @@ def send(text: str, out: Path, request: Request, say: Say) -> str:
     return job
 
 
+def withdraw(file: Path) -> None:
+    """The only file of a job that Slurm has refused, so that the same out serves the corrected command."""
+    file.unlink()
+    with contextlib.suppress(OSError):
+        file.parent.rmdir()
+
+
 def submit(plan: Plan, say: Say) -> tuple[Path, str]:
     """The launch's folder and the job's id."""
-    plan, is_new = _in_folder(plan, say, in_job=False)
+    plan, is_new = in_folder(plan, say, in_job=False)
     out = plan.request.out
     try:
         job = send(plan.script(), out, plan.request, say)
     except InputError:
-        if is_new:  # so that the same out serves the corrected command
-            (out / ledger.LAUNCH_FILE).unlink()
-            with contextlib.suppress(OSError):
-                out.rmdir()
+        if is_new:
+            withdraw(out / ledger.LAUNCH_FILE)
         raise
     with ledger.editing(out) as document:
         document["jobs"].append(job)
@@ -130,15 +174,22 @@ def record_refusal(out: Path, error: MlhpcError) -> None:
                 document["refusal"] = {"job": job, "reason": str(error)}
 
 
-def _orders(plan: Plan, name: str, starter: starters.Starter) -> Orders:
+def _orders(plan: Plan, name: str, starter: starters.Starter, entered: Entered) -> Orders:
     request, site, settings = plan.request, plan.request.site, plan.request.settings
-    file = control_folder(request.out, name) / config.CONFIG_FILE
-    files.write_text(file, config.dump(request.description.name, settings))
-    train = [commands.python(site), "-m", "mlhpc", "train", request.description.name, "--config", str(file)]
+    configs = {}
+    for part in plan.points or (plan,):
+        prefix = f"{part.request.out.name}-" * bool(plan.points)
+        file = control_folder(request.out, name) / f"{prefix}{config.CONFIG_FILE}"
+        files.write_text(file, config.dump(request.description.name, part.request.settings))
+        configs[part.request.out] = ["--config", str(file)]
+    words = {
+        str(run.index): configs[own.out] * bool(plan.points) + ["resume=true"] * (run.run_start is not None)
+        for run, own in entered
+    }
     return Orders(
         out=str(request.out),
         supervisor=name,
-        command=[*site.wrapper, *train],
+        command=[*commands.train(request), *configs.get(request.out, [])],
         env=site.env,
         layout=vars(plan.layout),
         hosts=list(plan.machine.hosts),
@@ -150,31 +201,99 @@ def _orders(plan: Plan, name: str, starter: starters.Starter) -> Orders:
         pulse_seconds=min(settings.timeout.silence / 4, 5),
         lease_seconds=_LEASE * settings.timeout.silence,
         untimed_seconds=60 * _UNTIMED_MINUTES[settings.submission.division],
+        stop_seconds=requeue.stop_seconds(request),
+        words=words,
+        homes={str(run.index): str(own.out) for run, own in entered},
     )
+
+
+def _screened(plan: Plan, name: str, stop: Stop, say: Say) -> Machine:
+    """The machine without the nodes that the doctor fails."""
+    request, machine, needed = plan.request, plan.machine, plan.layout.nodes
+
+    def tick() -> None:
+        notes.write(notice_file(request.out, name), {"time": time.time()})
+        if stop.cause:
+            raise _Stopped
+
+    hosts, folder = machine.hosts[: (machine.nodes or 0) + request.launch.spare_nodes], request.out / "doctor" / name
+    say(f"a doctor is checking {len(hosts)} nodes, of which the runs need {needed}")
+    doctors = screening.Doctors(request, starters.choose(request, machine, plan.layout), folder, tick)
+    found = screening.screen(hosts, needed, doctors, say)
+    for home in plan.homes:
+        with ledger.editing(home) as document:
+            document["doctor"] = found.document()
+    if len(found.good) < needed:
+        raise InputError(
+            f"only {len(found.good)} of {len(hosts)} nodes are good, and the runs need {needed}; keep "
+            f"{','.join(found.excluded)} out (site.exclude), or raise launch.spare_nodes. "
+            + "; ".join(f"{host}: {why}" for host, why in list(found.excluded.items())[:8])
+        )
+    if found.last.answer is None:
+        raise InputError(
+            f"{found.last.failure}, and no single one of {','.join(found.good)} is to blame; see {folder}, or do "
+            "without the doctor with launch.spare_nodes=0"
+        )
+    for text in found.failed_checks:
+        say(f"warning: the doctor blames no node for this: {text}")
+    # A throughput's system is the nodes that it has used. Elsewhere an idle spare may yet replace one.
+    good = found.good[:needed] if request.metric == THROUGHPUT else found.good
+    return dataclasses.replace(machine, nodes=len(good), hosts=tuple(good))
+
+
+def supervise(plan: Plan, enlist: Callable[[str], tuple[Entered, int]], stop: Stop, say: Say) -> None:
+    """`enlist` enters runs for the supervisor of that name, and says how many more it is to enrol as it goes."""
+    request, machine, refusal = plan.request, plan.machine, None
+    say(f"{plan}; writing to {request.out}")
+    for part in plan.points or (plan,):
+        campaign.recover(part.request.out)
+        if not (file := part.request.out / "launch.yaml").exists():
+            values = {key: value for key, value in part.request.values.items() if key != "out"}
+            files.write_text(file, script.settings_text(request.description.name, values))
+    name = campaign.sign_in(request.out, plan.homes, plan.runs, _LEASE * request.settings.timeout.silence)
+    try:
+        if request.launch.spare_nodes and plan.runs:
+            machine = _screened(plan, name, stop, say)
+        starter = starters.choose(request, machine, plan.layout)
+        entered, count = enlist(name)
+        orders = _orders(plan, name, starter, entered)
+        orders.write()
+        enrol = functools.partial(campaign.enrol, request, name)
+        Supervisor(request, plan.layout, starter, orders, enrol, say).run(count, stop, [run for run, _ in entered])
+    except _Stopped:
+        say(f"{stop.cause} before its first run")
+    except InputError as error:
+        refusal = str(error)
+        raise
+    finally:
+        for home in plan.homes:
+            campaign.sign_out(home, name, stop.cause, refusal)
+    own = system.of_this_node(machine)
+    for home in plan.homes:
+        campaign.recover(home)
+        with ledger.editing(home) as document:
+            document["system"] = system.as_run(document, home, own)
+
+
+def is_unfinished(plan: Plan) -> bool:
+    out = plan.request.out
+    return not ledger.exists(out) or campaign.runs_to_make(plan.request, ledger.read(out)) > 0
 
 
 def run(plan: Plan, stop: Stop, say: Say) -> Path:
     """Supervise the runs to their end. Returns the launch's folder."""
-    plan, _ = _in_folder(plan, say, in_job=plan.request.site.kind == "slurm")
-    request, out = plan.request, plan.request.out
-    say(f"{plan}; writing to {out}")
-    campaign.recover(out)
-    name = campaign.sign_in(out, plan.runs, _LEASE * request.settings.timeout.silence)
-    try:
-        if not (out / "launch.yaml").exists():
-            values = {key: value for key, value in request.values.items() if key != "out"}
-            files.write_text(out / "launch.yaml", script.settings_text(request.description.name, values))
-        starter = starters.choose(request, plan.machine, plan.layout)
-        orders = _orders(plan, name, starter)
-        orders.write()
-        enrol = functools.partial(campaign.enrol, request, name)
-        Supervisor(request, plan.layout, starter, orders, enrol, say).run(plan.runs, stop)
-    finally:
-        campaign.sign_out(out, name, stop.cause)
-    campaign.recover(out)
-    with ledger.editing(out) as document:
-        document["system"] = system.as_run(document, out, plan.machine)
-    return out
+    plan, _ = in_folder(plan, say, in_job=plan.request.site.kind == "slurm")
+    request = plan.request
+
+    def enlist(name: str) -> tuple[Entered, int]:
+        if not request.launch.requeues:
+            return [], plan.runs
+        owed = campaign.runs_to_make(request, ledger.read(request.out))
+        resumed = campaign.take_over(request.out, name, owed)
+        return [(run, request) for run in resumed], owed - len(resumed)
+
+    supervise(plan, enlist, stop, say)
+    return request.out
 
 
 def conclude(out: Path) -> Result:

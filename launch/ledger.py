@@ -34,6 +34,9 @@ class Instance:
     epochs: int | None = None
     eval_metric: float | None = None
     ran_its_course: bool = False  # to the target or to its last epoch
+    interrupted: bool = False  # by a stop, or the loss of its node or supervisor: no fault of its own
+    resumes: int = 0
+    wall_seconds: float | None = None  # for which its latest attempt held a slot
 
     @property
     def is_open(self) -> bool:

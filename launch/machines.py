@@ -16,11 +16,10 @@ from mlhpc.submission import machine as this_node
 
 
 def _local(wants_gpus: bool) -> Machine:
-    count = cores.this_member().cores.bit_count()
     visible, gpus = visible_gpus(os.environ), 0
     if wants_gpus:
         gpus = int(this_node.hardware()["accelerators_per_node"] or 0) if visible is None else len(visible)
-    return Machine(1, max(1, int(min(count, cores.quota() or count))), gpus, hosts=(socket.gethostname(),))
+    return Machine(1, cores.available(), gpus, hosts=(socket.gethostname(),))
 
 
 def _listed(site: Site, wants_gpus: bool) -> Machine:
@@ -65,6 +64,19 @@ def _partition(site: Site) -> Machine:
     return Machine(len(nodes), cpus, gpus, threads, origin=f"partition {nodes[0].partition.rstrip('*')}")
 
 
+def _without_spares(found: Machine, request: Request) -> Machine:
+    """They stay among its hosts, but are not laid out."""
+    spares, wanted = request.launch.spare_nodes, request.site.nodes or 1
+    if not spares or found.nodes is None:
+        return found
+    if wanted + spares > found.nodes:
+        raise InputError(
+            f"{wanted} node(s) and launch.spare_nodes={spares} make {wanted + spares}, but {found.origin} has "
+            f"{found.nodes}; ask for fewer"
+        )
+    return dataclasses.replace(found, nodes=found.nodes - spares, origin=f"{found.origin}, less {spares} spare(s),")
+
+
 def find(request: Request, for_script: bool) -> Machine:
     """`for_script`: what a new Slurm job could have, whether or not this process is in one."""
     site, wants_gpus = request.site, request.settings.device != "cpu"
@@ -77,6 +89,7 @@ def find(request: Request, for_script: bool) -> Machine:
     for key, most in known.items():
         if most is not None and (getattr(site, key) or 0) > most:
             raise InputError(f"site.{key} is {getattr(site, key)}, but {found.origin} has {most}; lower it")
+    found = _without_spares(found, request)
     gpus = found.gpus * wants_gpus if site.gpus_per_node is None else site.gpus_per_node
     origin = found.origin if site.nodes in (None, found.nodes) else "site.nodes"
     return dataclasses.replace(

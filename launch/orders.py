@@ -1,13 +1,14 @@
 """What a supervisor leaves for its keepers, and where the two meet."""
 
 import json
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlhpc.errors import RunError
 
-FORMAT = 1
+FORMAT = 2
 STOP_SECONDS = 20  # for a run to save and leave once asked; Slurm's own KillWait is usually 30
 
 
@@ -32,13 +33,15 @@ class RunFiles:
         self.folder.mkdir(parents=True, exist_ok=True)
         for path in (self.output, self.pulse, self.fault, self.done):
             path.touch()
+        for note in (self.pulse, self.fault, self.done):
+            os.truncate(note, 0)  # those of an attempt that is being resumed
 
 
 @dataclass(frozen=True)
 class Orders:
     out: str
     supervisor: str
-    command: list[str]  # of a rank, but for its run's folder and seed
+    command: list[str]  # of a rank, but for its run's own words, folder and seed
     env: dict[str, str]
     layout: dict[str, Any]
     hosts: list[str]
@@ -49,6 +52,13 @@ class Orders:
     pulse_seconds: float
     lease_seconds: float  # of the supervisor's silence, after which the ranks end
     untimed_seconds: float
+    stop_seconds: float = STOP_SECONDS
+    # By index, for the runs that have words of their own, or belong to another folder than `out`.
+    words: dict[str, list[str]] = field(default_factory=dict)
+    homes: dict[str, str] = field(default_factory=dict)
+
+    def home(self, index: int) -> Path:
+        return Path(self.homes.get(str(index), self.out))
 
     @property
     def folder(self) -> Path:

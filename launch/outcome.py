@@ -11,7 +11,7 @@ from mlhpc.core import files, notes
 from mlhpc.core.folder import RunFolder
 from mlhpc.launch.ledger import ABORTED, FAILED, SUCCESS, Instance
 from mlhpc.launch.orders import RunFiles
-from mlhpc.launch.settings import TTS
+from mlhpc.launch.settings import THROUGHPUT
 from mlhpc.submission.folders import FAILED as FAILED_FOLDER
 
 _MARK, _ERROR = b":::MLLOG ", "mlhpc: error: "
@@ -19,14 +19,25 @@ _TAIL_BYTES = 16_384
 
 
 def _clock_records(log: Path) -> dict[str, Any]:
+    """Those of the latest attempt that started its clock."""
     records: dict[str, Any] = {}
     with contextlib.suppress(OSError), log.open("rb") as lines:
         for line in lines:
             if b'"run_st' in line and line.endswith(b"\n"):
                 with contextlib.suppress(ValueError, KeyError):
                     record = json.loads(line.removeprefix(_MARK))
+                    if record["key"] == "run_start":
+                        records.clear()
                     records.setdefault(record["key"], record)
     return records
+
+
+def epochs(out: Path, index: int) -> list[dict[str, Any]]:
+    """The lines of a run's metrics so far."""
+    try:
+        return list(map(json.loads, RunFolder(RunFiles(out, index).folder).metrics.read_text().splitlines()))
+    except (OSError, ValueError):
+        return []
 
 
 def last_words(output: Path) -> tuple[str | None, str | None]:
@@ -83,15 +94,19 @@ def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) ->
     result, clock = folder.read_result() or {}, _clock_records(folder.log)
     if "run_start" in clock:
         instance.run_start = clock["run_start"]["time_ms"] / 1000
+    instance.seconds, instance.interrupted = None, False
     instance.epochs, instance.eval_metric = result.get("epochs"), result.get("eval_metric")
     status, whole = result.get("status"), "run_start" in clock and "run_stop" in clock
     if whole and status in (SUCCESS, ABORTED) and clock["run_stop"]["metadata"].get("status") == status:
         instance.seconds = (clock["run_stop"]["time_ms"] - clock["run_start"]["time_ms"]) / 1000
+        if result.get("resumed"):
+            instance.seconds = result["seconds"]  # on the clock in all attempts
         instance.ran_its_course = "signal" not in result["reason"]
     if instance.ran_its_course:
         instance.status, instance.reason = result["status"], result["reason"]
     elif status == ABORTED and not notes.read(run.fault):
         instance.status, instance.reason = ABORTED, verdict or result["reason"]
+        instance.interrupted = True
     else:
         instance.status, instance.reason = FAILED, verdict or _cause(run, result, otherwise)
 
@@ -99,7 +114,7 @@ def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) ->
 def settle(out: Path, metric: str, instance: Instance, verdict: str | None, otherwise: str) -> None:
     """A time to solution keeps every run that started its clock; a throughput, only those that converged."""
     judge(out, instance, verdict, otherwise)
-    counts = began(out, instance) if metric == TTS else instance.status == SUCCESS
+    counts = instance.status == SUCCESS if metric == THROUGHPUT else began(out, instance)
     log = RunFolder(RunFiles(out, instance.index).folder).log
     try:
         _publish(out, instance, log, counts)

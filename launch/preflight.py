@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 from mlhpc import rules
 from mlhpc.core import files, standing
@@ -16,6 +17,13 @@ from mlhpc.launch.settings import THROUGHPUT
 from mlhpc.submission import has_convergence_point
 
 
+class Survey(NamedTuple):
+    """What is known of the data before a run has opened it."""
+
+    departures: list[str]
+    validation: int | None  # samples
+
+
 def _probe(request: Request, batching: Batching, answer: Connection) -> None:
     description = request.description
     try:
@@ -24,19 +32,20 @@ def _probe(request: Request, batching: Batching, answer: Connection) -> None:
         if data.train.count % batching.effective:
             with contextlib.suppress(ImportError):  # only the benchmark knows if that matters, and it needs torch
                 description.benchmark().order.check(data.train.count, batching)
-        answer.send(standing.data_departures(description, data))
+        answer.send(Survey(standing.data_departures(description, data), data.validation.count))
     except MlhpcError as error:
         answer.send(error)
     except OSError as error:
         answer.send(InputError(f"cannot read the data: {error}"))
 
 
-def _data_departures(request: Request, batching: Batching) -> list[str]:
+def _survey(request: Request, batching: Batching) -> Survey:
     """In a process of its own, which can be given up, and takes the readers' memory with it."""
-    if not request.settings.data.given:
-        return [GENERATED]
+    data = request.settings.data
+    if not data.given:
+        return Survey([GENERATED], data.eval_samples or data.generate.validation)
     if not request.launch.check_data:
-        return []
+        return Survey([], data.eval_samples)
     ours, theirs = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=_probe, args=(request, batching, theirs))
     process.start()
@@ -52,6 +61,19 @@ def _data_departures(request: Request, batching: Batching) -> list[str]:
     if isinstance(found, MlhpcError):
         raise type(found)(f"{found} (if only the ranks can see the data, set launch.check_data=false)")
     return found
+
+
+class Surveys:
+    """Opens the data once for all the points of a grid that use it alike."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Survey] = {}
+
+    def of(self, request: Request) -> Survey:
+        batching = plan_batches(request.settings, request.ranks, request.description.batch_size)
+        if (key := repr((request.settings.data, batching))) not in self._known:
+            self._known[key] = _survey(request, batching)
+        return self._known[key]
 
 
 def _refuse_backend(request: Request) -> None:
@@ -80,10 +102,10 @@ def _check_shape(request: Request, machine: Machine, layout: Layout, warn: Calla
         )
 
 
-def review(
-    request: Request, machine: Machine, layout: Layout, total: int | None, warn: Callable[[str], None]
+def runnable(
+    request: Request, machine: Machine, layout: Layout, warn: Callable[[str], None], surveys: Surveys
 ) -> list[str]:
-    """Returns why this is only a trial, if it is. `total` is the runs that the result will have, where known."""
+    """Refuses what could not run. Returns why its runs will be unofficial, if they will."""
     description, settings = request.description, request.settings
     files.check_writable(request.out, "out")
     _refuse_backend(request)
@@ -93,6 +115,16 @@ def review(
     _check_shape(request, machine, layout, warn)
     if settings.weights is not None and not settings.weights.is_file():
         raise InputError(f"weights {settings.weights} is not a file")
+    return standing.settings_departures(description, settings) + surveys.of(request).departures
+
+
+def review(
+    request: Request, machine: Machine, layout: Layout, total: int | None, warn: Callable[[str], None]
+) -> list[str]:
+    """Returns why this is only a trial, if it is. `total` is the runs that the result will have, where known."""
+    description, settings = request.description, request.settings
+    reasons = runnable(request, machine, layout, warn, Surveys())
+    batching = plan_batches(settings, request.ranks, description.batch_size)
     closed, needed = settings.submission.division == "closed", description.rules.runs
     if description.name in rules.OFFICIAL and not has_convergence_point(
         description.name, batching.effective, settings.rules
@@ -101,7 +133,8 @@ def review(
     if closed and settings.seed is not None:
         warn("the closed division wants seeds from the clock or the system's entropy; leave seed out")
 
-    reasons = standing.settings_departures(description, settings) + _data_departures(request, batching)
+    if request.launch.requeues:
+        reasons.append("launch.requeues resumes runs, which then have no valid time")
     if unnamed := [f"submission.{key}" for key, value in vars(settings.submission).items() if value == UNSPECIFIED]:
         (reasons.append if closed else warn)(f"`mlhpc package` refuses logs without {' and '.join(unnamed)}")
     if not settings.cache.flush:

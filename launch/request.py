@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import math
 import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +18,27 @@ from mlhpc.core import config, packed, schema, yaml_text
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Settings
 from mlhpc.errors import InputError, suggest
-from mlhpc.launch.settings import COMMAND_WORDS, THROUGHPUT, TTS, Launch, Site
+from mlhpc.launch import axes as grids
+from mlhpc.launch.axes import SEED, Axes
+from mlhpc.launch.settings import COMMAND_WORDS, SWEEP, THROUGHPUT, TTS, Launch, Site
 
 Values = dict[str, Any]
 _SITES = configs.FOLDER / "sites"
 _OURS = {"launch": Launch, "site": Site}
+_MOST_POINTS, _MOST_GRID_RUNS = 1000, 20_000
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Request:
     description: Description
-    metric: str
-    settings: Settings
+    metric: str  # SWEEP for a grid; a sweep over sizes is a time to solution at each
+    settings: Settings  # of a grid, its first run's
     launch: Launch
     site: Site
     out: Path
     values: Values  # all that was given beyond the preset, as plain data: enough to ask again
+    axes: Axes = field(default_factory=dict)  # of a grid, beside `values`
 
     @property
     def ranks(self) -> int:
@@ -42,14 +47,22 @@ class Request:
     @property
     def count(self) -> int:
         """Of runs or instances."""
+        if self.axes:
+            return math.prod(map(len, self.axes.values())) * (self.launch.runs or 1)
         return self.launch.runs or self.launch.instances or self.description.rules.runs
 
     @property
     def at_once(self) -> int:
-        return self.count if self.metric == THROUGHPUT else 1
+        return self.count if self.metric in (THROUGHPUT, SWEEP) else 1
 
     def with_values(self, **changes: Any) -> "Request":
-        return _built(self.description, self.metric, _merged(_schema(self.description), self.values, changes))
+        values = _merged(_schema(self.description), self.values, changes)
+        return _built(self.description, self.metric, values, self.axes)
+
+    def at(self, point: Values, out: Path) -> "Request":
+        """One point of a grid, as a time to solution."""
+        values = _at(self.description, self.values, {**point, "out": str(out)})
+        return _built(self.description, TTS, values, {})
 
     def identity(self) -> Values:
         """What runs must have in common to belong to one result."""
@@ -59,7 +72,7 @@ class Request:
 
 @functools.cache
 def _schema(description: Description) -> Any:
-    sections = [(name, kind, dataclasses.field(default_factory=kind)) for name, kind in _OURS.items()]
+    sections = [(name, kind, field(default_factory=kind)) for name, kind in _OURS.items()]
     return dataclasses.make_dataclass("LaunchSettings", sections, bases=(description.settings,))
 
 
@@ -122,8 +135,8 @@ def _read_site(description: Description, name: str) -> Values:
     path = shipped.get(name) or Path(os.path.expanduser(name))
     if not path.is_file():
         raise InputError(f"site {name!r} is neither a file nor a known site; {suggest(name, shipped)}")
-    own = {field.name for field in dataclasses.fields(Site)}
-    known = own | {field.name for field in dataclasses.fields(_schema(description))}
+    own = {entry.name for entry in dataclasses.fields(Site)}
+    known = own | {entry.name for entry in dataclasses.fields(_schema(description))}
 
     def check(values: Values) -> Values:
         if not values:
@@ -149,17 +162,45 @@ def _merged(kind: Any, base: Values, layer: Values) -> Values:
     return values
 
 
-def _built(description: Description, metric: str, values: Values) -> Request:
-    checked = schema.checked(_schema(description), values)
+def _at(description: Description, values: Values, point: Values) -> Values:
+    for key in sorted(point, key=len):  # a section before the keys in it
+        values = _merged(_schema(description), values, config.nested({key: point[key]}))
+    return values
+
+
+def _built(description: Description, metric: str, values: Values, axes: Axes) -> Request:
+    first = _at(description, values, {key: tried[0] for key, tried in axes.items()})
+    checked = schema.checked(_schema(description), first)
     settings = config.combine(description, [{key: value for key, value in checked.items() if key not in _OURS}])
     launch, site = schema.built(Launch, checked.get("launch", {})), schema.built(Site, checked.get("site", {}))
-    return Request(description, metric, settings, launch, site, settings.out or Path(), values)
+    return Request(description, metric, settings, launch, site, settings.out or Path(), values, axes)
+
+
+def _refuse_misfits_of_grid(request: Request) -> None:
+    launch, points = request.launch, math.prod(len(tried) for key, tried in request.axes.items() if key != SEED)
+    if len(launch.ranks) > 1:
+        raise InputError(f"all runs of a grid have one size; give launch.ranks one of {launch.ranks}")
+    if launch.instances is not None or launch.separate_jobs:
+        key = "separate_jobs" if launch.separate_jobs else "instances"
+        raise InputError(f"a grid takes no launch.{key}: it is one job, and site.nodes limits its runs at a time")
+    if launch.runs is not None and SEED in request.axes:
+        raise InputError("a list of seeds and launch.runs both say how often to run a point; give one of them")
+    if points > _MOST_POINTS or request.count > _MOST_GRID_RUNS:
+        raise InputError(
+            f"this grid has {points:,} points and {request.count:,} runs, and the most are {_MOST_POINTS:,} and "
+            f"{_MOST_GRID_RUNS:,}; shorten its lists"
+        )
 
 
 def _refuse_misfits(request: Request) -> None:
     launch = request.launch
+    if request.axes:
+        _refuse_misfits_of_grid(request)
     if request.settings.resume:
-        raise InputError("a resumed run has no valid time, so a launch does not resume; leave resume out")
+        raise InputError(
+            "a resumed run has no valid time, so a launch does not resume; leave resume out, and for research "
+            "set launch.requeues"
+        )
     if request.metric == TTS and launch.instances is not None:
         raise InputError("launch.instances is for `mlhpc launch throughput`; a time to solution takes launch.runs")
     if request.metric == THROUGHPUT and (launch.runs is not None or launch.separate_jobs):
@@ -169,20 +210,45 @@ def _refuse_misfits(request: Request) -> None:
         raise InputError(f"all instances of a throughput have one size; give launch.ranks one of {launch.ranks}")
     if launch.separate_jobs and request.site.kind != "slurm":
         raise InputError(f"launch.separate_jobs needs Slurm, and this site is {request.site.kind}; add site=slurm")
+    if launch.requeues and request.site.kind != "slurm":
+        raise InputError(f"launch.requeues needs Slurm, and this site is {request.site.kind}; add site=slurm")
+    if launch.requeues and (request.metric == THROUGHPUT or launch.separate_jobs):
+        what = "launch.separate_jobs" if launch.separate_jobs else "a throughput"
+        raise InputError(f"launch.requeues does not go with {what}; `mlhpc launch sweep` runs many in one such job")
+    if launch.spare_nodes and not (request.site.kind == "slurm" or request.site.hosts or request.site.hostfile):
+        raise InputError("launch.spare_nodes needs several nodes; add site=slurm, or site=mpi with site.hosts")
+
+
+def _read_layers(
+    description: Description, file: Path | None, pairs: Sequence[str], is_sweep: bool
+) -> tuple[list[Values], Axes]:
+    """The file's settings and the command line's, apart from the axes that they give a sweep."""
+    kind, filed, typed = _schema(description), Axes(), Axes()
+
+    def check(values: Values) -> Values:
+        return _checked(kind, grids.from_file(kind, values, filed) if is_sweep else values)
+
+    layers = [config.read_file(description, file, check)] if file else []
+    layers.append(_read_pairs(kind, grids.from_pairs(kind, pairs, typed) if is_sweep else pairs))
+    kept = {key: tried for key, tried in filed.items() if not grids.overridden(key, layers[-1])}
+    return layers, _plain(kept | typed)
 
 
 def load(description: Description, metric: str, file: Path | None, pairs: Sequence[str]) -> Request:
     kind = _schema(description)
-    layers = [config.read_file(description, file, functools.partial(_checked, kind))] if file else []
-    layers.append(_read_pairs(kind, pairs))
+    layers, axes = _read_layers(description, file, pairs, metric == SWEEP)
     names = [layer.pop("site_name") for layer in layers if "site_name" in layer]
-    values: Values = {"checkpoint": {"every": "never"}}
-    for layer in [_read_site(description, names[-1] if names else "local"), *layers]:
-        values = _merged(kind, values, layer)
-    request = _built(description, metric, values)
+    layers.insert(0, _read_site(description, names[-1] if names else "local"))
+    if axes:  # never an entry, and one run's flush would slow the others
+        layers = [{"cache": {"flush": False}}, *layers, {"submission": {"division": "open"}}]
+    values: Values = functools.reduce(functools.partial(_merged, kind), layers, {})
+    every = "30min" if values.get("launch", {}).get("requeues") else "never"
+    values = _merged(kind, {"checkpoint": {"every": every}}, values)
+    request = _built(description, TTS if metric == SWEEP and not axes else metric, values, axes)
     _refuse_misfits(request)
     if request.settings.out is not None:
         return request
     # Named after its settings, so that the same launch finds its campaign again.
-    name = f"{description.name}-{metric}-{packed.digest([request.identity(), request.site.kind])[:6]}"
+    identity = [request.identity(), request.site.kind, *sorted(pair for pair in axes.items() if pair[0] != SEED)]
+    name = f"{description.name}-{request.metric}-{packed.digest(identity)[:6]}"
     return request.with_values(out=_plain(Path("runs", name).absolute(), "out"))

@@ -10,6 +10,7 @@ import yaml
 
 from mlhpc import __version__
 from mlhpc.core import config
+from mlhpc.launch import requeue
 from mlhpc.launch.layout import Layout, Machine
 from mlhpc.launch.request import Request, Values
 from mlhpc.launch.settings import SCRIPT_ONLY
@@ -36,13 +37,15 @@ def _directives(request: Request, machine: Machine, layout: Layout, array: int |
         **{name: getattr(site, name) for name in ("account", "partition", "reservation", "qos", "constraint", "time")},
         "exclude": ",".join(site.exclude),
         "array": array and f"1-{array}",
-        "nodes": site.nodes or layout.nodes,
+        "nodes": (site.nodes or layout.nodes) + request.launch.spare_nodes,
         "ntasks-per-node": layout.lanes * layout.depth,
         # Whole nodes come with all their CPUs, less those that the site keeps for itself.
         "cpus-per-task": not site.exclusive and layout.cpus_per_rank,
         "gres": layout.on_gpus and f"gpu:{gpus}",
         "exclusive": site.exclusive,
         "no-kill": True,  # a lost node ends only the instances on it
+        "requeue": request.launch.requeues > 0,
+        "signal": request.launch.requeues and f"B:USR1@{requeue.warning_seconds(request)}",
         "output": "mlhpc-%j.out",
         "open-mode": "append",  # a requeued job keeps its id
     }
@@ -59,8 +62,10 @@ def settings_text(benchmark: str, values: Values) -> str:
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=sys.maxsize)
 
 
-def render(request: Request, machine: Machine, layout: Layout, kind: str, summary: str, array: int | None) -> str:
-    """For `mlhpc launch KIND`. With `array`, so many jobs of one run each."""
+def render(
+    request: Request, machine: Machine, layout: Layout, kind: str, summary: str, array: int | None, *options: str
+) -> str:
+    """For `mlhpc launch KIND BENCH OPTIONS`. With `array`, so many jobs of one run each."""
     site = {key: value for key, value in request.values["site"].items() if key not in (*SCRIPT_ONLY, "nodes")}
     # What is left open here is settled in the job, from the nodes that it got.
     if machine.cpus is not None or machine.gpus or not request.site.exclusive:
@@ -71,8 +76,10 @@ def render(request: Request, machine: Machine, layout: Layout, kind: str, summar
         site |= {"ranks_per_node": layout.lanes * layout.depth, "cpus_per_node": None}
         site |= {"gpus_per_node": layout.lanes * layout.depth * layout.on_gpus}
     launch = {**request.values.get("launch", {}), **({"runs": 1} if array else {})}
-    values = {**request.values, "launch": launch, "site": site}
-    command = [sys.executable, "-m", "mlhpc", "launch", kind, request.description.name]
+    if request.launch.requeues:
+        launch["save_seconds"] = requeue.warning_seconds(request)
+    values = {**request.values, "launch": launch, "site": site, **request.axes}
+    command = [sys.executable, "-m", "mlhpc", "launch", kind, request.description.name, *options]
     template = jinja2.Template(
         Path(__file__).with_name("job.sbatch.j2").read_text(), trim_blocks=True, keep_trailing_newline=True
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlhpc.core.schema import setting
 from mlhpc.errors import InputError
 
-TTS, THROUGHPUT = "tts", "throughput"
+TTS, THROUGHPUT, SWEEP = "tts", "throughput", "sweep"
 _MOST = 1_000_000
 _SLURM_TIME = re.compile(r"\d+-\d+(:\d+){0,2}|\d+(:\d+){0,2}|(?i:unlimited|infinite)", re.ASCII)
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -22,7 +22,9 @@ COMMAND_WORDS = ("sbatch_args", "srun_args", "mpiexec_args", "wrapper")
 @dataclass
 class Launch:
     ranks: list[int] = setting([1], "ranks per run; several sizes make a sweep", at_least=1, at_most=_MOST)
-    runs: int | None = setting(None, "time to solution: runs to add; by default the rules'", at_least=1, at_most=1000)
+    runs: int | None = setting(
+        None, "runs to add, by default the rules'; in a grid, seeds per point", at_least=1, at_most=1000
+    )
     instances: int | None = setting(None, "throughput: models to train", at_least=1, at_most=_MOST)
     nodes_per_run: int | None = setting(None, "spread a run over so many nodes; by default the fewest", at_least=1)
     separate_jobs: bool = setting(False, "time to solution on Slurm: a job for each run")
@@ -31,6 +33,12 @@ class Launch:
     grace: float = setting(120.0, "seconds that the gate then waits for the rest", at_least=0)
     late: float = setting(1800.0, "seconds after which an instance that missed the gate is given up", at_least=0)
     check_data: bool = setting(True, "open the data before launching")
+    spare_nodes: int = setting(0, "further nodes, to stand in for those that a doctor fails", at_least=0, at_most=_MOST)
+    requeues: int = setting(0, "on Slurm: how often to save, requeue and resume at the time limit", at_least=0)
+    save_seconds: int | None = setting(
+        None, "how long before that limit to stop; by default up to 120", at_least=1, at_most=65535
+    )
+    rehearsal_steps: int = setting(30, "steps of each run under --rehearse", at_least=1)
 
     def __post_init__(self) -> None:
         if not self.ranks or len(set(self.ranks)) < len(self.ranks):

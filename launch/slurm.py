@@ -75,6 +75,31 @@ def job_hosts(job: str) -> list[str] | None:
         return None
 
 
+def seconds_in(limit: str) -> int | None:
+    """Of a `--time`. None if it sets no limit."""
+    if not re.fullmatch(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}", limit):
+        return None
+    days, _, clock = limit.rpartition("-")
+    numbers = list(map(int, clock.split(":")))
+    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(number * unit for number, unit in zip(numbers, units, strict=False)) or None
+
+
+def requeue(job: str) -> str | None:
+    """Returns why not, if Slurm refuses."""
+    try:
+        done = subprocess.run(
+            ["scontrol", "requeue", job],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_QUERY_SECONDS,
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        return str(error)
+    # The SIGTERM that follows a requeue may reach scontrol itself.
+    return (done.stderr.decode(errors="replace").strip() or "scontrol failed") if done.returncode > 0 else None
+
+
 def submit(script: str, arguments: Sequence[str]) -> tuple[str, str]:
     """The job's id, and any warnings."""
     if shutil.which("sbatch") is None:

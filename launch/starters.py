@@ -1,5 +1,7 @@
 """Starting and ending one run under each kind of site. Runs never share a launcher that one's failure could end."""
 
+import contextlib
+import dataclasses
 import os
 import shutil
 import signal
@@ -15,6 +17,8 @@ from mlhpc.launch import commands, processes, slurm
 from mlhpc.launch.layout import Layout, Machine
 from mlhpc.launch.orders import STOP_SECONDS, Orders, RunFiles
 from mlhpc.launch.request import Request
+
+_STRAGGLER_SECONDS = 10  # after one task of a doctor has ended, for the others to do so
 
 
 class Handle(ABC):
@@ -33,10 +37,16 @@ class Handle(ABC):
         """Do what can be done about a launcher that will not."""
 
 
-class _Processes(Handle):
-    def __init__(self, starts: Sequence[tuple[list[str], Mapping[str, str]]], output: Path, gently: bool) -> None:
+class Processes(Handle):
+    def __init__(
+        self,
+        starts: Sequence[tuple[list[str], Mapping[str, str]]],
+        output: Path,
+        gently: bool,
+        errors: Path | None = None,
+    ) -> None:
         self._gently, self._children = gently, list[subprocess.Popen[bytes]]()
-        with output.open("ab") as stream:
+        with output.open("ab") as stream, errors.open("ab") if errors else contextlib.nullcontext(stream) as apart:
             try:
                 for words, environment in starts:
                     # In a session of its own, Ctrl-C reaches only the supervisor, which stops the runs in order.
@@ -45,7 +55,7 @@ class _Processes(Handle):
                         env=environment,
                         stdin=subprocess.DEVNULL,
                         stdout=stream,
-                        stderr=stream,
+                        stderr=apart,
                         start_new_session=True,
                         preexec_fn=processes.on_parent_death(signal.SIGTERM),
                     )
@@ -116,7 +126,11 @@ class Starter:
     def start(self, orders: Orders, run: RunFiles, index: int, seed: int, slot: int) -> Handle:
         words, ranks = self.command(orders.path, index, seed, slot), self._layout.ranks
         own = [{"MLHPC_RANK": str(rank), "MLHPC_RANKS": str(ranks)} for rank in range(ranks)]
-        return _Processes([(words, {**self._environment, **names}) for names in own], run.output, gently=False)
+        return Processes([(words, {**self._environment, **names}) for names in own], run.output, gently=False)
+
+    def one_task_each(self, hosts: Sequence[str]) -> list[str]:
+        """The words that start a program once on each of these nodes."""
+        return []
 
     def lost_hosts(self) -> set[str]:
         return set()
@@ -130,7 +144,7 @@ class _Launched(Starter):
     names_ranks = False
 
     def start(self, orders: Orders, run: RunFiles, index: int, seed: int, slot: int) -> Handle:
-        return _Processes([(self.command(orders.path, index, seed, slot), self._environment)], run.output, gently=True)
+        return Processes([(self.command(orders.path, index, seed, slot), self._environment)], run.output, gently=True)
 
 
 class _Mpiexec(_Launched):
@@ -150,6 +164,10 @@ class _Mpiexec(_Launched):
         words = commands.mpiexec(self._version, self._request.site, self._layout, self.hosts_of(slot))
         return [self._program, *words, *super().command(orders, index, seed, slot)]
 
+    def one_task_each(self, hosts: Sequence[str]) -> list[str]:
+        spread = dataclasses.replace(self._layout, ranks=len(hosts), width=len(hosts))
+        return [self._program, *commands.mpiexec(self._version, self._request.site, spread, hosts)]
+
 
 class _Steps(_Launched):
     shares_gpus, pins, asks_slurm = False, False, True
@@ -158,6 +176,11 @@ class _Steps(_Launched):
         layout, overlap = self._layout, self.overlaps
         words = commands.srun(self._request, layout, self.hosts_of(slot), layout.depth, f"run-{index}", overlap)
         return [*words, "--kill-on-bad-exit=1", *super().command(orders, index, seed, slot), *["1"] * overlap]
+
+    def one_task_each(self, hosts: Sequence[str]) -> list[str]:
+        """It overlaps, so that a task which cannot be ended holds nothing that the runs need."""
+        words = commands.srun(self._request, self._layout, hosts, 1, "doctor", overlap=True)
+        return [*words, "--kill-on-bad-exit=0", "--no-kill", f"--wait={_STRAGGLER_SECONDS}"]
 
     def lost_hosts(self) -> set[str]:
         lost = set(self._hosts) - set(slurm.job_hosts(slurm.job_id() or "") or self._hosts)
@@ -184,7 +207,7 @@ class _OneStep(_Steps):
             for note in self._notes:
                 note.touch()
             starts = [(self.command(orders.path, index, seed, slot), self._environment)]
-            self._step = _Processes(starts, Path(orders.out, commands.STEP_OUTPUT), gently=True)
+            self._step = Processes(starts, Path(orders.out, commands.STEP_OUTPUT), gently=True)
         if not notes.write(self._notes[slot], {"index": index, "seed": seed}):
             raise OSError(f"cannot write {self._notes[slot]}")
         return _Seated(self._step, self._notes[slot], run)

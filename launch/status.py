@@ -1,22 +1,19 @@
 """How a launch is going, from its files alone. Nothing is changed, and Slurm is not asked."""
 
-import contextlib
-import json
 import os
 import time
 from pathlib import Path
 from typing import Any
 
 from mlhpc.core import notes
-from mlhpc.core.folder import RunFolder
 from mlhpc.errors import InputError
-from mlhpc.launch import campaign, ledger, sweep
+from mlhpc.launch import campaign, ledger, outcome, ranking, rehearsal, sweep
 from mlhpc.launch.ledger import RUNNING, Document, Instance
 from mlhpc.launch.orders import RunFiles
 from mlhpc.launch.quorum import STARTING
 from mlhpc.submission.documents import FORMAT
 
-ONGOING = ("submitted", "running", "silent")
+ONGOING = ("submitted", "running", "silent", "requeued")
 _SILENT_SECONDS = 30
 
 
@@ -27,8 +24,7 @@ def _row(out: Path, instance: Instance) -> dict[str, Any]:
         pulse = notes.read(run.pulse)
         row["phase"] = pulse.get("phase", STARTING)
         row["silent_seconds"] = max(0, round(time.time() - pulse["time"])) if pulse else None
-        with contextlib.suppress(OSError, ValueError, IndexError):
-            last = json.loads(RunFolder(run.folder).metrics.read_text().splitlines()[-1])
+        for last in outcome.epochs(out, instance.index)[-1:]:
             row |= {"epochs": last["epoch"], "eval_metric": last["eval_metric"]}
     return row
 
@@ -47,28 +43,68 @@ def _state(out: Path, document: Document) -> str:
         return "submitted"
     if supervisors[-1]["ended"] is None:
         return "killed"
+    if state := next((state for state in ("refused", "requeued") if supervisors[-1].get(state)), None):
+        return state
     return "stopped" if supervisors[-1]["stopped"] else "finished"
 
 
+def _refusal(document: Document) -> Document | None:
+    last = document["supervisors"][-1] if document["supervisors"] else {}
+    stated = document.get("refusal")
+    is_later = stated and [stated["job"]] == document["jobs"][-1:]
+    return {"job": last["job"], "reason": last["refused"]} if last.get("refused") and not is_later else stated
+
+
 def of_launch(out: Path) -> dict[str, Any]:
-    document = ledger.read(out)
-    orphans = campaign.orphans(out, document)
-    for instance in orphans:
-        campaign.judge_orphan(out, instance, None)
-    ledger.put(document, orphans)
-    kept = ("benchmark", "metric", "trial", "trial_because", "jobs", "refusal", "gate", "score")
+    document = campaign.as_it_stands(out)
+    kept = ("benchmark", "metric", "trial", "trial_because", "jobs", "gate", "doctor", "score")
     return {
         "format": FORMAT,
         "out": str(out),
         "state": _state(out, document),
         **{key: document.get(key) for key in kept},
+        "refusal": _refusal(document),
         "instances": [_row(out, instance) for instance in ledger.instances(document)],
+    }
+
+
+def of_grid(out: Path) -> dict[str, Any]:
+    index = ranking.read_index(out)
+    folders = filter(ledger.exists, (out / entry["folder"] for entry in index["points"]))
+    documents = {folder: campaign.as_it_stands(folder) for folder in folders}
+    supervisors = {
+        entry["name"]: {**entry, "works_from": "."}
+        for document in documents.values()
+        for entry in document["supervisors"]
+        if "works_from" in entry
+    }
+    whole = {**index, "supervisors": sorted(supervisors.values(), key=lambda entry: entry["began"])}
+    runs = [
+        {**_row(folder, instance), "point": folder.name}
+        for folder, document in documents.items()
+        for instance in ledger.instances(document)
+    ]
+    doctors = [document["doctor"] for document in documents.values() if "doctor" in document]
+    return {
+        "format": FORMAT,
+        "out": str(out),
+        "state": _state(out, whole),
+        "metric": "sweep",
+        **{key: index[key] for key in ("kind", "benchmark", "quality", "seeds", "jobs")},
+        "refusal": _refusal(whole),
+        "doctor": max(doctors, key=lambda doctor: doctor["time"], default=None),
+        "points": ranking.rows(out, index),
+        "instances": sorted(runs, key=lambda run: run["index"]),
     }
 
 
 def read(out: Path) -> dict[str, Any]:
     if ledger.exists(out):
         return of_launch(out)
+    if (out / rehearsal.FILE).exists():
+        return rehearsal.read(out)
+    if sweep.is_grid(out):
+        return of_grid(out)
     if not (out / campaign.SWEEP_FILE).exists():
         below = sorted(path.parent for path in out.glob(f"*/{ledger.LAUNCH_FILE}")) if os.path.isdir(out) else []
         hint = f"did you mean {below[-1]}?" if below else "give the out of `mlhpc launch`"
@@ -80,7 +116,7 @@ def read(out: Path) -> dict[str, Any]:
     states = [row["state"] for row in rows]
     state = next(
         name
-        for name in ("running", "silent", "refused", "killed", "stopped", "submitted", "finished")
+        for name in ("running", "silent", "refused", "requeued", "killed", "stopped", "submitted", "finished")
         if name in states
     )
     return {"format": FORMAT, "out": str(out), "state": state, "metric": "sweep", "sizes": rows}

@@ -3,19 +3,20 @@
 import contextlib
 import signal
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import FrameType
 
 from mlhpc.core import gate, notes
 from mlhpc.errors import MlhpcError
 from mlhpc.launch import commands, ledger, outcome, processes
 from mlhpc.launch.layout import Layout
-from mlhpc.launch.ledger import FAILED, RUNNING, SKIPPED, SUCCESS, Instance
-from mlhpc.launch.orders import STOP_SECONDS, Orders, RunFiles
+from mlhpc.launch.ledger import ABORTED, FAILED, RUNNING, SKIPPED, SUCCESS, Instance
+from mlhpc.launch.orders import Orders, RunFiles
 from mlhpc.launch.quorum import STARTING, Gates
 from mlhpc.launch.request import Request
-from mlhpc.launch.settings import THROUGHPUT, TTS
+from mlhpc.launch.settings import SWEEP, THROUGHPUT, TTS
 from mlhpc.launch.starters import Starter
 from mlhpc.launch.watch import Watch
 
@@ -28,11 +29,17 @@ class Stop:
 
     def __init__(self) -> None:
         self.cause: str | None = None
+        self.is_warning = False  # of Slurm's time limit
         self.interrupts = 0
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.is_warning |= self.cause is None and number == signal.SIGUSR1
         self.cause = self.cause or f"the launch was stopped by {signal.Signals(number).name}"
         self.interrupts += number == signal.SIGINT
+
+    def await_warning(self) -> None:
+        """From now on, since it may come while the launch is still being planned."""
+        signal.signal(signal.SIGUSR1, self._handle)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator["Stop"]:
@@ -72,10 +79,13 @@ class Supervisor:
         self._last = dict.fromkeys(("notice", "save", "ask"), -1e9) | {"report": 0.0}
         self._lost: set[str] = set()
         self._false_starts = 0
+        self._unstarted: dict[int, set[Path]] = defaultdict(set)  # by slot: the points that have just failed in it
         self._given_up: str | None = None
         self._warned: set[str] = set()
 
-    def run(self, count: int, stop: Stop) -> None:
+    def run(self, count: int, stop: Stop, entered: Sequence[Instance] = ()) -> None:
+        """Make `count` new runs, after those that are `entered` in their ledgers already."""
+        self._queue.extend(entered)
         if self._request.metric == THROUGHPUT:
             self._queue.extend(self._enrol(count))
             self._gates.expected = {instance.index for instance in list(self._queue)[: self._layout.slots]}
@@ -120,7 +130,7 @@ class Supervisor:
         self._open_gates()
         if self._due("notice", 1):
             self._post()
-        if self._unsaved and self._due("save", _SAVE_SECONDS * (self._request.metric == THROUGHPUT)):
+        if self._unsaved and self._due("save", _SAVE_SECONDS * (self._request.metric != TTS)):
             self._save()
         if self._due("report", _REPORT_SECONDS):
             tally = Counter(watch.phase for watch in self._live) + self._ended
@@ -131,11 +141,17 @@ class Supervisor:
         notes.write(self._orders.notice, {**self._notice, "time": time.time()})
 
     def _save(self) -> None:
+        by_home = defaultdict(list)
+        for instance in self._unsaved.values():
+            by_home[self._orders.home(instance.index)].append(instance)
+        if self._gate_facts:
+            by_home.setdefault(self._request.out, [])
         try:
-            with ledger.editing(self._request.out) as document:
-                ledger.put(document, self._unsaved.values())
-                if self._gate_facts:
-                    document["gate"] = self._gate_facts
+            for home, changed in by_home.items():
+                with ledger.editing(home) as document:
+                    ledger.put(document, changed)
+                    if self._gate_facts:
+                        document["gate"] = self._gate_facts
             self._unsaved.clear()
         except (OSError, MlhpcError) as error:  # the runs may still have room for their logs
             self._warn(f"cannot update launch.json: {getattr(error, 'strerror', error)}")
@@ -144,15 +160,15 @@ class Supervisor:
         if not self._notice["stop"]:
             self._notice["stop"] = True
             self._post()
-            self._say(f"{stop.cause}; the runs have {STOP_SECONDS} s to end")
+            self._say(f"{stop.cause}; the runs have {self._orders.stop_seconds:g} s to end")
         for watch in self._live:
-            watch.end_by(self._now + (STOP_SECONDS + 2) * (stop.interrupts < 2), stop.cause)
+            watch.end_by(self._now + (self._orders.stop_seconds + 2) * (stop.interrupts < 2), stop.cause)
 
     def _skip_the_rest(self, reason: str) -> None:
         if self._unenrolled:
             self._say(f"{self._unenrolled} run(s) were not started: {reason}")
         for instance in self._queue:
-            instance.status, instance.reason = SKIPPED, reason
+            instance.status, instance.reason = ABORTED if instance.run_start else SKIPPED, reason
             self._unsaved[instance.index] = instance
         self._queue.clear()
         self._unenrolled = 0
@@ -162,8 +178,8 @@ class Supervisor:
         for watch in self._live:
             before = watch.phase
             watch.listen(now)
-            if watch.phase == gate.TRAINING != before and self._request.metric == TTS:
-                outcome.link_log(self._request.out, watch.instance.index)
+            if watch.phase == gate.TRAINING != before and self._request.metric != THROUGHPUT:
+                outcome.link_log(self._orders.home(watch.instance.index), watch.instance.index)
             if watch.device == "cpu" and self._layout.on_gpus and self._request.settings.device != "cpu":
                 self._warn("the runs were given GPUs, but torch finds none and trains on CPUs; device=cuda forbids it")
         # When most of a large launch falls silent together, it is the file system that has stopped.
@@ -212,22 +228,32 @@ class Supervisor:
         if watch.phase == STARTING and (last := outcome.last_words(said)[1]):
             verdict = verdict and f"{verdict}; its last output: {last}"
             otherwise += f"; the step's last output: {last}" * request.site.single_step
-        outcome.settle(request.out, request.metric, instance, verdict, otherwise)
+        outcome.settle(self._orders.home(instance.index), request.metric, instance, verdict, otherwise)
+        instance.wall_seconds = round(time.monotonic() - watch.started, 3)
+        # One that never got as far as its settings can blame only its place.
+        misplaced = watch.phase == STARTING or bool(self._node_lost(watch))
+        if not instance.ran_its_course:
+            instance.interrupted |= self._notice["stop"] or bool(self._node_lost(watch) or misplaced * instance.resumes)
         if watch.late and instance.run_start is not None:
             delay = instance.run_start - self._notice["gates"][gate.READY]
             instance.reason = f"{instance.reason}; it was still {watch.late} at the gate, and began {delay:.1f} s late"
-        self._release(watch.slot, instance, watch.abandoned)
+        self._release(watch.slot, instance, watch.abandoned, misplaced)
 
-    def _release(self, slot: int, instance: Instance, abandoned: bool) -> None:
+    def _release(self, slot: int, instance: Instance, abandoned: bool, misplaced: bool) -> None:
         """A slot whose run could not even start would swallow the queue, so it is retired while there are others."""
         self._unsaved[instance.index] = instance
         self._ended[instance.status] += 1
+        home = self._orders.home(instance.index)
         if instance.status != SUCCESS or self._request.count <= 64:
             took = "" if instance.seconds is None else f" after {instance.seconds:.1f} s"
-            self._say(f"run {instance.index}: {instance.status}{took}: {instance.reason}")
-        false_start = not outcome.began(self._request.out, instance)
+            point = f" of {home.name}" * (home != self._request.out)
+            self._say(f"run {instance.index}{point}: {instance.status}{took}: {instance.reason}")
+        false_start = not outcome.began(home, instance)
         # A time to solution bears only one failure, so it moves to spare nodes after any.
         suspect = false_start or (instance.status == FAILED and self._request.metric == TTS)
+        if self._request.metric == SWEEP:  # a point's own settings may be what fails
+            self._unstarted[slot] = self._unstarted[slot] | {home} if false_start else set()
+            false_start, suspect = misplaced, misplaced or len(self._unstarted[slot]) >= _FALSE_STARTS
         is_last = not self._free and not self._live
         if not abandoned and (is_last or not suspect):
             self._free.add(slot)
@@ -246,7 +272,7 @@ class Supervisor:
         each_tick = self._starter.per_second * self._orders.poll_seconds
         self._credit, until = self._credit % 1 + each_tick, time.monotonic() + self._orders.poll_seconds
         while self._credit >= 1 and slots and len(self._live) < self._layout.slots and time.monotonic() < until:
-            if self._unenrolled:
+            if self._unenrolled and not self._queue:
                 self._unenrolled -= 1
                 self._queue.extend(self._enrol(1))
             if not self._queue or self._given_up:
@@ -256,7 +282,8 @@ class Supervisor:
 
     def _start(self, instance: Instance, slot: int) -> None:
         self._free.remove(slot)
-        run = RunFiles(self._request.out, instance.index)
+        run = RunFiles(self._orders.home(instance.index), instance.index)
+        instance.resumes += instance.run_start is not None
         instance.status, instance.hosts = RUNNING, self._starter.hosts_of(slot)
         self._unsaved[instance.index] = instance
         try:
@@ -264,7 +291,7 @@ class Supervisor:
             handle = self._starter.start(self._orders, run, instance.index, instance.seed, slot)
         except OSError as error:
             instance.status, instance.reason = FAILED, f"it could not be started: {error}"
-            self._release(slot, instance, abandoned=False)
+            self._release(slot, instance, abandoned=False, misplaced=True)
         else:
             self._live.append(Watch(instance, slot, run, handle, self._now, self._now, self._starter.overlaps))
 

@@ -15,6 +15,12 @@ from mlhpc.launch.layout import Machine
 from mlhpc.launch.request import Request
 from mlhpc.submission.documents import FORMAT, read_versioned
 
+GRID = "grid"  # the `kind` of the other sweep's index
+
+
+def is_grid(out: Path) -> bool:
+    return (out / SWEEP_FILE).exists() and read_versioned(out / SWEEP_FILE).get("kind") == GRID
+
 
 def _folder(out: Path, ranks: int) -> Path:
     return out / f"ranks-{ranks}"
@@ -24,12 +30,13 @@ def plans(request: Request, machine: Machine, say: Say) -> list[Plan]:
     """A rank has the same cores at every size: those that it has at the largest."""
     if ledger.exists(request.out):
         raise InputError(f"{request.out} holds a single launch, so a sweep cannot go there; choose another out")
+    if is_grid(request.out):
+        raise InputError(f"{request.out} holds a grid; give its settings as lists again, or choose another out")
     site = {"ranks_per_node": machines.lay_out(request, machine).ranks_per_node}
-    said: set[str] = set()
 
+    @launching.once
     def once(text: str) -> None:
-        if text not in said and "use only" not in text:  # the smaller sizes are bound to leave nodes idle
-            said.add(text)
+        if "use only" not in text:  # the smaller sizes are bound to leave nodes idle
             say(text)
 
     made = []

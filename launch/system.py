@@ -23,10 +23,14 @@ def planned(request: Request, layout: Layout) -> dict[str, Any]:
     }
 
 
-def as_run(document: ledger.Document, out: Path, machine: Machine) -> dict[str, Any]:
-    """With what this node says of itself, if it is one of the launch's, and what the ranks say, which counts more."""
+def of_this_node(machine: Machine) -> dict[str, Any]:
+    """What this node says of itself, if it is one of the launch's."""
     here = {"localhost", socket.gethostname(), socket.gethostname().partition(".")[0]}
-    found = {**this_node.hardware(), **this_node.software()} if here.intersection(machine.hosts) else {}
+    return {**this_node.hardware(), **this_node.software()} if here.intersection(machine.hosts) else {}
+
+
+def as_run(document: ledger.Document, out: Path, found: dict[str, Any]) -> dict[str, Any]:
+    """With what was `found` on a node, and what the ranks say, which counts more."""
     system = {field: value for field, value in {**found, **document["system"]}.items() if value}
     results = (RunFolder(RunFiles(out, run.index).folder).read_result() for run in ledger.instances(document))
     if result := next((result for result in results if result and "hardware" in result), None):

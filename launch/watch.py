@@ -1,7 +1,8 @@
 """One run under way: its signs of life, its deadlines, and ending it when it misses one."""
 
 import math
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 from mlhpc.core import notes
 from mlhpc.core.settings import Timeouts
@@ -25,6 +26,7 @@ class Watch:
     heard: float  # when its pulse last changed
     moved: float  # when its phase or its progress did
     overlaps: bool  # as its starter did then
+    started: float = field(default_factory=time.monotonic)  # by the real clock
     phase: str = STARTING
     device: str | None = None
     verdict: str | None = None  # why the supervisor ended it

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from mlhpc.cli import options, submissions
@@ -11,18 +13,23 @@ from mlhpc.cli.output import Output
 from mlhpc.cli.status import as_text
 from mlhpc.core import registry, schema
 from mlhpc.errors import InputError, MlhpcError
-from mlhpc.launch import campaign, launching, ledger, machines, slurm, status, sweep
+from mlhpc.launch import campaign, grid, launching, ledger, machines, preview, rehearsal, requeue, slurm, status, sweep
 from mlhpc.launch import request as requests
 from mlhpc.launch.launching import Plan
 from mlhpc.launch.request import Request
-from mlhpc.launch.settings import THROUGHPUT, Launch, Site
+from mlhpc.launch.settings import SWEEP, THROUGHPUT, Launch, Site
 from mlhpc.launch.supervisor import Stop
 from mlhpc.submission import Result
+
+REPORT_FILE = "report.html"
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     parser.add_argument("--dry-run", action="store_true", help="check all, and print the batch script or the command")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="run a few unscored steps, and give the memory, transport and wall time"
+    )
     keys = [("site", "local (the default), mpi, slurm, a shipped example, or a file")]
     for name, section in (("launch", Launch), ("site", Site)):
         keys += [(key, field.metadata["text"]) for key, _, field in schema.walk(section, f"{name}.") if field.metadata]
@@ -40,7 +47,7 @@ def _dry_run(jobs: Sequence[Plan], output: Output) -> int:
     if request.site.kind == "slurm":
         texts = [plan.script().rstrip("\n") for plan in jobs]
     else:
-        texts = [f"# {plan}. The first is started by:\n{plan.first_command()}" for plan in jobs]
+        texts = list(map(preview.text, jobs))
     out = campaign.next_folder(request) if request.metric == THROUGHPUT else request.out
     plans = [
         {"runs": plan.runs, "nodes": plan.layout.nodes, **vars(plan.layout), "trial_because": plan.trial_because}
@@ -56,14 +63,19 @@ def _dry_run(jobs: Sequence[Plan], output: Output) -> int:
 def _submit(request: Request, jobs: Sequence[Plan], is_sweep: bool, output: Output) -> int:
     out, ids = request.out, []
     for plan in jobs:
-        if plan.is_sweep:
+        if plan.is_rehearsal:
+            out, job = rehearsal.submit(plan, _say)
+            ids.append(job)
+        elif plan.points:
+            ids.append(grid.submit(plan, _say))
+        elif plan.is_sweep:
             out.mkdir(parents=True, exist_ok=True)
             ids.append(launching.send(plan.script(), out, request, _say))
         else:
             folder, job = launching.submit(plan, _say)
             out = out if is_sweep else folder
             ids.append(job)
-        if is_sweep:
+        if is_sweep and not (plan.points or plan.is_rehearsal):
             sweep.announce(request)
         _say(f"job {ids[-1]}: {plan}")
     document = {"format": ledger.FORMAT, "out": str(out), "state": "submitted", "jobs": ids}
@@ -71,14 +83,58 @@ def _submit(request: Request, jobs: Sequence[Plan], is_sweep: bool, output: Outp
     return 0
 
 
-def _run(request: Request, plans: Sequence[Plan], is_sweep: bool, output: Output) -> int:
+def _report(out: Path) -> None:
+    """The results are safe by now, so whatever goes wrong with their page is only a warning."""
+    try:
+        from mlhpc.analysis.report import write
+
+        write([out], out / REPORT_FILE)
+    except Exception as error:
+        _say(f"warning: there is no {REPORT_FILE} ({type(error).__name__}: {error}); `mlhpc report` tries again")
+    else:
+        _say(f"the report is {out / REPORT_FILE}")
+
+
+def _requeued(request: Request, plans: Sequence[Plan], stop: Stop, output: Output) -> bool:
+    """Little time is left after Slurm's warning, so the score and the report wait for the last job."""
+    if not (request.launch.requeues and stop.is_warning):
+        return False
+    if not any((grid if plan.points else launching).is_unfinished(plan) for plan in plans):
+        return False
+    if requeued := requeue.again(request, [home for plan in plans for home in plan.homes], _say):
+        state = status.read(request.out)
+        output.answer(state, as_text(state))
+    return requeued
+
+
+def _rehearse(request: Request, plans: Sequence[Plan], stop: Stop, output: Output) -> int:
+    with stop.listening():
+        state = status.read(rehearsal.run(request, plans, stop, _say))
+    output.answer(state, as_text(state))
+    return 0 if state["ok"] else 1
+
+
+def _run_grid(plan: Plan, stop: Stop, output: Output) -> int:
+    with stop.listening():
+        grid.run(plan, stop, _say)
+        if _requeued(plan.request, [plan], stop, output):
+            return 0
+    state = status.read(plan.request.out)
+    output.answer(state, as_text(state))
+    _report(plan.request.out)
+    return 0 if any(point["converged"] for point in state["points"]) else 1
+
+
+def _run(request: Request, plans: Sequence[Plan], is_sweep: bool, stop: Stop, output: Output) -> int:
     results, out = list[Result](), request.out
     if is_sweep:
         sweep.announce(request)
-    with Stop().listening() as stop:
+    with stop.listening():
         for plan in plans:
-            if stop.cause is None or not results:
+            if stop.cause is None or not results or (stop.is_warning and request.launch.requeues > slurm.restarts()):
                 folder = launching.run(plan, stop, _say)
+                if _requeued(request, plans, stop, output):
+                    return 0
                 results.append(launching.conclude(folder))
                 out = out if is_sweep else folder
     state: dict[str, Any] = status.read(out)
@@ -87,24 +143,47 @@ def _run(request: Request, plans: Sequence[Plan], is_sweep: bool, output: Output
     parts = [as_text(state, with_score=False), "\n".join(findings), submissions.scores_text(results)]
     text = "\n\n".join(filter(None, [*parts, f"The check found {check}."]))
     output.answer({**state, **submissions.document(results)}, text)
+    _report(out)
     if launching.in_array(request):  # the score comes with the array's last job
         mine = {entry["name"] for entry in ledger.read(out)["supervisors"] if entry["job"] == slurm.job_id()}
         return 0 if any(run["status"] == "success" and run["supervisor"] in mine for run in state["instances"]) else 1
     return 0 if len(results) == len(plans) and all(result.has_score for result in results) else 1
 
 
-def run(args: argparse.Namespace, output: Output, metric: str, is_sweep: bool = False) -> int:
-    request = requests.load(registry.find(args.benchmark), metric, args.config, args.pairs)
-    is_sweep = is_sweep or len(request.launch.ranks) > 1
+def _plans(request: Request, is_sweep: bool, for_script: bool) -> list[Plan]:
+    machine = machines.find(request, for_script)
+    if request.axes:
+        return [grid.plan(request, machine, _say)]
+    return sweep.plans(request, machine, _say) if is_sweep else [launching.plan(request, machine, _say)]
+
+
+def _record_refusal(request: Request, error: MlhpcError, rehearses: bool) -> None:
+    with contextlib.suppress(OSError, MlhpcError):
+        if rehearses:
+            rehearsal.record_refusal(request, error)
+        else:
+            (grid if request.axes else launching).record_refusal(request.out, error)
+
+
+def run(args: argparse.Namespace, output: Output, metric: str) -> int:
+    request, stop = requests.load(registry.find(args.benchmark), metric, args.config, args.pairs), Stop()
+    if args.rehearse:
+        request = request.with_values(launch={"trial": True, "requeues": 0})
+    is_sweep = metric == SWEEP or len(request.launch.ranks) > 1
     for_script = request.site.kind == "slurm" and (args.dry_run or slurm.job_id() is None)
+    if request.launch.requeues and not for_script:
+        stop.await_warning()
     try:
-        machine = machines.find(request, for_script)
-        plans = sweep.plans(request, machine, _say) if is_sweep else [launching.plan(request, machine, _say)]
+        plans = _plans(request, is_sweep, for_script)
     except MlhpcError as error:
-        launching.record_refusal(request.out, error)
+        if not args.dry_run:
+            _record_refusal(request, error, args.rehearse)
         raise
-    if for_script and is_sweep and not request.launch.separate_jobs:
+    if for_script and is_sweep and not request.axes and (args.rehearse or not request.launch.separate_jobs):
         plans = [sweep.as_one_job(request, plans)]
-    if args.dry_run:
-        return _dry_run(plans, output)
-    return (_submit if for_script else _run)(request, plans, is_sweep, output)
+    if for_script or args.dry_run:
+        jobs = [dataclasses.replace(plan, is_rehearsal=args.rehearse) for plan in plans]
+        return _dry_run(jobs, output) if args.dry_run else _submit(request, jobs, is_sweep, output)
+    if args.rehearse:
+        return _rehearse(request, plans, stop, output)
+    return _run_grid(plans[0], stop, output) if request.axes else _run(request, plans, is_sweep, stop, output)

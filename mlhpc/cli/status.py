@@ -7,9 +7,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from mlhpc.cli import submissions
+from mlhpc.cli import launch_rehearsal, submissions
 from mlhpc.cli.output import Output
-from mlhpc.launch import status
+from mlhpc.launch import axes, status
 
 EXAMPLE = "mlhpc status runs/night --watch"
 _SHOWN = 40
@@ -29,7 +29,7 @@ _SWEEP_COLUMNS = {
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("out", metavar="DIR", type=Path, help="a launch's folder, or a sweep's")
+    parser.add_argument("out", metavar="DIR", type=Path, help="the folder of a launch, a sweep or a rehearsal")
     parser.add_argument("--watch", action="store_true", help="refresh until the launch has ended")
     parser.add_argument("--all", action="store_true", help=f"list every run, and not the {_SHOWN} most in need of it")
 
@@ -53,8 +53,26 @@ def _score_line(score: dict[str, Any]) -> str:
     return f"{figure} ({'unofficial, ' * score['unofficial']}unverified); {check}"
 
 
+def _ranking(state: dict[str, Any]) -> str:
+    points = state["points"]
+    keys = list(points[0]["settings"])
+    header = ["place", "point", *(key.removeprefix("hparams.") for key in keys), "converged", "seconds", "epochs"]
+    rows = (
+        [
+            *(point["place"], point["folder"], *(axes.shown(point["settings"].get(key)) for key in keys)),
+            *(f"{point['converged']}/{point['runs']}", point["seconds"], point["epochs"], point["place_by_epochs"]),
+            point["best_quality"],
+            "; ".join(filter(None, [f"{point['resumed']} resumed" * bool(point["resumed"]), point["reason"]])),
+        ]
+        for point in points
+    )
+    return submissions.table([*header, "by epochs", "best quality", "note"], rows)
+
+
 def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = True) -> str:
-    if state["metric"] == "sweep":
+    if state["metric"] == "rehearsal":
+        return launch_rehearsal.as_text(state)
+    if "sizes" in state:
         rows = ([row[key] for key in _SWEEP_COLUMNS] for row in state["sizes"])
         title = submissions.printable(f"sweep in {state['out']}: {state['state']}")
         return f"{title}\n{submissions.table(list(_SWEEP_COLUMNS.values()), rows)}"
@@ -64,18 +82,22 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
     )
     jobs = f" (job {', '.join(state['jobs'])})" if state["jobs"] else ""
     lines = [f"{state['benchmark']} {state['metric']} in {state['out']}{jobs}: {state['state']}{tally and '; '}{tally}"]
-    if state["trial"]:
+    if state.get("trial"):
         lines.append(f"a trial: {'; '.join(state['trial_because'])}")
     if state["state"] == "refused":
         lines.append(f"the job could not begin: {state['refusal']['reason']}")
+    if state["doctor"]:
+        lines += launch_rehearsal.doctor_lines(state["doctor"])
     lines = list(map(submissions.printable, lines))
-    if runs:
+    if "points" in state:
+        lines.append(_ranking(state))
+    if runs and (everything or "points" not in state):
         shown = runs if everything else sorted(runs, key=lambda run: _ORDER.index(run["status"]))[:_SHOWN]
         cells = (_cells(run) for run in sorted(shown, key=lambda run: run["index"]))
         lines.append(submissions.table(["run", "state", "nodes", "epochs", "quality", "seconds", "reason"], cells))
         if len(shown) < len(runs):
             lines.append(f"... and {len(runs) - len(shown)} more; `mlhpc status --all` lists them")
-    if state["score"] and with_score:
+    if state.get("score") and with_score:
         lines.append(_score_line(state["score"]))
     return "\n".join(lines)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from mlhpc import configs
 from mlhpc.core import gate, notes, registry
 from mlhpc.errors import InputError
-from mlhpc.launch import commands, hosts, launching, layout, machines, quorum, request, seating, slurm
+from mlhpc.launch import commands, hosts, launching, layout, machines, preview, quorum, request, seating, slurm
 from mlhpc.launch.layout import Machine
 from mlhpc.launch.settings import Launch
 from tests.support import REPOSITORY, mlhpc, mlhpc_json
@@ -230,7 +230,7 @@ def test_every_shipped_site_plans_and_its_script_passes_shellcheck(site, tmp_pat
     odd = "a b'c\"d $(x) `y` \\"
     words = [f"site={site}", "launch.ranks=8", f"out={tmp_path / odd}"]
     if asked(*words).site.kind != "slurm":
-        assert "mlhpc.launch.keeper" in planned(*words).first_command()
+        assert ("mlhpc.launch.keeper" in preview.text(planned(*words))) == (site == "mpi")
         return
     plan = planned(*words, f"site.account={odd}", f"site.job_name={odd}", f"site.modules={json.dumps([odd])}")
     checked = subprocess.run([program("shellcheck"), "-"], input=plan.script(), text=True, capture_output=True)

@@ -23,6 +23,7 @@ from mlhpc.submission.results import Result
 from mlhpc.submission.review import review
 
 _OUTSIDE_WINDOW = "other_runs"
+_RESEARCH = "use --division research"
 _NEVER_PACKAGED = {"pruned-invalid", "placeholder", "system-invalid", "bad-file"}
 
 
@@ -47,7 +48,7 @@ def _gather(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> 
             if folder.metric not in PLACES and folder.logs:
                 raise InputError(
                     f"{folder.path} is not a whole result; give the folder that holds all its logs or runs,"
-                    " with --metric tts or --metric throughput"
+                    f" with --metric tts or --metric throughput. For single runs, {_RESEARCH}"
                 )
             found[folder.path.resolve()] = folder
     if len(rule_sets := sorted({folder.rule_set for folder in found.values()})) > 1:
@@ -87,7 +88,7 @@ def _refusals(results: Sequence[Result], excused: Collection[str]) -> Iterator[F
         path = result.folder.path
         yield from errors_in(regraded(checking.excusing(result, excused), "error", _NEVER_PACKAGED))
         if result.benchmark is not None and result.benchmark not in OFFICIAL:
-            yield Finding("unofficial", f"{result.benchmark!r} is not an MLPerf HPC benchmark", path)
+            yield Finding("unofficial", f"{result.benchmark!r} is not an MLPerf HPC benchmark; {_RESEARCH}", path)
         if result.folder.metric == "throughput" and result.benchmark not in timed:
             yield Finding("throughput-without-tts", f"no time to solution was given for {result.benchmark}", path)
 
@@ -138,7 +139,7 @@ def _submitter(results: Sequence[Result]) -> str:
 
 
 @contextlib.contextmanager
-def _aside(root: Path) -> Iterator[Path]:
+def aside(root: Path) -> Iterator[Path]:
     """Give a hidden place to build `root` in. A failure leaves nothing behind."""
     if os.path.lexists(root):
         raise InputError(f"{root} exists already, and a package is never overwritten; give another --out")
@@ -172,18 +173,22 @@ def package(
     rule_set: str | None = None,
     code: Path | None = None,
     rcp_bypass: bool = False,
+    division: str | None = None,
 ) -> Package:
     """Write `out`/<submitter> from the results under `paths`, or raise and write nothing."""
     if code is not None and not code.is_dir():
         raise InputError(f"{code}: no such folder; give --code the folder of the code that ran")
     notes: list[Finding] = []
     results = [_prepared(folder, system_file, notes) for folder in _gather(paths, metric, rule_set)]
+    for result in results:
+        if division and result.division not in (None, division):
+            raise InputError(f"{result.folder.path}: the logs say division {result.division!r}; leave --division out")
     excused = {"shared-node", *(["rcp-fail"] if rcp_bypass else [])}
     if refusals := list(_refusals(results, excused)):
         raise Refused(refusals)
     notes += [found for result in results for found in result.findings if found.code == "extra-runs"]
     root = out / _submitter(results)
-    with _aside(root) as draft:
+    with aside(root) as draft:
         notes += _build(draft, results, code)
         checked = scoring.score(draft)
         checking.examine(checked, draft, excused)

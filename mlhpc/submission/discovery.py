@@ -1,0 +1,64 @@
+"""Finding research bundles and results under a path, one by one, so that a broken one hides no other."""
+
+import fnmatch
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mlhpc.errors import InputError
+from mlhpc.submission import folders
+from mlhpc.submission.folders import LAUNCH_FILE, LOG_PATTERN, PLACES, PRUNED, RUN_LOG, Folder
+
+BUNDLE_FILE = "bundle.json"
+
+
+class Place(NamedTuple):
+    """A bundle, a results folder, a run's folder or a log; or a folder that cannot be listed."""
+
+    path: Path
+    name: str  # from the last part of the path that the user gave, so that it says nothing of their machine
+
+    @property
+    def is_bundle(self) -> bool:
+        return os.path.lexists(self.path / BUNDLE_FILE)
+
+    def folders(self, metric: str | None, rule_set: str | None) -> list[Folder]:
+        return folders.find(self.path, metric, rule_set, insist=False)
+
+
+def _is_a_result(path: Path, names: list[str], metric: str | None) -> bool:
+    if {BUNDLE_FILE, LAUNCH_FILE, PRUNED, RUN_LOG}.intersection(names) or fnmatch.filter(names, LOG_PATTERN):
+        return True
+    placed = Path(os.path.abspath(path)).parent.name in PLACES.values()
+    return bool(metric or placed) and any(os.path.isfile(path / name / RUN_LOG) for name in names)
+
+
+def _walk(place: Place, metric: str | None, seen: set[str]) -> Iterator[Place]:
+    if (real := os.path.realpath(place.path)) in seen:
+        return
+    seen.add(real)
+    try:
+        names = folders.in_order(name for name in os.listdir(place.path) if not name.startswith("."))
+    except OSError:  # a log; or else reading the place will say what is wrong
+        yield place
+        return
+    if _is_a_result(place.path, names, metric):
+        yield place
+        return
+    for name in ["results"] if {"results", "systems"} <= set(names) else names:  # code may hold sample logs
+        if os.path.isdir(place.path / name):
+            yield from _walk(Place(place.path / name, f"{place.name}/{name}".lstrip("/")), metric, seen)
+
+
+def places(paths: Sequence[Path], metric: str | None = None) -> list[Place]:
+    """Each once, however often it is named."""
+    found: list[Place] = []
+    seen: set[str] = set()
+    for path in paths:
+        if not os.path.exists(path):
+            raise InputError(f"{path}: no such file or folder; give runs, launches, bundles or results repositories")
+        if path.name == BUNDLE_FILE:
+            path = path.parent
+        found += _walk(Place(path, Path(os.path.abspath(path)).name), metric, seen)
+    return found

@@ -42,6 +42,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
         }
         for entry in material.entries
     ]
-    document = {"format": FORMAT, "out": str(args.out), "bytes": args.out.stat().st_size, "results": results}
+    studies = [str(study.file) for _, study in material.studies]
+    document = {"format": FORMAT, "out": str(args.out), "results": results, "studies": studies}
     output.answer(document, submissions.printable(f"wrote {args.out}"))
     return 0

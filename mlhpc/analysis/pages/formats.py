@@ -41,7 +41,9 @@ def _in_units(value: Any, units: dict[str, float], digits: int, switch: float = 
 
 
 def duration(seconds: Any, digits: int = 3) -> str:
-    return _in_units(seconds, {"s": 1, "ms": 1e-3, "min": 60, "h": 3600}, digits, switch=2)
+    if 0 < abs(logs.number(seconds) or 0) < 0.9995:
+        return _in_units(seconds, {"ms": 1e-3}, digits)
+    return _in_units(seconds, {"s": 1, "min": 60, "h": 3600}, digits, switch=2)
 
 
 def size(count: Any, digits: int = 3) -> str:

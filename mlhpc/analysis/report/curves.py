@@ -10,6 +10,7 @@ from mlhpc.analysis.report.entries import Entry, Member
 from mlhpc.analysis.report.groups import Group
 
 _CROWD = 40  # runs, beyond which lines are drawn faint
+_MOST_COLOURED = 5  # the later colours are too like those of pruned and failed runs
 
 
 class _Curve(NamedTuple):
@@ -28,12 +29,14 @@ def _curves(group: Group) -> list[_Curve]:
             for entry, member in middles
             if member
         ]
-    curves = []
-    for member in group.entries[0].members:
+    curves, members = [], group.entries[0].members
+    for index, member in enumerate(members):
         if member.pruned:
             kind, legend = "pruned", "Pruned"
         elif member.epochs is None:
             kind, legend = "failed", "Did not converge"
+        elif 1 < len(members) <= _MOST_COLOURED and not group.entries[0].is_throughput:
+            kind, legend = f"c{index}", member.name
         else:
             kind, legend = "c0", "Reached the target"
         if member.trace.points:
@@ -50,7 +53,7 @@ def _quality_axis(title: str, values: Sequence[float], targets: Sequence[float])
     """An error falls by decades, and a run that diverges must not flatten the rest."""
     ordered = sorted([*values, *targets])
     if ordered[0] <= 0 or ordered[-1] < 5 * ordered[0] or min(targets, default=0) > ordered[len(ordered) // 2]:
-        return charts.linear(title, ordered, margin=0.05)
+        return charts.linear(title, ordered, margin=0.08)
     top = min(ordered[-1], 100 * ordered[len(ordered) // 2])
     return charts.logarithmic(f"{title}, logarithmic", (ordered[0], top, *targets))
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from mlhpc.submission.folders import LAUNCH_FILE
 from mlhpc.submission.logs import count, number
 from mlhpc.submission.records import CONFIG, RunRecord, record_of
 from mlhpc.submission.results import Throughput
-from mlhpc.submission.runs import Run, rules_of
+from mlhpc.submission.runs import Run
 from mlhpc.submission.scoring import commonest
 
 _METRICS = {"tts": "time to solution", "throughput": "throughput", "run": "single run", None: "runs"}
@@ -96,8 +97,11 @@ class Member:
         word = "did not converge" if missed else "invalid" if "run_stop" in self.run.first else "unfinished"
         return f"pruned, {word}" if self.pruned else word, "bad"
 
-    def measured(self, key: str) -> float | None:
-        return number(self.record.result.get(key)) if self.record else None
+    @property
+    def ending(self) -> str | None:
+        """Why one of our own runs stopped short of its target."""
+        result = self.record.result if self.record else {}
+        return str(result["reason"]) if result.get("reason") and result.get("status") != "success" else None
 
     @property
     def data_wait_seconds(self) -> float | None:
@@ -118,6 +122,7 @@ class Entry:
     whole_check: bool = True
     name: str = ""
     anchor: str = ""
+    point: str = ""  # its settings, if it is a point of a sweep
 
     @property
     def benchmark(self) -> str:
@@ -202,6 +207,11 @@ class Entry:
         return figures.ttta_minutes if isinstance(figures, Throughput) else figures.tts_minutes
 
     @property
+    def median_minutes(self) -> float | None:
+        """Of the valid runs, which may be too few for a score."""
+        return median(run.minutes for run in self.result.runs)
+
+    @property
     def epochs(self) -> float | None:
         return median(member.epochs for member in self.members if not member.pruned)
 
@@ -222,8 +232,8 @@ class Entry:
 
     @property
     def data_departures(self) -> tuple[str, ...]:
-        words = ("data", "sample", "frame")
-        return tuple(reason for reason in self.unofficial_because if any(word in reason for word in words))
+        about_data = re.compile(r"the data |samples |[0-9,]+ \w+ samples")
+        return tuple(filter(about_data.match, self.unofficial_because))
 
     @property
     def has_official_task(self) -> bool:
@@ -241,9 +251,9 @@ class Entry:
 
 
 def _target(run: Run, record: RunRecord | None) -> Target | None:
-    rules = rules_of(run.benchmark)
+    rules = run.rules
     if rules is None or not run.unofficial_because:
-        return rules and rules.target
+        return rules.target if rules else None
     own = number(run.value("target_accuracy_reached")) or number(record and record.result.get("target"))
     return rules.target if own is None else dataclasses.replace(rules.target, value=own)
 

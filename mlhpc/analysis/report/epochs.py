@@ -44,10 +44,11 @@ def _has_reference(entry: Entry) -> bool:
 
 def _nearest_runs(entry: Entry) -> dict[int, list[float]]:
     """The reference's runs at the entry's batch size, or at those on either side."""
-    if not _has_reference(entry) or entry.batch is None:
+    verdict = _verdict(entry)
+    if verdict is None or (batch := verdict.batch_size) is None:
         return {}
     runs = _reference_runs(str(entry.result.benchmark), entry.result.folder.rule_set)
-    below, above = [size for size in runs if size <= entry.batch], [size for size in runs if size >= entry.batch]
+    below, above = [size for size in runs if size <= batch], [size for size in runs if size >= batch]
     return {size: runs[size] for size in below[-1:] + above[:1]}
 
 
@@ -76,7 +77,7 @@ def _incomparable(entry: Entry) -> Words:
         why = "MLCommons publishes no reference runs of this benchmark."
     elif entry.data_departures:
         data = "generated" if entry.label == "generated data" else "other"
-        why = f"The reference trains on the official data, and epochs on {data} data say nothing about it."
+        why = f"It trains on the official data, and this is {data} data."
     elif not entry.has_official_task:
         why = "The reference trains to the official target, and this is another."
     else:
@@ -103,7 +104,7 @@ def words(entry: Entry) -> Words:
         f" {number(verdict.batch_size)}, where the reference takes {number(verdict.reference_mean)}{source};"
         f" the rules allow no fewer than {number(verdict.min_epochs)}."
     )
-    slowest = max(max(runs) for runs in _nearest_runs(entry).values())
+    slowest = verdict.reference_mean * max(max(runs) / olympic_mean(runs) for runs in _nearest_runs(entry).values())
     if not verdict.passed:
         headline = "Converges in fewer epochs than the reference"
         headline += ", so it fails the convergence test." if binding else "."
@@ -153,7 +154,7 @@ def chart(group: Group) -> Rows | None:
     if not any(own) or len(values) < 2:
         return None
     axis = charts.linear(f"{word.capitalize()} to reach the target", values, whole=True, margin=0.06)
-    made = Rows(f"{word.capitalize()} to converge", axis, "strips", {"Runs; a larger dot is more of them": "dot c0"})
+    made = Rows(f"{word.capitalize()} to converge", axis, "strips", {"Runs (a larger dot is more runs)": "dot c0"})
     for entry, epochs, verdict in zip(group.entries, own, verdicts, strict=True):
         label = group.label(entry) if not alone else "These runs" if len(entry.members) > 1 else "This run"
         row = made.row(label, f"batch {number(entry.batch)}, {counted(len(epochs), 'run')}")
@@ -163,7 +164,7 @@ def chart(group: Group) -> Rows | None:
                 made.bar("barred", f"fewer than {number(verdict.min_epochs)}", axis.low, verdict.min_epochs)
             )
             row.rules.append(Mark("mean", f"mean {number(verdict.mean_epochs)}", axis.place(verdict.mean_epochs)))
-            made.legend |= {"Mean without the two extremes": "rule mean", "Too few for the mean": "barred"}
+            made.legend |= {"Mean without the two extremes": "rule mean", "A mean in here fails the test": "barred"}
     for size, runs in references:
         row = made.row("Reference", f"batch {number(size)}, {counted(len(runs), 'run')}")
         _scatter(made, row, "reference", runs, word)

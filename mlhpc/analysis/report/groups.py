@@ -1,11 +1,24 @@
-"""Results that share charts: one alone, or several of one benchmark."""
+"""Results that share charts: one alone, or several with one measure of quality."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 from mlhpc.analysis.report.charts import COLOURS
 from mlhpc.analysis.report.entries import Entry
+
+
+class Labelled(Protocol):
+    @property
+    def label(self) -> str: ...
+
+
+def badge(things: Iterable[Labelled]) -> str:
+    """The label for all of them together."""
+    labels = {thing.label for thing in things} or {""}
+    return labels.pop() if len(labels) == 1 else "partly unofficial" if "" in labels else "unofficial"
 
 
 @dataclass
@@ -14,8 +27,8 @@ class Group:
 
     @cached_property
     def _colours(self) -> dict[str, str]:
-        """Where there are too many results to tell apart by colour, the quickest get one."""
-        quickest = sorted(self.entries, key=lambda entry: (entry.minutes is None, entry.minutes or 0))[:COLOURS]
+        """Where there are too many results to tell apart by colour, the best of a sweep or the quickest get one."""
+        quickest = sorted(self.entries, key=lambda one: 0 if one.point else one.median_minutes or math.inf)[:COLOURS]
         chosen = {entry.anchor for entry in quickest}
         anchors = [entry.anchor for entry in self.entries if entry.anchor in chosen]
         return {anchor: f"c{index}" for index, anchor in enumerate(anchors)}
@@ -36,7 +49,11 @@ class Group:
         return f"{entry.name} ({', '.join(filter(None, notes))})" if any(notes) else entry.name
 
     def legend(self, entry: Entry) -> str:
-        return self.label(entry) if entry.anchor in self._colours else f"{len(self.entries) - COLOURS} slower"
+        return self.label(entry) if entry.anchor in self._colours else f"{len(self.entries) - COLOURS} more"
+
+    @property
+    def title(self) -> str:
+        return " and ".join(dict.fromkeys(entry.benchmark for entry in self.entries))
 
     @property
     def labels(self) -> list[str]:
@@ -49,8 +66,7 @@ class Group:
     @property
     def badge(self) -> str:
         """For each of its charts."""
-        labels = {entry.label for entry in self.entries}
-        return labels.pop() if len(labels) == 1 else "partly unofficial" if "" in labels else "unofficial"
+        return badge(self.entries)
 
     @property
     def tasks_differ(self) -> bool:
@@ -58,5 +74,9 @@ class Group:
 
 
 def by_benchmark(entries: Sequence[Entry]) -> list[Group]:
-    names = dict.fromkeys(entry.result.benchmark for entry in entries)
-    return [Group([entry for entry in entries if entry.result.benchmark == name]) for name in names]
+    """A plug-in that keeps a benchmark's target, as a changed model does, goes with that benchmark."""
+    alike: dict[object, list[Entry]] = {}
+    for entry in entries:
+        rules = entry.result.rules
+        alike.setdefault(rules.target if rules else entry.result.benchmark, []).append(entry)
+    return [Group(members) for members in alike.values()]

@@ -26,7 +26,7 @@ class Timeline(NamedTuple):
 
 
 def stragglers(entry: Entry) -> list[Member]:
-    """Scored instances that ran for unusually long: beyond Tukey's fence, and a tenth over the median. Slowest first.
+    """Scored instances that ran for unusually long: beyond Tukey's fence, and 5% over the median. Slowest first.
 
     Their time of finishing would not do, since instances may queue.
     """
@@ -34,7 +34,7 @@ def stragglers(entry: Entry) -> list[Member]:
     if len(scored) < 4:
         return []
     low, middle, high = statistics.quantiles((member.seconds or 0 for member in scored), method="inclusive")
-    fence = max(high + 1.5 * (high - low), 1.1 * middle)
+    fence = max(high + 1.5 * (high - low), 1.05 * middle)
     return sorted((member for member in scored if (member.seconds or 0) > fence), key=lambda one: -(one.seconds or 0))
 
 
@@ -65,11 +65,15 @@ def _text(entry: Entry, slow: list[Member]) -> str:
     if slow:
         named = "; ".join(f"{one.name} ({_cause(one, scored, entry.epoch_word)})" for one in slow[:_NAMED])
         more = f"; and {len(slow) - _NAMED} more" if len(slow) > _NAMED else ""
-        parts.append(f"{counted(len(slow), 'straggler')} ran far longer than the rest: {named}{more}.")
+        parts.append(f"{counted(len(slow), 'straggler')} ran unusually long: {named}{more}.")
     else:
         parts.append("None stands out as a straggler.")
     if pruned := len(entry.result.pruned):
-        parts.append(f"{counted(pruned, 'more was', 'more were')} pruned.")
+        last = max(member.trace.span[1] for member in scored if member.trace.span)
+        later = [one.trace.span[1] - last for one in entry.members if one.pruned and one.trace.span]
+        late = [delay / 1000 for delay in later if delay > 0]
+        saving = f", of which {len(late)} ended up to {duration(max(late))} after the last scored one" if late else ""
+        parts.append(f"{counted(pruned, 'more was', 'more were')} pruned{saving}.")
     return " ".join(parts)
 
 
@@ -106,6 +110,8 @@ def timeline(entry: Entry) -> Timeline | None:
             kinds.add("staging")
         if dense and kind != "c0":
             row.dots.append(Mark(kind, title, axis.place(stop), y, 3))
+    if dense:  # thin bars overlap, so the rare ones go on top
+        row.bars.sort(key=lambda bar: bar.kind in ("pruned", "failed"))
     made.legend = {label: kind for kind, label in _LEGEND.items() if kind in kinds}
     made.legend |= {"All scored models trained": "rule finish"} if scored else {}
     return Timeline(made, _text(entry, slow), slow)

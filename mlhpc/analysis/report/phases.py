@@ -20,6 +20,7 @@ _KINDS = {
     traces.SAVING: "saving",
     traces.OTHER: "other",
 }
+_LEAST = 0.001  # of the time on the clock; a shorter phase is not shown
 _MOST_BARS = 12  # of one result's runs; more get one bar, for their mean
 
 
@@ -39,9 +40,9 @@ def shares(entry: Entry) -> list[Share]:
     means = _means(entry.typical)
     clock = sum(means.get(phase, 0) for phase in traces.TIMED)
     return [
-        Share(phase, _KINDS[phase], seconds, seconds / clock if phase in traces.TIMED else None)
+        Share(phase, _KINDS[phase], seconds, seconds / clock if clock and phase in traces.TIMED else None)
         for phase, seconds in means.items()
-        if seconds >= 0.005
+        if seconds > 0 and (seconds >= _LEAST * clock or phase in (traces.START_UP, traces.EVALUATION))
     ]
 
 
@@ -70,9 +71,10 @@ def chart(group: Group) -> Rows | None:
     for (label, means), untimed, timed in zip(bars, before, after, strict=True):
         row, now = made.row(label, duration(timed)), -untimed
         for phase, seconds in means.items():
-            if seconds >= 0.005:
+            if seconds > _LEAST * timed:
                 title = f"{phase}: {duration(seconds)}"
                 row.bars.append(made.bar(_KINDS[phase], title, now / scale, (now + seconds) / scale))
             now += seconds
-    made.legend = {phase: kind for phase, kind in _KINDS.items() if any(means[phase] >= 0.005 for _, means in bars)}
+    drawn = {bar.kind for row in made.rows for bar in row.bars}
+    made.legend = {phase: kind for phase, kind in _KINDS.items() if kind in drawn}
     return made

@@ -1,5 +1,6 @@
 """Strong scaling: the time of one task on one kind of machine, at several sizes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from mlhpc.analysis.pages.formats import counted, duration
 from mlhpc.analysis.report import charts
 from mlhpc.analysis.report.charts import Plot
-from mlhpc.analysis.report.entries import Entry, median
+from mlhpc.analysis.report.entries import Entry
 from mlhpc.analysis.report.groups import Group
 from mlhpc.launch.campaign import SWEEP_FILE
 
@@ -31,18 +32,20 @@ class Series(NamedTuple):
 def _family(entry: Entry) -> tuple[str, Hashable]:
     """A name, and what else results have in common if they differ in size alone."""
     folder = entry.result.folder
-    task = (entry.size[1], entry.data_departures, entry.target, entry.result.division, folder.rule_set)
+    task = (entry.benchmark, entry.size[1], entry.data_departures, entry.target, entry.result.division, folder.rule_set)
     if (folder.location.parent / SWEEP_FILE).is_file():
         return folder.location.parent.name, (task, folder.location.parent)
     hparams = frozenset(item for item in entry.config.items() if item[0].startswith(("hparams.", "precision")))
+    # Each size of a machine is a system of its own in a submission, named like dgxa100_n16 and dgxa100_n128.
+    system = re.sub(r"[0-9]+", "", folder.location.parents[1].name if folder.organisation else entry.system or "")
     machine = str(entry.accelerator or entry.processor or entry.system or "one machine")
-    return ", ".join(filter(None, [entry.organisation, machine])), (task, hparams)
+    return ", ".join(filter(None, [entry.organisation, machine])), (task, hparams, system)
 
 
 def _size(entry: Entry) -> Size | None:
     units, raw = entry.size[0], getattr(entry.result.figures, "tts_raw_minutes", None)
-    minutes = raw or median(run.minutes for run in entry.result.runs)
-    if entry.is_throughput or not units or not minutes:
+    minutes = raw or entry.median_minutes
+    if entry.is_throughput or entry.point or not units or not minutes:
         return None
     valid = sum(run.valid for run in entry.result.runs)
     return Size(entry, units, 60 * minutes, "raw score" if raw else "one run" if valid == 1 else f"median of {valid}")

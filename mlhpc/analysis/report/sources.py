@@ -1,15 +1,20 @@
 """Finding what to report under the user's paths, and giving each thing a short name of its own."""
 
 import os
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlhpc.analysis.report import grids, naming, studies
 from mlhpc.analysis.report.entries import Entry, entry_of
+from mlhpc.analysis.report.grids import Grid
+from mlhpc.analysis.report.studies import Study
 from mlhpc.errors import InputError
+from mlhpc.launch import sweep
+from mlhpc.launch.campaign import SWEEP_FILE
 from mlhpc.submission import Result, checking, folders, tree
-from mlhpc.submission.folders import Folder
+from mlhpc.submission.findings import regraded
+from mlhpc.submission.folders import LAUNCH_FILE, Folder
 from mlhpc.submission.review import review
 from mlhpc.submission.scoring import score_folder
 
@@ -20,6 +25,8 @@ MOST_FOR_WHOLE_CHECK = 100
 @dataclass
 class Material:
     entries: list[Entry] = field(default_factory=list)
+    grids: list[Grid] = field(default_factory=list)
+    studies: list[tuple[str, Study]] = field(default_factory=list)  # with their names
 
 
 def _folders(path: Path, metric: str | None, rule_set: str | None) -> list[Folder]:
@@ -32,7 +39,7 @@ def _folders(path: Path, metric: str | None, rule_set: str | None) -> list[Folde
         found = folders.find(path, "tts", rule_set)
         for folder in found:
             folder.metric = None
-    return [folder for folder in found if folder.logs or folder.pruned or (folder.metric and folder.system_file)]
+    return [one for one in found if one.logs or one.pruned or one.organisation or (one.path / LAUNCH_FILE).exists()]
 
 
 def _is_small(result: Result) -> bool:
@@ -42,54 +49,61 @@ def _is_small(result: Result) -> bool:
 def _checked(found: Sequence[Folder], path: Path) -> list[Entry]:
     results = [score_folder(folder) for folder in found]
     checking.examine([result for result in results if _is_small(result)], path)
+    seen = {result.folder.organisation for result in results if _is_small(result)}
     for result in results:
         if not _is_small(result):
             review(result)
             if root := result.folder.organisation:
-                result.findings += tree.result_faults(result, root, False)
+                whole = any((root / "results").is_relative_to(top) for top in (os.path.abspath(path), path.resolve()))
+                result.findings = regraded(result.findings, "error", {"system-invalid"})
+                result.findings += tree.result_faults(result, result.folder.spelt(root), whole)
+                result.findings += tree.file_faults(result.folder.spelt(root)) if whole and root not in seen else []
+                seen.add(root)
     return [entry_of(result, _is_small(result)) for result in results]
 
 
-def short_names(places: Sequence[tuple[Hashable, Sequence[str], int]]) -> list[str]:
-    """From each thing's kind, its path and how much of that to show at least: enough to tell it from its kind."""
-    depths = [depth for _, _, depth in places]
-    while True:
-        names = [(kind, "/".join(parts[-depth:])) for (kind, parts, _), depth in zip(places, depths, strict=True)]
-        tally = Counter(names)
-        alike = [index for index, name in enumerate(names) if tally[name] > 1 and depths[index] < len(places[index][1])]
-        if not alike:
-            return [name for _, name in names]
-        for index in alike:
-            depths[index] += 1
-
-
-def _place(entry: Entry) -> tuple[Hashable, Sequence[str], int]:
-    folder = entry.result.folder
-    kind = (entry.result.benchmark, entry.is_throughput)
-    if folder.organisation:
-        return kind, (*folder.organisation.parts[1:], folder.location.parents[1].name), 2
-    parts = Path(os.path.abspath(folder.path)).parts[1:] or ("/",)
-    if folder.is_one_log and folder.logs[0] != folders.RUN_LOG:
-        return kind, (*parts, folder.logs[0]), 1
-    return kind, parts, 2 if parts[-1].isdigit() else 1
+def _other_files(path: Path, results: Collection[Path]) -> Iterator[Path]:
+    """The studies and sweeps' indexes under `path`. A result's folder holds none further down."""
+    if path.name in studies.READERS and path.is_file():
+        yield path
+    for parent, children, names in os.walk(path):
+        within = [] if Path(parent) in results or {"results", "systems"} <= set(children) else children
+        children[:] = folders.in_order(name for name in within if not name.startswith("."))
+        yield from (Path(parent, name) for name in (*studies.READERS, SWEEP_FILE) if name in names)
 
 
 def gather(paths: Sequence[Path], metric: str | None = None, rule_set: str | None = None) -> Material:
-    material, seen = Material(), set[Path]()
+    """Each thing once, however many of the paths lead to it."""
+    material, seen, read = Material(), set[Path](), list[Study]()
+
+    def is_new(place: Path) -> bool:
+        known = place.resolve() in seen
+        seen.add(place.resolve())
+        return not known
+
     for path in paths:
-        found = _folders(path, metric, rule_set)
-        if not found:
+        found = [] if path.name in studies.READERS and path.is_file() else _folders(path, metric, rule_set)
+        others = list(_other_files(path, {folder.path for folder in found}))
+        grid_folders = [file.parent for file in others if file.name == SWEEP_FILE and sweep.is_grid(file.parent)]
+        study_files = [file for file in others if file.name != SWEEP_FILE]
+        if not (found or grid_folders or study_files):
             raise InputError(
                 f"{path} holds nothing to report; give a log, the folder of a run, launch, sweep, assessment or feed,"
                 f" or one with logs named {folders.LOG_PATTERN}"
             )
-        places = {(one.path / one.logs[0] if one.is_one_log else one.path).resolve(): one for one in found}
-        entries = _checked([folder for place, folder in places.items() if place not in seen], path)
-        seen.update(places)
+        entries = _checked(
+            [one for one in found if is_new(one.path / one.logs[0] if one.is_one_log else one.path)], path
+        )
         if entries and not path.is_dir() and not entries[0].result.runs[0].first:
             raise InputError(f"{path}: {entries[0].result.runs[0].why_invalid}; give a log, or a folder of results")
-        material.entries += entries
-    names = short_names([_place(entry) for entry in material.entries])
+        swept = [grids.read(folder, entries) for folder in grid_folders if is_new(folder / SWEEP_FILE)]
+        material.grids += swept
+        material.entries += [entry for grid in swept for entry in grid.entries]
+        material.entries += [entry for entry in entries if not entry.point]
+        read += [studies.read(file) for file in study_files if is_new(file)]
+    names = naming.short_names([naming.place_of(entry) for entry in material.entries])
     for index, (entry, name) in enumerate(zip(material.entries, names, strict=True), 1):
         entry.name, entry.anchor = name, f"result-{index}"
+    names = naming.short_names([(study.file.name, naming.parts_of(study.file.parent), 1) for study in read])
+    material.studies = list(zip(names, read, strict=True))
     return material

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from mlhpc.analysis.pages.formats import counted, duration, number
+from mlhpc.analysis.pages import formats
+from mlhpc.analysis.pages.formats import counted, duration, energy, number
 from mlhpc.analysis.report.entries import Entry
 from mlhpc.analysis.report.groups import Group
 from mlhpc.submission import Finding
@@ -15,7 +17,7 @@ from mlhpc.submission.results import Throughput
 
 _SHOWN_PER_CODE = 10
 # Where and how a run kept its files is no part of an experiment.
-_INCIDENTAL = ("format", "benchmark", "timeout.", "log_every", "submission.")
+_INCIDENTAL = ("format", "benchmark", "timeout.", "log_every", "trace", "submission.")
 
 
 class Tile(NamedTuple):
@@ -73,6 +75,8 @@ def tiles(entry: Entry) -> Iterator[Tile]:
     else:
         others = {"raw": figures.tts_raw_minutes, "normalised": figures.tts_rcp_normalised_minutes}
         notes = [f"{name} {_minutes(value)}" for name, value in others.items() if value and value != entry.minutes]
+        if entry.minutes is None and entry.median_minutes:
+            notes = [f"the valid runs' median is {duration(60 * entry.median_minutes)}"]
         in_seconds = duration(60 * entry.minutes) if entry.minutes and entry.minutes < 2 else ""
         yield Tile("Time to solution", _minutes(entry.minutes), ", ".join(filter(None, [in_seconds, *notes])))
         yield Tile("Valid runs", f"{sum(run.valid for run in result.runs):,} of {len(result.runs):,}")
@@ -82,8 +86,33 @@ def tiles(entry: Entry) -> Iterator[Tile]:
         yield Tile(f"{unit.capitalize()}s", number(size), f"batch {number(entry.batch)}" * bool(entry.batch))
 
 
+def usage(entry: Entry) -> list[Tile]:
+    """Empty where nothing was measured."""
+    result, used = entry.result, entry.result.usage
+    scope = "of the run" if result.folder.is_one_log else "to train all" if entry.is_throughput else "to solution"
+    known = [
+        (result.mlperf_power_joules, Tile(f"Energy {scope}", energy(result.mlperf_power_joules), "from power logs")),
+        (
+            used.energy_joules,
+            Tile(f"Estimated energy {scope}", energy(used.energy_joules), " + ".join(used.energy_sources)),
+        ),
+        (
+            used.peak_host_memory_bytes,
+            Tile("Peak host memory", formats.size(used.peak_host_memory_bytes), "of the largest rank"),
+        ),
+        (
+            used.peak_device_memory_bytes,
+            Tile("Peak device memory", formats.size(used.peak_device_memory_bytes), "of the largest rank"),
+        ),
+    ]
+    return [tile for value, tile in known if value]
+
+
 def state(entry: Entry) -> tuple[str, str]:
     """The check's verdict, and its tone."""
+    if entry.point:
+        converged, runs = sum(member.epochs is not None for member in entry.members), len(entry.members)
+        return f"{converged} of {runs} converged", "good" if converged == runs > 0 else "warn" if converged else "bad"
     if entry.result.passed:
         return "no errors", "good"
     return "errors" if entry.result.has_score else "no score", "bad"
@@ -92,7 +121,9 @@ def state(entry: Entry) -> tuple[str, str]:
 def findings(entry: Entry) -> list[Findings]:
     """Errors first. Files are named from the result's folder or tree, since the page may travel."""
     folder, groups = entry.result.folder, []
-    ordered = sorted(dict.fromkeys(entry.result.findings), key=lambda found: (found.severity, found.code))
+    # A sweep's point is not meant to have a score.
+    kept = (found for found in entry.result.findings if not (entry.point and found.code == "too-few-runs"))
+    ordered = sorted(dict.fromkeys(kept), key=lambda found: (found.severity, found.code))
     for _, group in itertools.groupby(ordered, key=lambda found: (found.severity, found.code)):
         alike, shown = list(group), []
         for found in alike[:_SHOWN_PER_CODE]:
@@ -112,6 +143,11 @@ def shared_findings(entries: Sequence[Entry]) -> list[tuple[Finding, list[tuple[
     return [codes[key] for key in sorted(codes)]
 
 
+def syllables(name: str) -> list[str]:
+    """The parts between which a long name may wrap."""
+    return re.split(r"(?<=[/_.])(?![0-9])", name)
+
+
 def byline(entry: Entry) -> str:
     division = entry.result.division
     parts = [entry.name, division and f"{division} division", f"rules {entry.result.folder.rule_set}"]
@@ -120,7 +156,7 @@ def byline(entry: Entry) -> str:
     if starts := [member.trace.span[0] for member in entry.members if member.trace.span]:
         with contextlib.suppress(ValueError, OverflowError, OSError):
             day = datetime.fromtimestamp(min(starts) / 1000, timezone.utc)
-            parts.append(f"{day.day} {day:%B %Y}")
+            parts.append(f"{day.day} {day:%B %Y}".replace(" ", "\N{NO-BREAK SPACE}"))
     return " \N{MIDDLE DOT} ".join(filter(None, parts))
 
 
@@ -155,6 +191,7 @@ def differences(group: Group) -> Differences:
         size, unit = entry.size
         settings = {key: value for key, value in entry.config.items() if not key.startswith(_INCIDENTAL)}
         row = {
+            "benchmark": entry.result.benchmark,
             "size of a run": size and counted(size, unit),
             "hardware": entry.accelerator or entry.processor,
             "division": entry.result.division,

@@ -45,7 +45,7 @@ def shares(facts: Answers, ranks: Sequence[int]) -> dict[int, int]:
 
 
 def beyond_chance(own: Message, peer: Message, apart: bool) -> bool:
-    """Whether a slow compute test is more than the luck of the scheduler. `apart`: the two ran on different hardware."""
+    """Whether a slow compute test is more than the luck of the scheduler. `apart`: they ran on different hardware."""
     ratio = own["flops"] / peer["flops"]
     if ratio * peer["share"] < 0.5 * own["share"]:  # slow even for the time that it was given
         return True
@@ -185,16 +185,17 @@ class Examination:
 
     async def _network(self) -> None:
         links = self._found.links
-        for turn in range(2 + _RETESTS):
+        rounds = 3 if len(self._panel.by_node(self._sound())) == 3 else 2  # or one node could be in every pair
+        for turn in range(rounds + _RETESTS):
             nodes = self._panel.by_node(self._sound())
             if len(nodes) < 3:  # of two nodes, neither can be blamed
                 break
             pairs = pairings(list(nodes), turn)
-            if turn >= 2:
+            if turn >= rounds:
                 weak = [node for node in weak_links(links) if node in nodes]
                 sound = [node for node in nodes if node not in weak]
                 pairs = list(zip(sound[turn % len(sound) :] + sound, weak[: len(sound)], strict=False)) if sound else []
-                if turn > 2 and all("error" in links[node] for node in weak):
+                if turn > rounds and all("error" in links[node] for node in weak):
                     break  # each further try would only wait out its deadline
             outcomes = await self._all_reduce([[nodes[node][0] for node in pair] for pair in pairs])
             for pair, outcome in zip(pairs, outcomes, strict=True):

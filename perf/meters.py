@@ -1,13 +1,12 @@
 """What measuring energy and memory costs a training step.
 
-The meters read counter files laid out like a two-socket node's, which 7 other runs share, and watch loader processes
-forked from the trainer. Spells of steps with and without them take turns, on one thread.
+The meters read counter files laid out like a two-socket node's, which 7 other runs share. Memory is read once, after
+the clock has stopped. Spells of steps with and without the meters take turns, on one thread.
 
-sampler_share    the CPU time of the meters, start and stop included, over the steps' time: their cost with no idle core
+sampler_share    the CPU time of the meters, start and stop included, over the steps' time: the cost with no idle core
 step_ratio       a step's time with the meters over that without, per pair of spells; mostly the machine's noise
 """
 
-import multiprocessing
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +26,7 @@ def _lay_out_counters(root: Path) -> None:
                 (folder / file).write_text(f"{content}\n")
 
 
-def measured(case: Case, scratch: Path, workers: int, seconds: float, rounds: int) -> dict[str, Any]:
+def measured(case: Case, scratch: Path, seconds: float, rounds: int) -> dict[str, Any]:
     import torch
 
     from mlhpc.core import counters, energy
@@ -37,12 +36,7 @@ def measured(case: Case, scratch: Path, workers: int, seconds: float, rounds: in
     counters.SYSFS = energy.SHARED_MEMORY = scratch
     step = contenders.ours(case, [])
     step(0)
-    context = multiprocessing.get_context("fork")
-    loaders = [context.Process(target=time.sleep, args=(3600,), daemon=True) for _ in range(workers)]
-    for loader in loaders:
-        loader.start()
     neighbours = [energy.EnergyMeter(counters.of_node()) for _ in range(_NEIGHBOURS)]
-    step(0)  # copies the pages that the loaders now share
 
     def spell() -> tuple[float, int]:
         began, steps = time.perf_counter(), 0
@@ -65,15 +59,12 @@ def measured(case: Case, scratch: Path, workers: int, seconds: float, rounds: in
         bare.append(1000 * plain / plain_steps)
     for neighbour in neighbours:
         neighbour.stop()
-    for loader in loaders:
-        loader.kill()
     figures = {"sampler_share": shares, "step_ratio": ratios, "step_ms": bare}
     return {name: harness.spread(values) for name, values in figures.items()}
 
 
 def main(argv: Sequence[str]) -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--workers", type=int, default=4, help="loader processes")
     parser.add_argument("--seconds", type=float, default=5.0, help="of a spell")
     parser.add_argument("--rounds", type=int, default=5)
     args, results = parser.parse_args(argv), {}
@@ -82,6 +73,6 @@ def main(argv: Sequence[str]) -> None:
             harness.mlhpc("data", "generate", benchmark, folder / "data", "train=2", "validation=1")
             case = Case(benchmark, folder / "data", 2, 1, 1)
             results[benchmark] = harness.in_fresh_process(
-                measured, case, folder, args.workers, args.seconds, args.rounds, OMP_NUM_THREADS="1"
+                measured, case, folder, args.seconds, args.rounds, OMP_NUM_THREADS="1"
             )
-    harness.report({"workers": args.workers, "meters": results}, args.json)
+    harness.report({"meters": results}, args.json)

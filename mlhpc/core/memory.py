@@ -1,13 +1,10 @@
-"""The peak host memory of a rank and its loader processes."""
+"""The peak host memory of a rank and its loader processes, from the kernel's high-water marks. Nothing is sampled."""
 
 import contextlib
 import resource
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
-
-_BUDGET = 0.002  # of one core
 
 
 def _field(path: str, name: str) -> int:
@@ -17,25 +14,20 @@ def _field(path: str, name: str) -> int:
     return 0
 
 
-def own_peak() -> int:
-    """The kernel's high-water mark. `ru_maxrss` comes second, since it starts from that of the parent process."""
+def _own_peak() -> int:
+    """`ru_maxrss` comes second, since it starts from that of the parent process."""
     unit = 1 if sys.platform == "darwin" else 1024
     return _field("/proc/self/status", "VmHWM") or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-class MemoryMeter:
-    """A forked worker's resident size is mostly its parent's pages, so only those that it has written count."""
+def _worker_peak(pid: int) -> int:
+    """A forked process is mostly its parent's pages. Count those that it has written, and what it has since freed."""
+    written = _field(f"/proc/{pid}/smaps_rollup", "Private_Dirty")
+    peak, now = (_field(f"/proc/{pid}/status", name) for name in ("VmHWM", "VmRSS"))
+    return written + max(0, peak - now) if written and now else 0
 
-    def __init__(self, workers: Sequence[int]) -> None:
-        self._workers, self._most, self._due = workers, 0, 0.0
 
-    def sample(self, last: bool = False) -> None:
-        """The kernel walks each worker's pages for this, so large workers are asked less often."""
-        if last or time.monotonic() >= self._due:
-            began = time.thread_time()
-            now = sum(_field(f"/proc/{worker}/smaps_rollup", "Private_Dirty") for worker in self._workers)
-            self._most, self._due = max(self._most, now), time.monotonic() + (time.thread_time() - began) / _BUDGET
-
-    def stop(self) -> int:
-        self.sample(last=True)
-        return own_peak() + self._most
+def peak_bytes(workers: Sequence[int]) -> int:
+    """As if all had peaked at once; 0 if a worker has gone. The kernel walks their pages, so ask off the clock."""
+    peaks = [_worker_peak(pid) for pid in workers]
+    return _own_peak() + sum(peaks) if all(peaks) else 0

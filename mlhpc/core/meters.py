@@ -1,4 +1,4 @@
-"""A run's energy and memory: sampled beside the training by each rank, and brought together once the clock stops."""
+"""A run's energy and memory: measured beside the training by each rank, and brought together once the clock stops."""
 
 import multiprocessing
 import threading
@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from mlhpc.core import counters, energy
+from mlhpc.core import counters, energy, memory
 from mlhpc.core.collectives import Group
-from mlhpc.core.memory import MemoryMeter
 from mlhpc.core.usage import Usage, largest
 
 PERIOD_SECONDS = 0.5
@@ -32,8 +31,8 @@ class Meters:
         self._counters = counters.of_node() if reads_node else []
         if self._gpu is not None and (uuid := getattr(torch.cuda.get_device_properties(device), "uuid", None)):
             self._counters += counters.of_gpu(str(uuid))
-        self._memory = MemoryMeter([child.pid for child in multiprocessing.active_children() if child.pid])
-        self._last: tuple[dict[str, float], int] = {}, 0
+        self._workers = [child.pid for child in multiprocessing.active_children() if child.pid]
+        self._joules: dict[str, float] = {}
         self._stopping = threading.Event()
         self._sampler = threading.Thread(target=self._keep_sampling, name="meters", daemon=True)
 
@@ -44,14 +43,14 @@ class Meters:
     def _keep_sampling(self) -> None:
         while not self._stopping.wait(PERIOD_SECONDS):
             self._energy.sample()
-            self._memory.sample()
-        self._last = self._energy.stop(), self._memory.stop()
+        self._joules = self._energy.stop()
 
     def stop(self, patience: float = 5.0) -> None:
         """The sampler takes the last readings too, so that a driver that hangs cannot hold up the result."""
         self._stopping.set()
         self._sampler.join(patience)
-        self.reading = Reading(*self._last, 0 if self._gpu is None else torch.cuda.max_memory_reserved(self._gpu))
+        on_device = 0 if self._gpu is None else torch.cuda.max_memory_reserved(self._gpu)
+        self.reading = Reading(self._joules, memory.peak_bytes(self._workers), on_device)
 
 
 def gathered(own: Reading, group: Group) -> list[Reading]:

@@ -1,6 +1,7 @@
 """Energy, memory and traces of real runs."""
 
 import json
+import mmap
 import multiprocessing
 import threading
 import time
@@ -71,25 +72,26 @@ def test_the_sampler_follows_wraps_unasked_and_a_counter_that_hangs_costs_only_t
     released.set()
 
 
-def _write_and_wait(size, written):
-    own = bytearray(b"x") * size
-    written.set()
-    time.sleep(60)
-    return own
+def _keep_some_and_free_more(size, done):
+    with mmap.mmap(-1, size) as kept:
+        kept[::4096] = b"x" * (size // 4096)
+        with mmap.mmap(-1, 2 * size) as freed:
+            freed[::4096] = b"x" * (2 * size // 4096)
+        done.set()
+        time.sleep(60)
 
 
-def test_a_worker_adds_what_it_has_written_and_not_its_parents_pages():
-    context, size = multiprocessing.get_context("fork"), 2**26
-    inherited, written = bytearray(b"x") * 2 * size, context.Event()
-    worker = context.Process(target=_write_and_wait, args=(size, written), daemon=True)
+def test_a_worker_adds_its_own_peak_and_not_its_parents_pages():
+    context, size = multiprocessing.get_context("fork"), 2**25
+    inherited, done = bytearray(b"x") * 4 * size, context.Event()
+    worker = context.Process(target=_keep_some_and_free_more, args=(size, done), daemon=True)
     worker.start()
-    assert written.wait(60)
-    meter = memory.MemoryMeter([worker.pid])
-    meter.sample()
+    assert done.wait(60)
+    together, alone = memory.peak_bytes([worker.pid]), memory.peak_bytes([])
     worker.kill()
     worker.join()
-    assert size <= meter.stop() - memory.own_peak() < 1.5 * size
-    assert memory.own_peak() > len(inherited)
+    assert alone > len(inherited) and 2.9 * size < together - alone < 4 * size
+    assert memory.peak_bytes([worker.pid]) == 0
 
 
 def test_steps_to_trace_are_numbers_and_ranges():

@@ -1,24 +1,22 @@
 """What a result achieved, and under which conditions: all that comparing it with another needs."""
 
-import dataclasses
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlhpc.core import registry, schema
+from mlhpc.core import registry
 from mlhpc.core.mllog import RESUMED_RECORD
-from mlhpc.core.schema import setting
 from mlhpc.core.usage import Usage
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, Target
 from mlhpc.submission import lineage, logs
 from mlhpc.submission.findings import errors_in
-from mlhpc.submission.folders import PLACES, SINGLE
+from mlhpc.submission.folders import PLACES
 from mlhpc.submission.logs import number
 from mlhpc.submission.records import RunRecord, record_of
 from mlhpc.submission.results import Result, Throughput
-from mlhpc.submission.runs import Run, rules_of
+from mlhpc.submission.runs import Run
 
 FEW = "few"  # a sweep's point, or another launch of fewer runs than a time to solution needs
 POWER_LOGS = "MLPerf Power logs"
@@ -47,7 +45,7 @@ class Outcome:
     higher_is_better: bool
     target: float
     data: str
-    measure: str = setting(SINGLE, "what its time is the time of", choices=(SINGLE, FEW, *PLACES))
+    measure: str  # a folder's metric, or FEW
     data_origin: str | None = None
     given_weights: bool = False
 
@@ -142,9 +140,19 @@ def _nothing_to_show(result: Result) -> InputError:
     return InputError(f"{cause.place}: {cause.message}. {cause.remedy}")
 
 
-def of(result: Result) -> Outcome:
-    """Refuses a result that has no quality to show, or whose runs are not alike."""
-    folder, rules = result.folder, rules_of(result.benchmark)
+def _base(benchmark: str, otherwise: str | None) -> str | None:
+    try:
+        return None if benchmark in OFFICIAL else registry.find(benchmark).base
+    except InputError:
+        return otherwise
+
+
+def of(result: Result, base: str | None = None) -> Outcome:
+    """Refuses a result that has no quality to show, or whose runs are not alike.
+
+    `base` is the benchmark that its plug-in derives from, in case the plug-in is not installed here.
+    """
+    folder, rules = result.folder, result.rules
     if rules is None or result.benchmark is None:
         raise _nothing_to_show(result)
     if folder.metric is None:
@@ -158,8 +166,7 @@ def of(result: Result) -> Outcome:
     if not finished:
         raise _nothing_to_show(result)
 
-    benchmark = result.benchmark if result.benchmark in OFFICIAL else registry.find(result.benchmark).base
-    benchmark = benchmark or result.benchmark
+    benchmark = _base(result.benchmark, base) or result.benchmark
     fallback = lineage.digest(sorted(run.fingerprint for run in finished))
     data = _only((lineage.of(run, records[run.name], benchmark, fallback) for run in finished), "their data", result)
     few = folder.metric == "tts" and len(runs) < rules.runs and not folder.organisation
@@ -183,17 +190,3 @@ def of(result: Result) -> Outcome:
     )
     _add_figures(outcome, result, runs)
     return outcome
-
-
-def _known(kind: type, stored: Any) -> dict[str, Any]:
-    return {field.name: stored[field.name] for field in dataclasses.fields(kind) if field.name in stored}
-
-
-def restored(stored: Mapping[str, Any]) -> Outcome:
-    """From `dataclasses.asdict`, after someone may have edited it."""
-    try:
-        runs = [_known(RunOutcome, run) for run in stored["runs"]]
-        values = schema.checked(Outcome, {**_known(Outcome, stored), "runs": runs})
-        return Outcome(**{**values, "runs": [RunOutcome(**run) for run in values["runs"]]})
-    except (KeyError, TypeError):
-        raise InputError("an outcome lacks some of its fields") from None

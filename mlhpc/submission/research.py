@@ -24,7 +24,7 @@ from mlhpc.submission.metadata import Metadata
 from mlhpc.submission.outcomes import Outcome
 from mlhpc.submission.records import record_of
 from mlhpc.submission.results import Result
-from mlhpc.submission.runs import Run, rules_of
+from mlhpc.submission.runs import Run
 from mlhpc.submission.scoring import score_folder
 
 _WRITE_UP, _RESULTS, _IMAGES = "README.md", "results", "images"
@@ -36,7 +36,6 @@ class Member(NamedTuple):
     name: str
     result: Result
     outcome: Outcome
-    rescored: bool = True  # False where its plug-in is not installed: the outcome is then the one that was packaged
 
 
 @dataclass
@@ -216,14 +215,12 @@ def _refuse_links(root: Path) -> None:
 
 def _member(root: Path, listed: Any) -> Member:
     try:
-        name, place, packaged = str(listed["name"]), listed["folder"], outcomes.restored(listed["outcome"])
-    except (InputError, KeyError, TypeError) as error:
-        cause = error if isinstance(error, InputError) else "a result lacks its name, folder or outcome"
-        raise InputError(f"{root / BUNDLE_FILE}: {cause}; package the entry again") from None
-    result = _scored(_inside(root, place), packaged.rules)
-    if result.benchmark == (packaged.variant or packaged.benchmark) and rules_of(result.benchmark) is None:
-        return Member(name, result, packaged, rescored=False)
-    return Member(name, result, outcomes.of(result))
+        name, place, packaged = str(listed["name"]), listed["folder"], listed["outcome"]
+        rule_set, base = str(packaged["rules"]), str(packaged["benchmark"])
+    except (KeyError, TypeError):
+        raise InputError(f"{root / BUNDLE_FILE}: a result is not described in full; package the entry again") from None
+    result = _scored(_inside(root, place), rule_set)
+    return Member(name, result, outcomes.of(result, base))
 
 
 def read(root: Path) -> Bundle:

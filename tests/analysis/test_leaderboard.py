@@ -122,26 +122,18 @@ def test_a_broken_entry_is_named_and_the_rest_are_listed(cli, tmp_path):
     assert not (tmp_path / "none").exists()
 
 
-def test_a_bundle_of_an_absent_plug_in_is_ranked_as_packaged(tmp_path):
-    for file in (root := write_bundle(tmp_path, "Plug", {"quality": 0.05})).rglob("*.*"):
-        file.write_text(file.read_text().replace("cosmoflow", "elsewhere"))
-    built = build(tmp_path, root)
-    ((row,),) = (board["rows"] for board in built["boards"])
-    assert (built["boards"][0]["benchmark"], row["rank"], row["quality"]) == ("elsewhere", 1, 0.05)
-    assert "was not installed" in (tmp_path / "site" / row["page"]).read_text()
-
-
 def test_a_changed_model_is_ranked_with_its_base_whether_or_not_it_is_installed(tmp_path, monkeypatch):
     write_bundle(tmp_path, "Plain", {"quality": 0.11})
     changed = dataclasses.replace(registry.find("cosmoflow"), name="cosmoflow-mine", base="cosmoflow")
     with monkeypatch.context() as installed:
         installed.setattr(registry, "find", lambda name: changed)
-        write_bundle(tmp_path, "Mine", {"quality": 0.1, "submission_benchmark": changed.name})
+        write_bundle(tmp_path, "Mine", {"quality": 0.1, "submission_benchmark": changed.name, "plug_in": changed.rules})
         with_it = build(tmp_path)
     rules_of.cache_clear()
     (board,) = with_it["boards"]
     assert [(row["rank"], row["variant"]) for row in board["rows"]] == [(1, changed.name), (2, None)]
     assert build(tmp_path) == with_it
+    rules_of.cache_clear()
 
 
 def test_a_build_touches_only_its_own_files(tmp_path):

@@ -30,11 +30,15 @@ def usage_text(joules=None, host=None, device=None):
     return stream.getvalue()
 
 
-def write_run(folder, seed=1, data=None, target=0.124, reasons=("the data is generated",), used=(), **logged):
+def write_run(
+    folder, seed=1, data=None, target=0.124, reasons=("the data is generated",), used=(), plug_in=None, **logged
+):
     """As `mlhpc train cosmoflow` leaves it. `data` is that section of its settings, and `used` is for `usage_text`."""
     logged = {"benchmark": "cosmoflow", **CPU, "train_samples": 128, "eval_samples": 32, **logged}
+    standing = io.StringIO()  # of two such records, the first counts
+    RunLog(standing).standing(reasons, plug_in)
     folder.mkdir(parents=True)
-    (folder / "mllog.txt").write_text(log_text(seed=seed, reasons=reasons, **logged) + usage_text(*used))
+    (folder / "mllog.txt").write_text(standing.getvalue() + log_text(seed=seed, **logged) + usage_text(*used))
     data = {"dir": None, "generate": {"train": 128, "validation": 32, "seed": 0, "side": 32}, **(data or {})}
     (folder / "config.yaml").write_text(yaml.safe_dump({"format": 1, "data": data}))
     result = {"format": 1, "seed": seed, "target": target, "hardware": {"processor": "Some CPU"}}

@@ -46,7 +46,7 @@ class Row:
     @property
     def errors(self) -> list[str]:
         """The codes of its errors, but for those that its board or its want of a time already tells of."""
-        codes = {found.code for found in errors_in(self.member.result.findings)} if self.member.rescored else set()
+        codes = {found.code for found in errors_in(self.member.result.findings)}
         return sorted(codes - {"not-converged", "resumed", "too-few-runs" if self.outcome.measure == FEW else ""})
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlhpc.analysis.report.entries import Entry, benchmark_title
 from mlhpc.analysis.report.naming import short_names
-from mlhpc.launch import ranking
+from mlhpc.launch import axes, ranking
 
 
 @dataclass
@@ -31,6 +31,7 @@ def read(folder: Path, entries: Sequence[Entry]) -> Grid:
     found = {entry.result.folder.path: entry for entry in entries}
     points = [(row, found.get(folder / row["folder"])) for row in ranking.rows(folder, index)]
     for row, entry in points:
+        row["settings"] = {key: axes.shown(value) for key, value in row["settings"].items()}
         if entry:
             entry.point = " ".join(f"{keys[key]}={value}" for key, value in row["settings"].items()) or row["folder"]
     return Grid(folder, benchmark_title(index["benchmark"]), str(index["quality"].get("name", "quality")), keys, points)

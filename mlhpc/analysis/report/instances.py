@@ -70,7 +70,7 @@ def _text(entry: Entry, slow: list[Member]) -> str:
         parts.append("None stands out as a straggler.")
     if pruned := len(entry.result.pruned):
         last = max(member.trace.span[1] for member in scored if member.trace.span)
-        later = [one.trace.span[1] - last for one in entry.members if one.pruned and one.trace.span]
+        later = [run.span[1] - last for run in entry.result.pruned if run.valid]
         late = [delay / 1000 for delay in later if delay > 0]
         saving = f", of which {len(late)} ended up to {duration(max(late))} after the last scored one" if late else ""
         parts.append(f"{counted(pruned, 'more was', 'more were')} pruned{saving}.")

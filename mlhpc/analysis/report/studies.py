@@ -23,7 +23,7 @@ _SHARES = {
     "communication": ("Communication", "c2"),
 }
 _LIMITS = {
-    "storage": "The storage is the limit.",
+    "storage": "It cannot deliver enough for more.",
     "processor": "The cores were full, so the storage may give more.",
     "data": "The data has too few samples to try more.",
     "memory": "The memory holds no more loaders.",
@@ -141,12 +141,15 @@ def _feed(file: Path, document: dict[str, Any]) -> Feed:
     trials = [{key: _figure(one[key]) for key in keys} | {"holds": bool(one["holds"])} for one in document["trials"]]
     trials.sort(key=lambda trial: trial["accelerators"])
     fed, required, data = _figure(document["accelerators"]), _figure(document["required_utilisation"]), document["data"]
-    bound = "at least " * all(trial["holds"] for trial in trials)
-    claim = f"keeps {bound}" if fed else "cannot keep "
-    verdict = f"The storage {claim}{counted(fed or trials[0]['accelerators'], 'accelerator')} {percent(required)} busy."
+    tried = counted(fed or trials[0]["accelerators"], "accelerator") + " or more" * all(one["holds"] for one in trials)
+    verdict = f"The storage {'keeps' if fed else 'cannot keep'} {tried} at least {percent(required)} busy."
     pace = f"{formats.duration(document['step_seconds'])} a batch of {formats.number(document['batch_size'])}"
     tiles = [
-        Tile("Accelerators fed", formats.number(fed), f"{str(document['accelerator'] or '').upper()} {pace}".strip()),
+        Tile(
+            "Accelerators fed",
+            formats.number(fed),
+            f"{str(document['accelerator'] or '').upper()}, {pace}".lstrip(", "),
+        ),
         Tile("Utilisation", percent(document["utilisation"]), f"{percent(required)} required"),
         Tile(
             "Samples per second",

@@ -145,15 +145,16 @@ def _read_file(translation: Translation, rest: list[str]) -> set[str]:
         return set()
     given = keys_of_file(path, yaml_text.read_mapping(path), KEYS)
     add_keys(translation, given, KEYS)
-    if "data.batch_size" in given:
+    sections = {name.partition(".")[0] for name, (value, _) in given.items() if value is not None}
+    if "data" in sections:
         warn_of_assumed(translation, "data.apply_log")
-    return {name.partition(".")[0] for name, (value, _) in given.items() if value is not None}
+    return sections
 
 
 def _schedule(translation: Translation, sections: set[str]) -> None:
     """What a file's sections leave out is not the shipped file's value, but nothing: no momentum, scaling or decay."""
     plain: dict[str, Any] = {"scaling": "none", "n_warmup_epochs": 0, "decay_schedule": {}}
-    rates = [name for name in ("optimizer.lr", "optimizer.learning_rate") if name in translation.given]
+    rates: list[str] = [name for name in ("optimizer.lr", "optimizer.learning_rate") if name in translation.given]
     if "optimizer" in sections and "optimizer.momentum" not in translation.given:
         translation.values["hparams.momentum"] = 0.0
         translation.warnings.append("the file gives no optimizer.momentum, so there is none, as in Keras")

@@ -141,14 +141,15 @@ def _included(name: Any, parent: Path) -> Path:
 
 
 def _read_file(path: Path, parents: Sequence[Path] = ()) -> dict[str, Given]:
-    content = dict(yaml_text.read_mapping(path))
+    content = yaml_text.read_mapping(path)
     if any(map(path.samefile, parents)):
         raise InputError(f"{path} includes itself, through {parents[-1]}; take it out of `includes` there")
-    includes, keys = content.pop("includes", None) or [], dict[str, Given]()
+    own = keys_of_file(path, content, KEYS)
+    includes, keys = own.pop("includes", Given(None, "")).value or [], dict[str, Given]()
     for name in includes if isinstance(includes, list) else [includes]:
         layer = _read_file(_included(name, path), [*parents, path])
         keys = _merge(keys, layer, any(key.startswith("dataset.") for key in layer))
-    return _merge(keys, keys_of_file(path, content, KEYS), "dataset" in content)
+    return _merge(keys, own, "dataset" in content)
 
 
 def _literal(text: str) -> Any:

@@ -58,7 +58,7 @@ def _from_log(name: str | None, path: Path) -> Translation:
     if name is None and logged is None:
         raise InputError(f"{path} does not name its benchmark; give BENCH")
     translation, translator = _begin(name or logged)
-    if logged not in (None, translation.description.name):
+    if logged not in (None, translation.description.name, translation.description.base):
         raise InputError(f"{path} is a log of {logged}, not of {name}")
     translator.log(translation, log)
     if faults:

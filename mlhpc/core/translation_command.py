@@ -136,6 +136,8 @@ def add_keys(translation: Translation, given: Mapping[str, Given], keys: Mapping
 
 
 def keys_of_file(path: Path, content: Mapping[Any, Any], keys: Mapping[str, Rule]) -> dict[str, Given]:
+    if not content:
+        raise InputError(f"{path} holds no settings; copy it again, or leave it out for the reference's defaults")
     if "preset" in content or "hparams" in content:
         raise InputError(f"{path} is a config file of mlhpc already; give it to `mlhpc train` as --config")
     return {name: Given(value, f"{name} in {path}") for name, value in flattened(content, keys)}

@@ -255,6 +255,7 @@ def test_oc20_merges_includes_then_the_file_then_overrides(translate, tmp_path):
         ("deepcam -- sbatch job.sh", "names no .py script"),
         ("cosmoflow -- --optimizer Adam", "--optimizer: it is 'Adam', but SGD is the only"),
         ("cosmoflow -- absent.yaml", "cannot read absent.yaml"),
+        ("cosmoflow -- empty.yaml", "holds no settings"),
         ("cosmoflow -- code.yaml", "not valid YAML"),
         ("cosmoflow -- ours.yaml", "a config file of mlhpc already"),
         ("cosmoflow -- typo.yaml", "model.droput in typo.yaml: this key is not known"),
@@ -272,6 +273,7 @@ def test_oc20_merges_includes_then_the_file_then_overrides(translate, tmp_path):
 )
 def test_refusals_name_the_word_and_the_cause(refusal, line, said):
     Path("code.yaml").write_text("data: !!python/object/apply:builtins.open [ran, w]")
+    Path("empty.yaml").touch()
     Path("ours.yaml").write_text("preset: reference")
     Path("typo.yaml").write_text("model: {droput: 0}")
     Path("loop.yaml").write_text("includes: [loop.yaml]")

@@ -113,8 +113,11 @@ def measure(case: Case, mount: Path, group: Path, out: Path) -> dict[str, Any]:
 def main(argv: Sequence[str]) -> int:
     parser = harness.parser(__doc__, benchmarks=False)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--pace", type=float, default=1.0, help="a factor on all rates; 0.1 suits a busy machine")
     args = parser.parse_args(argv)
+    cases = {name: CASES[name] for name in args.only}
+    cases = {name: c._replace(supply=c.supply * args.pace, demand=c.demand * args.pace) for name, c in cases.items()}
     with harness.scratch() as folder, disk(folder) as (mount, group):
-        results = {name: measure(CASES[name], mount, group, folder / name) for name in args.only}
+        results = {name: measure(case, mount, group, folder / name) for name, case in cases.items()}
     harness.report(results, args.json)
     return int(any(abs(result["error"]) > TOLERANCE for result in results.values()))

@@ -28,8 +28,8 @@ def _summary(report: dict[str, Any]) -> str:
         status = "FAIL" if check["status"] == "fail" else check["status"]
         parts = [(f"{status:<6}{check['name'].replace('_', ' ')}", check["detail"]), ("      remedy:", check["remedy"])]
         for head, text in parts:
-            indents = {"initial_indent": f"{head:<23}", "subsequent_indent": " " * 23}
-            lines += textwrap.wrap(text or "", 120, break_long_words=False, break_on_hyphens=False, **indents)
+            wrapped = textwrap.wrap(text or "", 97, break_long_words=False, break_on_hyphens=False)
+            lines += [f"{'' if number else head:<23}{line}" for number, line in enumerate(wrapped)]
     failed = sum(check["status"] == "fail" for check in report["checks"])
     lines.append(f"\nnot ready: {failed} check(s) failed" if failed else "\nready: no check failed")
     if report["exclude"]:

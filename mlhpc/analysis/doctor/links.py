@@ -61,7 +61,7 @@ async def aside(work: Callable[[], T], seconds: float) -> T:
 
     def settle(setter: Callable[[Any], None], value: Any) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has ended
-            loop.call_soon_threadsafe(lambda: outcome.done() or setter(value))
+            loop.call_soon_threadsafe(lambda: None if outcome.done() else setter(value))
 
     def run() -> None:
         try:

@@ -139,7 +139,8 @@ class Meeting:
                     opening = asyncio.open_connection(host, address["port"])
                     return await self._serve(*await asyncio.wait_for(opening, plan.silence), address["token"])
                 except (OSError, asyncio.TimeoutError) as error:
-                    cause = os.strerror(error.errno) if getattr(error, "errno", None) and error.errno > 0 else error  # type: ignore[union-attr]
+                    number = getattr(error, "errno", None) or 0
+                    cause = os.strerror(number) if number > 0 else error
                     first, reason = not reason, f"cannot be reached at {host} ({str(cause) or 'no answer'})"
                     if first:
                         await self._excuse(reason)

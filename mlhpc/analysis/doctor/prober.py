@@ -48,7 +48,7 @@ class Prober:
         while line := await process.stdout.readline():
             if _MARK in line:
                 return json.loads(line.partition(_MARK)[2])
-            said = said or line.decode(errors="replace").strip("-\n ")[:200]
+            said = " ".join(line.decode(errors="replace").strip("-\n ").split())[:200] or said
         raise OSError(f"the probe {processes.ending(await process.wait())}{f': {said}' if said else ''}")
 
     async def close(self) -> None:

@@ -170,7 +170,7 @@ class _Judge:
 
     def binding(self) -> Remarks:
         facts, nodes = self._facts, self._panel.by_node(sorted(self._facts))
-        own, crowded, confined, idle = dict[int, int](), [], [], []
+        own, crowded, confined, idle = dict[int, int](), list[str](), list[str](), []
         for node, ranks in nodes.items():
             own |= shares(facts, ranks)
             whole, used = facts[ranks[0]]["node_cores"] or 0, 0

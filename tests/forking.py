@@ -37,10 +37,10 @@ def python():
 
 
 def real_process(client):
-    """The psutil process behind a `Popen` of those words, to stop, to kill or to ask for its children."""
+    """The psutil process behind a process started with those words, to stop, to kill or to ask for its children."""
     import psutil
 
-    with contextlib.suppress(OSError, IndexError), open(f"{_folders[0]}/{client.pid}") as note:
+    with contextlib.suppress(OSError, IndexError, ValueError), open(f"{_folders[0]}/{client.pid}") as note:
         return psutil.Process(int(note.read()))
     return psutil.Process(client.pid)
 
@@ -163,7 +163,7 @@ def _become(request, files):
 
 
 def _stand_in(folder, interpreter, words):
-    if words[:2] == ["-m", "torch.distributed.run"] or any(words[:3] == ["-m", "mlhpc", name] for name in COMPUTING):
+    if words[0] == "-m" and (not words[1].startswith("mlhpc") or any(word in COMPUTING for word in words[2:3])):
         files = [int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")]
         request = {"words": words, "environment": dict(os.environ), "folder": os.getcwd(), "files": files}
         request |= {"cores": os.sched_getaffinity(0), "client": os.getpid()}

@@ -23,6 +23,12 @@ def shared(relative):
     return path
 
 
+def install(package, site):
+    """Into the folder `site`, with no network."""
+    options = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "--disable-pip-version-check"]
+    mlhpc("-m", "pip", "install", *options, "--target", site, package, launcher=[sys.executable])
+
+
 def forked():
     """The words of MLHPC, without the wait for torch's import."""
     return [*forking.python(), "-m", "mlhpc"]

@@ -1,5 +1,6 @@
 """What tests of training need: parity files, benchmarks built in this process, launchers, and readers of a run."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -62,10 +63,15 @@ class Built:
         batching = plan_batches(self.settings, 1, description.batch_size)
         self.hardware = Hardware(torch.device("cpu"), precision, threads=1000)  # so that a batch is one piece
         self.benchmark = description.benchmark()(self.settings, self.data.facts, batching, self.hardware, Group())
+        self._name = name
+
+    @functools.cached_property
+    def model(self):
         torch.manual_seed(0)
-        self.model = self.benchmark.model()
+        model = self.benchmark.model()
         if self.settings.weights:
-            checkpoint.load_weights(self.settings.weights, name, self.benchmark, self.model)
+            checkpoint.load_weights(self.settings.weights, self._name, self.benchmark, model)
+        return model
 
     def batch(self, source, indices=None):
         samples = [source.read(index) for index in indices or range(source.count)]

@@ -15,6 +15,7 @@ from mlhpc.rules import OFFICIAL, BenchmarkRules
 if TYPE_CHECKING:
     from mlhpc.core.benchmark import Benchmark
     from mlhpc.core.data import DataFormat
+    from mlhpc.core.translation import Translator
 
 GROUP = "mlhpc.benchmarks"
 
@@ -32,7 +33,7 @@ class Description:
     tunable: tuple[str, ...]  # the names under `hparams` that the closed division may change, beside the batch
     data_format: Callable[[], "DataFormat"]  # these two import late
     benchmark: Callable[[], "type[Benchmark[Any]]"]
-    translator: Callable[[], Any] | None = None  # of the reference's command lines; imports late too
+    translator: Callable[[], "Translator"] | None = None  # of the reference's command lines; imports late too
     base: str | None = None  # the benchmark that this is a changed form of, whose data and config files serve it too
 
     @property

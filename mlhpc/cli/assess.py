@@ -42,7 +42,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
     request = requests.load(registry.find(args.benchmark), "assess", args.config, args.pairs)
     for_script = request.site.kind == "slurm" and slurm.job_id() is None
     request = _in_free_folder(request, [verdict.FILE, *["job-*.sbatch"] * for_script])
-    request, machine, layout = starting.plan(request, for_script)
+    request, machine, layout = starting.plan(request, for_script, _say)
     answer = request.out / verdict.FILE
     if for_script:
         submitting.submit_and_wait(request, machine, layout, answer, _say)

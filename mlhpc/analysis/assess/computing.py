@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from mlhpc.analysis.assess.exchanges import gather, now
 from mlhpc.analysis.assess.measurements import Lone, Seat
+from mlhpc.analysis.assess.operations import by_itself
 from mlhpc.core.benchmark import Batch, Benchmark
 from mlhpc.core.collectives import Group
 from mlhpc.core.data import Sample
@@ -70,7 +71,7 @@ class Trials:
     def __init__(self, setup: Setup, seat: Seat, samples: Sequence[Sample]) -> None:
         self._world, self._seat, self._samples = setup.world, seat, samples
         self._hardware, self._accumulation = setup.world.hardware, setup.benchmark.batching.accumulation
-        self._benchmark = dataclasses.replace(setup.benchmark, group=Group(device=self._hardware.device))
+        self._benchmark = by_itself(setup.benchmark, self._hardware)
         model = self._benchmark.model().to(self._hardware.device)
         if setup.settings.compile:
             self._benchmark.compile(model)

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import flop_registry
 from mlhpc.core.benchmark import Benchmark
 from mlhpc.core.collectives import Group
 from mlhpc.core.data import Sample
+from mlhpc.core.hardware import Hardware
 
 
 def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *rest: Any, out_val: Any) -> int:
@@ -41,9 +42,13 @@ class Counter(TorchDispatchMode):
         return result
 
 
+def by_itself(given: Benchmark[Any], hardware: Hardware) -> Benchmark[Any]:
+    """The same benchmark for a rank that exchanges nothing."""
+    return type(given)(given.settings, given.facts, given.batching, hardware, Group(device=hardware.device))
+
+
 def _count_on(device: torch.device, given: Benchmark[Any], samples: Sequence[Sample]) -> float:
-    hardware = dataclasses.replace(given.hardware, device=device, precision="fp32", graphs=False)
-    benchmark = dataclasses.replace(given, hardware=hardware, group=Group(device=device))
+    benchmark = by_itself(given, dataclasses.replace(given.hardware, device=device, precision="fp32", graphs=False))
     with torch.device("meta" if device.type == "meta" else "cpu"):
         model = benchmark.model()
     parameters = [parameter for parameter in model.to(device).train().parameters() if parameter.requires_grad]

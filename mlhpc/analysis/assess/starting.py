@@ -12,10 +12,10 @@ from mlhpc.analysis.assess import measurements
 from mlhpc.analysis.assess.measurements import Measurements
 from mlhpc.core import config, files, notes
 from mlhpc.errors import InputError, RunError
-from mlhpc.launch import commands, machines, outcome, preflight, processes, starters
+from mlhpc.launch import commands, launching, machines, outcome, preflight, processes, starters
 from mlhpc.launch.layout import Layout, Machine
 from mlhpc.launch.ledger import Instance
-from mlhpc.launch.orders import Orders, RunFiles, control_folder
+from mlhpc.launch.orders import STOP_SECONDS, Orders, RunFiles, control_folder
 from mlhpc.launch.request import Request
 from mlhpc.launch.supervisor import Stop
 from mlhpc.launch.watch import Watch
@@ -25,17 +25,19 @@ OUTPUT = "output.txt"
 _NAME, _POLL_SECONDS = "assess", 0.2
 
 
-def plan(request: Request, for_script: bool) -> tuple[Request, Machine, Layout]:
+def plan(request: Request, for_script: bool, say: Say) -> tuple[Request, Machine, Layout]:
     """Without `launch.ranks`, the run fills the nodes at hand. Refuses what is known to fail."""
     if len(request.launch.ranks) > 1:
         raise InputError(f"an assessment is of one size; give launch.ranks one of {request.launch.ranks}")
+    request = request.with_values(launch={"spare_nodes": 0, "requeues": 0})  # a launch's settings may hold them
     machine = machines.find(request, for_script)
     if "ranks" not in request.values.get("launch", {}):
         nodes = min(machine.nodes or 2, 2) if for_script and not request.site.nodes else machine.nodes or 1
         ranks = (request.launch.nodes_per_run or nodes) * (request.site.ranks_per_node or machine.gpus or 1)
         request = request.with_values(launch={"ranks": [ranks], "nodes_per_run": request.launch.nodes_per_run or nodes})
     layout = machines.lay_out(request, machine)
-    preflight.review(request.with_values(launch={"trial": True}), machine, layout, None, lambda warning: None)
+    launching.check_site(request, machine, layout, say)
+    preflight.runnable(request, machine, layout, lambda warning: say(f"warning: {warning}"), preflight.Surveys())
     return request, machine, layout
 
 
@@ -61,6 +63,9 @@ def _orders(request: Request, machine: Machine, layout: Layout, starter: starter
         pulse_seconds=min(settings.timeout.silence / 4, 5),
         lease_seconds=10 * settings.timeout.silence,
         untimed_seconds=0,
+        stop_seconds=STOP_SECONDS,
+        words={},
+        homes={},
     )
 
 
@@ -68,7 +73,8 @@ def _supervise(request: Request, starter: starters.Starter, orders: Orders, run:
     seed = 1 if request.settings.seed is None else request.settings.seed
     instance, now = Instance(0, seed, _NAME, hosts=starter.hosts_of(0)), 0.0
     with contextlib.closing(starter):
-        watch = Watch(instance, 0, run, starter.start(orders, run, 0, seed, 0), now, now, overlaps=False)
+        handle = starter.start(orders, run, 0, seed, 0)
+        watch = Watch(instance, 0, run, handle, started=time.monotonic(), heard=now, moved=now, overlaps=False)
         try:
             while not watch.is_over(now):
                 notes.write(orders.notice, {"gates": {}, "stop": bool(stop.cause), "time": time.time()})

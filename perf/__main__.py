@@ -14,6 +14,10 @@ MEASUREMENTS = {
     "scoring": "`mlhpc score` beside MLCommons' tools",
     "pruning": "what pruning would gain on published results",
     "launch": "the start gate and the supervisor, with many instances",
+    "meters": "what measuring energy and memory costs a step",
+    "faults": "whether `mlhpc assess` names planted faults first",
+    "feed": "`mlhpc feed` on storage throttled to a known rate",
+    "report": "the size and the build time of the largest report",
 }
 
 

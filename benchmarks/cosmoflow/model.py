@@ -14,7 +14,9 @@ from torch.nn import functional
 
 from mlhpc.benchmarks.cosmoflow.data import TARGETS
 from mlhpc.benchmarks.cosmoflow.description import Hyperparameters
+from mlhpc.benchmarks.cosmoflow.pooling import pool, pooled_in_slabs, slab_depth
 from mlhpc.core.hardware import full_precision
+from mlhpc.core.kernels.convolution import convolve
 from mlhpc.errors import InputError
 
 _SLOPE = 0.3
@@ -48,22 +50,26 @@ class CosmoFlowNet(nn.Module):
         for name, parameter in self.named_parameters():
             (nn.init.zeros_ if name.endswith("bias") else nn.init.xavier_uniform_)(parameter)
         self._layout = torch.channels_last_3d if channels_last else torch.contiguous_format
-        self._padding = hparams.kernel_size // 2 if hparams.kernel_size % 2 else "same"
         self.convolutions.to(memory_format=self._layout)  # type: ignore[call-overload]
 
-    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        if x.is_cpu and x.shape[2] < weight.shape[2]:
+    def _pooled_convolution(self, x: Tensor, weight: Tensor) -> Tensor:
+        width = weight.shape[2]
+        if x.is_cpu and x.shape[2] < width:
             # In bfloat16, oneDNN 3.12 reads unset memory for the weight gradient of an input this shallow.
             with full_precision(x.device):
-                return functional.conv3d(x.float(), weight, padding=self._padding)
-        return functional.conv3d(x, weight, padding=self._padding)
+                return pool(functional.conv3d(x.float(), weight, padding="same"))
+        if width % 2 == 0:
+            return pool(functional.conv3d(x, weight, padding="same"))
+        if self._layout is torch.channels_last_3d and (planes := slab_depth(x, weight)):
+            return pooled_in_slabs(x, weight, planes)
+        return pool(convolve(x, weight))
 
     def forward(self, x: Tensor) -> Tensor:
         """From normalised [batch, side, side, side, channel]."""
         x = x.permute(0, 4, 1, 2, 3).contiguous(memory_format=self._layout)
         for layer in self.convolutions:
             assert isinstance(layer, nn.Conv3d) and layer.bias is not None
-            x = functional.max_pool3d(self._convolve(x, layer.weight), 2)
+            x = self._pooled_convolution(x, layer.weight)
             x = functional.leaky_relu_(x + layer.bias.to(x.dtype).view(-1, 1, 1, 1), _SLOPE)
         x = x.permute(0, 2, 3, 4, 1).flatten(1)
         for layer in self.hidden:

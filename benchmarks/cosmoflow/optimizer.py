@@ -19,8 +19,10 @@ class KerasSGD(torch.optim.Optimizer):
                 if not self.state[weight]:
                     self.state[weight]["velocity"] = torch.zeros_like(weight)
             velocities = [self.state[weight]["velocity"] for weight in weights]
-            torch._foreach_mul_(velocities, group["momentum"])
-            torch._foreach_add_(velocities, [weight.grad for weight in weights], alpha=-group["lr"])
+            changes = [weight.grad for weight in weights]  # the gradients are spent
             if group["weight_decay"]:
-                torch._foreach_add_(velocities, weights, alpha=-group["lr"] * group["weight_decay"])
+                torch._foreach_add_(changes, weights, alpha=group["weight_decay"])
+            torch._foreach_mul_(changes, group["lr"])  # in a CUDA graph the rate is a tensor
+            torch._foreach_mul_(velocities, group["momentum"])
+            torch._foreach_sub_(velocities, changes)
             torch._foreach_add_(weights, velocities)

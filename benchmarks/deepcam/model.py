@@ -11,17 +11,29 @@ from torch.nn.functional import relu_
 from mlhpc.benchmarks.deepcam.batch_norm import BatchNorm
 from mlhpc.benchmarks.deepcam.data import CLASSES
 from mlhpc.core.hardware import full_precision
+from mlhpc.core.kernels.convolution import convolve
 
 _MIDDLE_BLOCKS = range(4, 20)
 _ATROUS_RATES = (1, 6, 12, 18)
 
 
+class Convolution(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        if self.groups > 1:
+            return super().forward(x)
+        return convolve(x, self.weight, self.stride[0], self.dilation[0])
+
+
+class Doubling(nn.ConvTranspose2d):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, stride=2, padding=1, output_padding=1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return convolve(x, self.weight, stride=2, transposed=True)
+
+
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int = 1, groups: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, groups, bias=False)
-
-
-def _doubling(inputs: int, outputs: int) -> nn.ConvTranspose2d:
-    return nn.ConvTranspose2d(inputs, outputs, 3, stride=2, padding=1, output_padding=1, bias=False)
+    return Convolution(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, groups, bias=False)
 
 
 def _norm_and_relu(channels: int) -> list[nn.Module]:
@@ -137,14 +149,12 @@ class Bottleneck(nn.Module):
 class Decoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.deconv1 = nn.Sequential(
-            _doubling(256, 256), *_norm_and_relu(256), _doubling(256, 256), *_norm_and_relu(256)
-        )
+        self.deconv1 = nn.Sequential(Doubling(256, 256), *_norm_and_relu(256), Doubling(256, 256), *_norm_and_relu(256))
         self.conv1 = nn.Sequential(
             _conv(304, 256, 3), *_norm_and_relu(256), _conv(256, 256, 3), *_norm_and_relu(256), nn.Conv2d(256, 256, 1)
         )
-        self.deconv2 = nn.Sequential(_doubling(256, 256), *_norm_and_relu(256))
-        self.last_deconv = nn.Sequential(_doubling(256, CLASSES))
+        self.deconv2 = nn.Sequential(Doubling(256, 256), *_norm_and_relu(256))
+        self.last_deconv = nn.Sequential(Doubling(256, CLASSES))
 
     def forward(self, x: Tensor, low_level: Tensor) -> Tensor:
         return self.last_deconv(self.deconv2(self.conv1(torch.cat([self.deconv1(x), low_level], dim=1))))

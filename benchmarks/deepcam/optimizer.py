@@ -12,7 +12,10 @@ EPS = 1e-6
 
 
 class Lamb(torch.optim.Optimizer):
-    """APEX's FusedLAMB with its defaults, for one group of parameters. Nothing is read back from the device."""
+    """APEX's FusedLAMB with its defaults, for one group of parameters.
+
+    The count of steps lives on the device, and the rate may, so that a CUDA graph can hold the step.
+    """
 
     def __init__(self, parameters: list[nn.Parameter], betas: Sequence[float], weight_decay: float) -> None:
         super().__init__(parameters, {"lr": 0.0, "betas": tuple(betas), "weight_decay": weight_decay})
@@ -25,8 +28,8 @@ class Lamb(torch.optim.Optimizer):
         for weight, state in zip(weights, states, strict=True):
             if not state:
                 state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-            state["step"] += 1
-        step, gradients = states[0]["step"], [weight.grad for weight in weights]
+        step = states[0]["step"] = torch.as_tensor(states[0]["step"], device=weights[0].device).add_(1)
+        gradients = [weight.grad for weight in weights]
         means, squares = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
 
         torch._foreach_mul_(gradients, 1 / torch.stack(torch._foreach_norm(gradients)).norm().clamp(min=1))
@@ -34,21 +37,21 @@ class Lamb(torch.optim.Optimizer):
         torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
 
-        # The gradients are spent, so their memory takes the updates. Both bias corrections fold into one factor.
-        updates, root = gradients, math.sqrt(1 - beta2**step)
+        # The gradients are spent, so their memory takes the updates.
+        updates, root = gradients, (1 - beta2 ** step.double()).sqrt().float()
+        factor = root / (1 - beta1 ** step.double()).float()  # both bias corrections
         torch._foreach_copy_(updates, squares)
         torch._foreach_sqrt_(updates)
-        torch._foreach_add_(updates, EPS * root)
+        torch._foreach_add_(updates, EPS * root, alpha=1)  # without alpha, PyTorch reads the tensor back as a number
         torch._foreach_reciprocal_(updates)
         torch._foreach_mul_(updates, means)
-        factor = root / (1 - beta1**step)
-        if decay:
-            torch._foreach_add_(updates, weights, alpha=decay / factor)
+        torch._foreach_mul_(updates, factor)
+        ratios = factor.new_ones(len(weights))
+        if decay:  # APEX otherwise leaves the trust ratio out
+            torch._foreach_add_(updates, weights, alpha=decay)
             sizes, lengths = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(updates))
-            ratios = torch.where((sizes > 0) & (lengths > 0), sizes / lengths, factor)
-            torch._foreach_addcmul_(weights, updates, ratios.unbind(), -group["lr"])
-        else:  # APEX then leaves the trust ratio out
-            torch._foreach_add_(weights, updates, alpha=-group["lr"] * factor)
+            ratios = torch.where((sizes > 0) & (lengths > 0), sizes / lengths, ratios)
+        torch._foreach_addcmul_(weights, updates, (ratios * group["lr"]).unbind(), -1)
 
 
 def make_optimizer(parameters: list[nn.Parameter], hparams: Hyperparameters) -> torch.optim.Optimizer:

@@ -19,6 +19,7 @@ from torch.nn.functional import linear
 from mlhpc.benchmarks.oc20.activation import silu
 from mlhpc.benchmarks.oc20.basis import Bases
 from mlhpc.benchmarks.oc20.data import ELEMENTS
+from mlhpc.benchmarks.oc20.dense import Dense
 from mlhpc.benchmarks.oc20.description import Hyperparameters
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET
 from mlhpc.core.benchmark import Batch
@@ -29,7 +30,7 @@ _BASIS_WIDTH, _TRIPLET_WIDTH = 8, 64
 
 def _layer(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
     """A random orthogonal matrix, rescaled to Glorot's variance."""
-    layer = nn.Linear(inputs, outputs, bias)
+    layer = Dense(inputs, outputs, bias)
     with torch.no_grad():
         nn.init.orthogonal_(layer.weight)
         if layer.weight.numel() > 1:

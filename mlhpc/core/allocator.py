@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+_FAST_BINS, _TRIM_THRESHOLD, _MMAP_MAX = 1, -1, -4
 
 
 def keep_freed_memory() -> None:
@@ -12,3 +12,4 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
+        libc.mallopt(_FAST_BINS, 0)  # their crumbs would keep large free blocks from joining

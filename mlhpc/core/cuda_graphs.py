@@ -1,9 +1,10 @@
-"""Replaying a step's forward and backward passes from a CUDA graph. Off by default: it has not run on a GPU."""
+"""Replaying a step from two CUDA graphs, its passes and its update. Off by default: it has not run on a GPU."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mlhpc.core.benchmark import Batch, Loss
 
@@ -37,3 +38,27 @@ class Graphed:
             inputs[name].copy_(tensor)
         graph.replay()
         return loss
+
+
+class GraphedUpdate:
+    """The first update runs as it is, since it makes the optimiser's state. The rate reaches the graph as a tensor."""
+
+    def __init__(self, apply: Callable[[Tensor], None], optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+        self._apply, self._rate = apply, torch.zeros((), device=device)
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._has_run = False
+        for group in optimizer.param_groups:
+            if "capturable" in group:
+                group["capturable"] = True
+
+    def __call__(self, rate: float) -> None:
+        self._rate.fill_(rate)
+        if not self._has_run:
+            self._apply(self._rate)
+            self._has_run = True
+            return
+        if self._graph is None:
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._apply(self._rate)
+        self._graph.replay()

@@ -46,7 +46,7 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[ob
     return torch.autocast(device.type, enabled=False) if autocast_type(device) else contextlib.nullcontext()
 
 
-def _cpuinfo(name: str) -> str:
+def cpu_fact(name: str) -> str:
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:
             key, _, value = line.partition(":")
@@ -56,7 +56,7 @@ def _cpuinfo(name: str) -> str:
 
 
 def processor_name() -> str:
-    return _cpuinfo("model name") or platform.processor() or platform.machine()
+    return cpu_fact("model name") or platform.processor() or platform.machine()
 
 
 def cpu_precision(flags: str) -> str:
@@ -104,7 +104,7 @@ def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
         workers = min(max(cores - 1, 1), 12) if workers is None else workers
         threads = max(1, cores - workers)
     else:
-        device, precision, backend = torch.device("cpu"), cpu_precision(_cpuinfo("flags")), "gloo"
+        device, precision, backend = torch.device("cpu"), cpu_precision(cpu_fact("flags")), "gloo"
         # Loading takes a few percent of a CPU step, so a loader pays only where it takes no larger share of the cores.
         workers = min(cores // 8, 2) if workers is None else workers
         threads = cores

@@ -1,5 +1,6 @@
 """One rank's model and optimiser: accumulating gradients, summing them over ranks, and updating."""
 
+import gc
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mlhpc.core.benchmark import Batch, Benchmark, Loss
-from mlhpc.core.cuda_graphs import Graphed
+from mlhpc.core.cuda_graphs import Graphed, GraphedUpdate
 
 
 class Report(NamedTuple):
@@ -50,7 +51,9 @@ class Learner:
         for parameter, view in zip(shared, views, strict=True):
             parameter.grad = view.as_strided(parameter.shape, parameter.stride())
         self._passes: Callable[[Batch], Loss] = self._forward_and_backward
+        self._update: Callable[[float], None] = self._apply
         if self._hardware.graphs and warmed_up:
+            self._update = GraphedUpdate(self._apply, self._optimizer, device)
             self._passes = Graphed(self._forward_and_backward)
             model.train()
             for piece in benchmark.pieces(_made_up(benchmark, benchmark.batching.size)):
@@ -76,9 +79,12 @@ class Learner:
         self._tally[_STOP].fill_(stop)
         self._tally[_SAVE].fill_(save)
         self._exchange()
+        self._update(learning_rate)
+
+    def _apply(self, learning_rate: float | Tensor) -> None:
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         correction = self._usual_count / self._tally[_PENDING_COUNT].clamp(min=1)
-        if not correction.is_cpu or correction != 1:
+        if self._hardware.graphs or not correction.is_cpu or correction != 1:
             torch._foreach_mul_(gradients, correction)
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
@@ -184,6 +190,8 @@ def warm_up(benchmark: Benchmark[Any], model: nn.Module, steps: int, eval_batch_
     for _ in range(steps):
         learner.accumulate(_made_up(benchmark, benchmark.batching.size))
         learner.update(0.0)
+    del learner
+    gc.collect()  # it refers to itself, and holds the moments of a whole optimiser
     with torch.no_grad(), benchmark.hardware.autocast():
         for piece in benchmark.pieces(_made_up(benchmark, eval_batch_size)):
             benchmark.score(model.eval(), piece)

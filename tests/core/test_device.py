@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
+from mlhpc.benchmarks.cosmoflow.optimizer import KerasSGD
+from mlhpc.benchmarks.deepcam.optimizer import Lamb
 from mlhpc.core import registry
 from mlhpc.core.collectives import Group
+from mlhpc.core.cuda_graphs import GraphedUpdate
 from mlhpc.core.hardware import Hardware
 from mlhpc.core.learner import Learner
 from mlhpc.core.settings import Batching
@@ -49,3 +52,57 @@ def test_a_step_stays_on_the_device_and_never_waits_for_it(name, words, monkeypa
         learner.update(0.1)
         with torch.no_grad():
             assert all(benchmark.score(model.eval(), piece).metric.is_meta for piece in benchmark.pieces(batches[2]))
+
+
+class Recording(TorchDispatchMode):
+    """Stands in for a CUDA graph: the same operations on the same memory, with every Python number frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.fresh = [], True
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value back"
+        result = function(*args, **(kwargs or {}))
+        if "profiler" not in str(function):
+            self.calls.append((function, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        if self.fresh:  # unlike a real graph, it ran while it was recorded
+            self.fresh = False
+            return
+        now = {}
+        with torch.no_grad():
+            for function, args, kwargs, result in self.calls:
+                args, kwargs = tree_map(lambda leaf: now.get(id(leaf), leaf), (args, kwargs))
+                again = function(*args, **kwargs)
+                now.update(zip(map(id, tree_leaves(result)), tree_leaves(again), strict=True))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda w: KerasSGD([{"params": w, "weight_decay": 0.1}], 0.9), lambda w: Lamb(w, (0.9, 0.999), 0.01)]
+)
+def test_a_replayed_update_follows_the_rate_and_the_count_of_steps(make, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, **_: graph)
+
+    def trained(graphed):
+        torch.manual_seed(0)
+        weights = [torch.nn.Parameter(torch.randn(size)) for size in (5, 3)]
+        optimizer = make(weights)
+
+        def apply(rate):
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+
+        for weight in weights:
+            weight.grad = torch.zeros_like(weight)
+        update = GraphedUpdate(apply, optimizer, torch.device("cpu")) if graphed else apply
+        for rate in (0.1, 0.3, 0.02, 0.2, 0.05):
+            for weight in weights:
+                weight.grad.normal_()
+            update(rate)
+        return torch.cat(weights)
+
+    torch.testing.assert_close(trained(True), trained(False))

@@ -1,0 +1,38 @@
+"""A linear layer for rows of edges, by the faster matrix product. PyTorch's takes the same library everywhere."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlhpc.core.hardware import autocast_type
+from mlhpc.core.kernels.products import prefers_onednn, product
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, matrix)
+        return product(rows, matrix, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, matrix = ctx.saved_tensors
+        for_rows, for_matrix, for_bias = ctx.needs_input_grad
+        if torch.is_grad_enabled():  # the pass that gives the forces, and asks nothing about parameters
+            for_matrix = for_bias = False
+        return (
+            _Product.apply(gradient, matrix.T, None) if for_rows else None,
+            product(rows.T, gradient) if for_matrix else None,
+            gradient.sum(0) if for_bias else None,
+        )
+
+
+class Dense(nn.Linear):
+    def forward(self, rows: Tensor) -> Tensor:
+        matrix, bias = self.weight.T, self.bias
+        if autocast_type(rows.device) or not prefers_onednn(rows, matrix):
+            return super().forward(rows)
+        if not self.training:
+            matrix, bias = matrix.detach(), None if bias is None else bias.detach()
+        return _Product.apply(rows, matrix, bias)

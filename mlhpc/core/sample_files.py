@@ -48,7 +48,7 @@ def _as_sample(given: Any) -> Sample:
         if array.dtype.kind not in "biufc":
             raise ValueError(f"{name} holds {array.dtype.name}, not numbers")
         kind = array.dtype.newbyteorder("=")
-        array = np.require(array, np.float32 if kind == np.float64 else kind, "CW")
+        array = np.require(array, np.float32 if kind == np.float64 else kind, ["C", "W"])
         if not np.isfinite(array).all():
             raise ValueError(f"{name} holds values that are not finite")
         sample[str(name)] = array

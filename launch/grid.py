@@ -98,8 +98,11 @@ def plan(request: Request, machine: Machine, say: Say) -> Plan:
         except InputError as error:
             raise InputError(f"at {' '.join(axes.words(values))}: {error}" if values else str(error)) from None
         runs = len(_owed(own.out, seeds))
-        points.append(Plan(own, machine, layout, runs, [_TRIAL, *reasons], varied=values))
+        points.append(
+            Plan(own, machine, dataclasses.replace(layout, lanes=1, slots=1), runs, [_TRIAL, *reasons], varied=values)
+        )
     runs = sum(point.runs for point in points)
+    layout = dataclasses.replace(layout, slots=min(layout.slots, max(1, runs)))  # a rank keeps its share of a node
     return Plan(request, machine, layout, runs, [_TRIAL], is_sweep=True, points=tuple(points), seeds=seeds)
 
 

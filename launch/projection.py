@@ -2,8 +2,11 @@
 
 import contextlib
 import heapq
+import importlib.resources
+import json
 import math
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from mlhpc.launch.ledger import Document, Instance
 from mlhpc.launch.orders import RunFiles
 from mlhpc.launch.preflight import Survey
 from mlhpc.rules import OFFICIAL
-from mlhpc.submission import convergence, has_convergence_point, logs
+from mlhpc.submission import logs
 
 MARGIN = 1.25
 _PEAKS = ("peak_host_memory_bytes", "peak_device_memory_bytes")
@@ -69,7 +72,15 @@ def _measured(home: Path, instance: Instance, validation: int | None) -> Documen
     }
 
 
-def _epochs(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, float, str]:
+def _reference_epochs(benchmark: str, rule_set: str) -> dict[int, float]:
+    """By batch. The convergence test keeps only the quickest points, by which a reservation could be half too short."""
+    file = importlib.resources.files("mlperf_logging") / "rcp_checker" / f"hpc_{rule_set}" / f"rcps_{benchmark}.json"
+    return {
+        point["BS"]: statistics.mean(point["Epochs to converge"]) for point in json.loads(file.read_text()).values()
+    }
+
+
+def epochs_of(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, float, str]:
     """The epochs to expect, the most there can be, and the grounds for the former."""
     description, settings = plan.request.description, plan.request.settings
     batching = plan_batches(settings, plan.request.ranks, description.batch_size)
@@ -78,20 +89,24 @@ def _epochs(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, floa
         most, limit = settings.max_steps * batching.per_step / train_samples, "max_steps"
     is_official = description.rules == OFFICIAL.get(description.name) and not settings.model_departures()
     is_official &= not survey.departures and settings.target in (None, description.rules.target.value)
-    if is_official and has_convergence_point(description.name, batching.effective, settings.rules):
-        reference = convergence.reference(description.name, settings.rules, batching.effective)
-        if reference and reference.mean < most:
-            grounds = f"the reference's mean at a global batch of {batching.effective}, with its hyperparameters"
-            return reference.mean, most, grounds
+    if is_official and settings.rules in description.rules.rule_sets:
+        means = _reference_epochs(description.name, settings.rules)
+        batches = sorted(means)
+        near = [batch for batch in batches if batch <= batching.effective][-1:]
+        near += [batch for batch in batches if batch >= batching.effective][:1]
+        slower = max(near, key=lambda batch: means[batch])
+        if batching.effective <= batches[-1] and means[slower] < most:
+            return means[slower], most, f"the reference's mean at a global batch of {slower}, with its hyperparameters"
     return most, most, f"all that {limit} allows, as no reference says that it needs fewer"
 
 
-def of_part(plan: Plan, runs: int, home: Path, survey: Survey) -> Document:
+def of_part(plan: Plan, home: Path, survey: Survey) -> Document:
     """Of runs that are alike. The slowest and the largest count."""
     instances = ledger.instances(ledger.read(home))
     found = {run.index: _measured(home, run, survey.validation) if run.ran_its_course else None for run in instances}
     measured = [figures for figures in found.values() if figures]
-    part: Document = {"ranks": plan.request.ranks, "settings": plan.varied, "runs": runs, "rehearsed": len(measured)}
+    part: Document = {"ranks": plan.request.ranks, "settings": plan.varied, "runs": plan.runs}
+    part["rehearsed"] = len(measured)
     part["failures"] = [
         {"index": run.index, "hosts": run.hosts, "reason": run.reason} for run in instances if not found[run.index]
     ]
@@ -101,7 +116,7 @@ def of_part(plan: Plan, runs: int, home: Path, survey: Survey) -> Document:
     for key in ("start_up_seconds", *_PEAKS):
         part[key] = max((figures[key] for figures in measured if figures[key] is not None), default=None)
     part["transport"] = "; ".join(sorted({figures["transport"] for figures in measured}))
-    part["epochs"], part["most_epochs"], part["epochs_from"] = _epochs(plan, part["train_samples"], survey)
+    part["epochs"], part["most_epochs"], part["epochs_from"] = epochs_of(plan, part["train_samples"], survey)
     for key, epochs in (("run_seconds", part["epochs"]), ("most_run_seconds", part["most_epochs"])):
         part[key] = part["start_up_seconds"] + epochs * part["epoch_seconds"]
     return part
@@ -120,7 +135,8 @@ def of_launch(stages: Sequence[tuple[Plan, list[Document]]], is_whole: bool) -> 
         return document
 
     def wall(plan: Plan, own: list[Document], key: str) -> float:
-        return makespan([part[key] for part in own] * own[0]["runs"], plan.layout.slots)
+        turns = range(max(part["runs"] for part in own))
+        return makespan((part[key] for turn in turns for part in own if turn < part["runs"]), plan.layout.slots)
 
     for total, key in (("projected_seconds", "run_seconds"), ("most_seconds", "most_run_seconds")):
         document[total] = sum(wall(plan, own, key) for plan, own in stages)

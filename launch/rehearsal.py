@@ -111,8 +111,7 @@ def _rehearse(plan: Plan, out: Path, stop: Stop, say: Say) -> Iterator[tuple[Doc
     else:
         launching.run(short[0], stop, say)
     for part, home in zip(real, homes, strict=True):
-        runs = len(plan.seeds) or part.runs or part.request.count
-        yield projection.of_part(part, runs, home, surveys.of(part.request)), home
+        yield projection.of_part(part, home, surveys.of(part.request)), home
 
 
 def _keep_output(part: Document, home: Path, folder: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.core import schema
-from mlhpc.launch import commands, outcome, processes
+from mlhpc.launch import commands, processes
 from mlhpc.launch.request import Request
 from mlhpc.launch.starters import Processes, Starter
 
@@ -147,9 +147,11 @@ class Doctors:
             return Visit(answer)
         if status is None and time.monotonic() - began < patience:
             return None
-        ours, last = outcome.last_words(output.with_suffix(".txt"))
+        lines = output.with_suffix(".txt").read_text(errors="replace").strip().splitlines()
+        # The first error is the cause. The launcher's later ones are of the tasks that it then ended.
+        said = next((line for line in lines if "error" in line.lower()), "".join(lines[-1:]))[:300]
         ended = f"gave no answer in {patience:g} s" if status is None else processes.ending(status)
-        return Visit(None, f"the doctor {ended}" + (f"; its last output: {ours or last}" if last else ""))
+        return Visit(None, f"the doctor {ended}" + (f" ({said})" if said else ""))
 
     def __call__(self, groups: Sequence[Group]) -> list[Visit]:
         self._folder.mkdir(parents=True, exist_ok=True)

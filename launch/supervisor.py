@@ -230,8 +230,9 @@ class Supervisor:
             otherwise += f"; the step's last output: {last}" * request.site.single_step
         outcome.settle(self._orders.home(instance.index), request.metric, instance, verdict, otherwise)
         instance.wall_seconds = round(time.monotonic() - watch.started, 3)
-        # One that never got as far as its settings can blame only its place.
-        misplaced = watch.phase == STARTING or bool(self._node_lost(watch))
+        # With neither a pulse nor a complaint it never came to its settings, so only its place can be at fault.
+        misplaced = watch.phase == STARTING and not outcome.last_words(watch.files.output)[0]
+        misplaced |= bool(self._node_lost(watch))
         if not instance.ran_its_course:
             instance.interrupted |= self._notice["stop"] or bool(self._node_lost(watch) or misplaced * instance.resumes)
         if watch.late and instance.run_start is not None:

@@ -179,6 +179,11 @@ def run(args: argparse.Namespace, output: Output, metric: str) -> int:
         if not args.dry_run:
             _record_refusal(request, error, args.rehearse)
         raise
+    if for_script and not (args.dry_run or any(plan.runs for plan in plans)):
+        _say("no run is left to make, so no job is submitted")
+        state = status.read(request.out)
+        output.answer(state, as_text(state))
+        return 0
     if for_script and is_sweep and not request.axes and (args.rehearse or not request.launch.separate_jobs):
         plans = [sweep.as_one_job(request, plans)]
     if for_script or args.dry_run:

@@ -1,5 +1,6 @@
 import pytest
 
+from mlhpc.launch import slurm
 from tests.launch import cluster as clusters
 
 
@@ -7,13 +8,25 @@ from tests.launch import cluster as clusters
 def cluster():
     if obstacle := clusters.obstacle():
         pytest.skip(obstacle)
-    with clusters.running(4) as running:
+    with clusters.running(8) as running:
         yield running
 
 
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "launch"
+
+
+@pytest.fixture
+def nowhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(slurm, "nodes", list)
+
+
+@pytest.fixture(autouse=True)
+def _compiled_once(monkeypatch):
+    """These tests start hundreds of small processes, and compiling mlhpc would be most of each."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
 
 @pytest.fixture(autouse=True)

@@ -1,17 +1,26 @@
 """What tests of launching need: the stand-in for training, real training that is quick, and readers of a launch."""
 
 import contextlib
+import io
 import json
 import os
 import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
+from unittest import mock
 
 import psutil
 
+from mlhpc.cli.main import main
+from mlhpc.core import registry
+from mlhpc.launch import request
+from tests import forking
 from tests.support import MLHPC, REPOSITORY
 
+_AS_THE_FORK_SERVER = [f"site.env.{name}={os.environ[name]}" for name in ["PYTHONDONTWRITEBYTECODE"] if os.getenv(name)]
+SAMPLES = Path(__file__).with_name("samples")
 STAND_IN = [f"site.wrapper={shlex.join([sys.executable, str(REPOSITORY / 'perf/launch_stand_in.py')])}"]
 # A small network on small cubes, which meets the official target in about four epochs, and levels off near 0.085.
 CONVERGING = [
@@ -19,6 +28,35 @@ CONVERGING = [
     *("global_batch_size=4", "batch_size=auto"),
     "hparams.lr_schedule={base_lr:0.01,scaling:none,n_warmup_epochs:0,decay_schedule:{3:0.3}}",
 ]
+
+
+def forked_ranks():
+    """Real training on this machine, without the wait for torch's import."""
+    return [f"site.wrapper={json.dumps(forking.python()[:-1])}", *_AS_THE_FORK_SERVER]
+
+
+def asked(*words, metric="throughput", file=None, benchmark="cosmoflow"):
+    return request.load(registry.find(benchmark), metric, file, list(map(str, words)))
+
+
+def here(*words, status=0, env=()):
+    """A command in this process, which has its imports already."""
+    with (
+        mock.patch.dict(os.environ, env),
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+    ):
+        done = subprocess.CompletedProcess(words, main(list(map(str, words))), stdout.getvalue(), stderr.getvalue())
+    assert done.returncode == status, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def launch(metric, out, *words, **options):
+    return json.loads(here("launch", metric, "cosmoflow", f"out={out}", *words, "--json", **options).stdout)
+
+
+def state(out):
+    return json.loads(here("status", out, "--json").stdout)
 
 
 def faults(**by_name):
@@ -57,11 +95,11 @@ def overlap(out, indices):
     return max(starts) < min(stops)
 
 
-def eventually(condition, seconds=180):
+def eventually(condition, seconds=180, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it did not come about in time"
-        time.sleep(0.2)
+        time.sleep(pause)
     return value
 
 
@@ -79,9 +117,9 @@ def leaves_no_process(out):
 
 
 @contextlib.contextmanager
-def launched(metric, out, *words):
+def launched(metric, out, *words, start=MLHPC):
     """A supervisor in the background, with its output in `out`.txt."""
-    command = [*MLHPC, "launch", metric, "cosmoflow", f"out={out}", *map(str, words)]
+    command = [*start, "launch", metric, "cosmoflow", f"out={out}", *map(str, words)]
     with open(f"{out}.txt", "w") as output:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=os.environ)
     try:

@@ -3,15 +3,18 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 from pytest import approx
 
+from tests.launch import support
 from tests.launch.support import (
     STAND_IN,
     clock,
     eventually,
     faults,
+    here,
     launched,
     leaves_no_process,
     ledger,
@@ -20,25 +23,26 @@ from tests.launch.support import (
     overlap,
     reason,
     seen,
+    state,
     training,
 )
-from tests.support import MLHPC, mlhpc, mlhpc_json
+from tests.support import MLHPC, mlhpc
 
 ROOMY = ["site.ranks_per_node=64", "device=cpu"]
 
 
 def launch(metric, out, *words, **options):
-    return mlhpc_json("launch", metric, "cosmoflow", f"out={out}", *STAND_IN, *words, **options)
+    return support.launch(metric, out, *STAND_IN, *words, **options)
 
 
 def test_every_kind_of_fault_is_named_and_the_rest_are_scored(out):
     broken = faults(absent=1, refuses=2, stages_for_ever=3, killed=4, frozen=5, stalls=6, misses=7, stages_late=8)
-    limits = ["timeout.silence=4", "timeout.stall=4", "launch.quorum=0.85", "launch.late=10"]
+    limits = ["timeout.silence=4", "timeout.stall=4", "launch.quorum=0.85", "launch.late=6"]
     answer = launch(
         "throughput", out, *ROOMY, "launch.instances=17", "launch.ranks=2", "launch.grace=3", *limits, *broken
     )
     assert outcomes(out) == ["success", *["failed"] * 6, "aborted", *["success"] * 9]
-    causes = ["still starting 10 s later", "the stand-in refuses", "still staging 10 s later", "killed by SIGKILL"]
+    causes = ["still starting 6 s later", "the stand-in refuses", "still staging 6 s later", "killed by SIGKILL"]
     for index, cause in enumerate(
         [*causes, "no sign of life", "no progress", "missed", "still staging at the gate"], 1
     ):
@@ -48,9 +52,9 @@ def test_every_kind_of_fault_is_named_and_the_rest_are_scored(out):
     assert answer["results"][0]["M_scored"] == 10
     assert leaves_no_process(out)
 
-    mlhpc("prune", out, "--apply")
+    here("prune", out, "--apply")
     assert not set(logs(out / "pruned_results")) & set(range(1, 8))
-    table = mlhpc("status", out).stdout
+    table = here("status", out).stdout
     assert "killed by SIGKILL" in table and "10 models in" in table
 
 
@@ -79,12 +83,12 @@ def test_instances_on_one_node_get_their_share_of_it(out):
 
 
 def test_a_campaign_keeps_every_run_that_started_its_clock_and_grows_when_repeated(out):
-    launch("tts", out, "launch.runs=4", "timeout.start=10", *faults(absent=1, killed=2), status=1)
+    launch("tts", out, "launch.runs=4", "timeout.start=4", *faults(absent=1, killed=2), status=1)
     assert outcomes(out) == ["success", "failed", "failed", "success", "success"]
-    assert logs(out) == [0, 2, 3, 4] and "did not start within 10 s" in reason(out, 1)
+    assert logs(out) == [0, 2, 3, 4] and "did not start within 4 s" in reason(out, 1)
     assert clock(out / "result_3.txt")[1] <= clock(out / "result_4.txt")[0]
 
-    refused = mlhpc("launch", "tts", "cosmoflow", f"out={out}", "batch_size=8", status=2)
+    refused = here("launch", "tts", "cosmoflow", f"out={out}", "batch_size=8", status=2)
     assert "have batch_size=4, and runs with 8 cannot join them" in refused.stderr
 
     (result,) = launch("tts", out)["results"]
@@ -94,7 +98,7 @@ def test_a_campaign_keeps_every_run_that_started_its_clock_and_grows_when_repeat
 
 
 def test_a_campaign_gives_up_on_a_lasting_fault(out):
-    done = mlhpc("launch", "tts", "cosmoflow", f"out={out}", "site.wrapper=/no/such/program", status=1)
+    done = here("launch", "tts", "cosmoflow", f"out={out}", "site.wrapper=/no/such/program", status=1)
     assert outcomes(out) == ["failed"] * 3
     assert "/no/such/program" in reason(out, 0) and "3 runs in a row failed" in done.stderr
 
@@ -107,19 +111,19 @@ def test_a_sweep_gives_speed_up_and_efficiency(out):
     ]
     assert (sizes[1]["speed_up"], sizes[1]["efficiency"]) == approx((small / large, small / large / 2))
     assert seen(out / "ranks-2", 0)["MLHPC_CORES"] == seen(out / "ranks-4", 0)["MLHPC_CORES"]
-    assert mlhpc_json("status", out)["sizes"] == sizes
+    assert state(out)["sizes"] == sizes
 
 
 def test_ctrl_c_stops_the_runs_in_order(out):
     words = [*STAND_IN, "launch.instances=3", "launch.ranks=2", "site.ranks_per_node=4", "device=cpu"]
     with launched("throughput", out, *words, "site.env.STAND_IN_SECONDS=3600") as supervisor:
         training(out, [0, 1])
-        eventually(lambda: [row["phase"] for row in mlhpc_json("status", out)["instances"]][:2] == ["training"] * 2)
+        eventually(lambda: [row["phase"] for row in state(out)["instances"]][:2] == ["training"] * 2)
         supervisor.send_signal(signal.SIGINT)
         assert supervisor.wait(120) == 1
     assert outcomes(out) == ["aborted", "aborted", "skipped"] and "SIGINT" in reason(out, 0)
     assert logs(out) == [] and overlap(out / "failed_runs", [0, 1])
-    assert leaves_no_process(out) and mlhpc_json("status", out)["state"] == "stopped"
+    assert leaves_no_process(out) and state(out)["state"] == "stopped"
 
 
 @pytest.mark.parametrize("site", ["local", "mpi"])
@@ -129,8 +133,8 @@ def test_the_supervisors_death_ends_the_ranks_and_loses_no_run(out, site):
         eventually((out / "result_0.txt").exists)
         supervisor.kill()
     assert leaves_no_process(out)
-    state = mlhpc_json("status", out)
-    assert (state["state"], state["instances"][0]["reason"]) == ("killed", "its supervisor was killed")
+    found = state(out)
+    assert (found["state"], found["instances"][0]["reason"]) == ("killed", "its supervisor was killed")
 
     launch("tts", out, *words, "launch.runs=1", status=1)
     assert outcomes(out)[0] in ("aborted", "failed") and outcomes(out)[1:] == ["success"]
@@ -139,7 +143,8 @@ def test_the_supervisors_death_ends_the_ranks_and_loses_no_run(out, site):
 
 def test_ranks_end_when_their_supervisor_falls_silent(out):
     words = [*STAND_IN, "launch.instances=1", "timeout.silence=2", "site.env.STAND_IN_SECONDS=3600"]
-    with launched("throughput", out, *words) as supervisor:
+    short_lease = "from mlhpc.launch import launching; launching._LEASE = 2; from mlhpc.cli import main; main.main()"
+    with launched("throughput", out, *words, start=[sys.executable, "-c", short_lease]) as supervisor:
         training(out, [0])
         supervisor.send_signal(signal.SIGSTOP)
         eventually((out / "runs/0/result.json").exists)
@@ -148,6 +153,13 @@ def test_ranks_end_when_their_supervisor_falls_silent(out):
 
 def test_the_supervisor_never_imports_torch(out, tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
-    launch("throughput", out, "launch.instances=1", status=1, env={"PYTHONPATH": str(tmp_path)})
-    assert outcomes(out) == ["success"]
+    words = ["throughput", "cosmoflow", f"out={out}", "launch.instances=1", *STAND_IN]
+    mlhpc("launch", *words, status=1, env={"PYTHONPATH": str(tmp_path)})
+    assert outcomes(out) == ["success"] and "<html" in (out / "report.html").read_text()
     mlhpc("status", out, "--watch", launcher=MLHPC, env={"PYTHONPATH": str(tmp_path)})
+
+
+def test_a_failing_report_does_not_fail_the_launch(out, monkeypatch):
+    monkeypatch.setattr("mlhpc.analysis.report.write", lambda paths, file: 1 / 0)
+    done = here("launch", "sweep", "cosmoflow", f"out={out}", "seed=[1]", *STAND_IN)
+    assert "there is no report.html (ZeroDivisionError" in done.stderr and "1/1" in done.stdout

@@ -1,6 +1,8 @@
 """Settings, layouts, scripts, refusals and the gate's arithmetic. Nothing is started here."""
 
+import dataclasses
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,19 +14,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlhpc import configs
-from mlhpc.core import gate, notes, registry
+from mlhpc.core import config, gate, notes
 from mlhpc.errors import InputError
-from mlhpc.launch import commands, hosts, launching, layout, machines, preview, quorum, request, seating, slurm
+from mlhpc.launch import commands, hosts, launching, layout, machines, preview, quorum, seating, slurm
 from mlhpc.launch.layout import Machine
 from mlhpc.launch.settings import Launch
-from tests.support import REPOSITORY, mlhpc, mlhpc_json
+from tests.launch.support import SAMPLES, asked, here, state
+from tests.support import REPOSITORY, mlhpc
 
-SAMPLES = Path(__file__).with_name("samples")
+pytestmark = pytest.mark.usefixtures("nowhere")
 CLUSTER = Machine(64, 128, 0)
-
-
-def asked(*words, metric="throughput", file=None, benchmark="cosmoflow"):
-    return request.load(registry.find(benchmark), metric, file, list(map(str, words)))
 
 
 def planned(*words, warnings=None, **options):
@@ -36,12 +35,6 @@ def program(name):
     return (
         shutil.which(name, path=str(Path(sys.executable).parent)) or shutil.which(name) or pytest.skip(f"needs {name}")
     )
-
-
-@pytest.fixture(autouse=True)
-def _nowhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(slurm, "nodes", list)
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +95,10 @@ def test_the_same_launch_finds_the_same_folder():
         (["launch.ranks=2,4"], "have one size"),
         (["launch.instances=0"], "at least 1"),
         (["resume=true"], "does not resume"),
+        (["launch.requeues=1"], "needs Slurm"),
+        (["site=slurm", "launch.requeues=1"], "does not go with a throughput"),
+        (["launch.spare_nodes=1"], "needs several nodes"),
+        (["site=mpi", "site.hosts=a,b", "launch.spare_nodes=2"], "make 3, but the host list has 2"),
         (["preset=rcp-64", "launch.ranks=3"], "does not divide over 3 ranks"),
         (["data.dir=/no/such/data"], "/no/such/data does not exist"),
         (["submission.division=closed", "hparams.momentum=0.5"], "fixes hparams.momentum"),
@@ -269,9 +266,39 @@ def test_the_container_file_passes_hadolint():
 
 
 def test_a_launch_of_format_1_is_still_read(tmp_path):
-    state = mlhpc_json("status", SAMPLES / "sweep-1/ranks-2")
-    assert (state["state"], [run["status"] for run in state["instances"]]) == ("finished", ["success", "failed"])
-    assert mlhpc_json("status", SAMPLES / "sweep-1")["sizes"][0]["converged"] == 1
-    assert "holds no launch" in mlhpc("status", tmp_path, status=2).stderr
+    found = state(SAMPLES / "sweep-1/ranks-2")
+    assert (found["state"], [run["status"] for run in found["instances"]]) == ("finished", ["success", "failed"])
+    assert state(SAMPLES / "sweep-1")["sizes"][0]["converged"] == 1
+    assert "holds no launch" in here("status", tmp_path, status=2).stderr
     (tmp_path / "launch.json").write_text('{"format": 2}')
-    assert "upgrade mlhpc" in mlhpc("status", tmp_path, status=2).stderr
+    assert "upgrade mlhpc" in here("status", tmp_path, status=2).stderr
+
+
+def test_a_local_dry_run_prints_a_command_that_gives_the_runs_settings():
+    plan = planned("hparams.lr_schedule.decay_schedule={3:0.5}", "submission.org=a b'c", "seed=5", "batch_size=auto")
+    words = shlex.split(preview.text(plan).splitlines()[-1])
+    assert words[:5] == [sys.executable, "-m", "mlhpc", "train", "cosmoflow"]
+    first = dataclasses.replace(plan.request.settings, out=plan.request.out / "runs/0")
+    assert config.load(plan.request.description, None, words[5:]) == first
+
+
+def test_the_script_asks_for_spares_and_for_a_warning_of_the_time_limit():
+    words = ["site=slurm", "site.gpus_per_node=4", "launch.ranks=8", "launch.spare_nodes=3", "launch.requeues=2"]
+    plan = planned(*words, "site.time=4", "launch.runs=1", metric="tts")
+    assert {"--nodes=5", "--requeue", "--signal=B:USR1@60"} <= set(plan.script().split())
+    assert plan.layout.nodes == 2 and plan.request.settings.checkpoint.every == "30min"
+    with pytest.raises(InputError, match="more than half"):
+        planned(*words, "site.time=4", "launch.save_seconds=121", metric="tts")
+
+
+@given(st.integers(0, 9), st.integers(0, 23), st.integers(1, 59), st.integers(0, 59))
+def test_each_form_of_slurms_times_is_read(d, h, m, s):
+    day, hour = 86400 * d, 3600 * h
+    forms = {
+        f"{m}": 60 * m,
+        f"{m}:{s}": 60 * m + s,
+        f"{h}:{m}:{s:02}": hour + 60 * m + s,
+        f"{d}-{h}": day + hour or None,
+    }
+    forms |= {f"{d}-{h}:{m}": day + hour + 60 * m, f"{d}-{h}:{m}:{s}": day + hour + 60 * m + s, "UNLIMITED": None}
+    assert {text: slurm.seconds_in(text) for text in forms} == forms

@@ -1,7 +1,8 @@
-"""Launches on a real Slurm cluster of four nodes, and under real mpiexec across them."""
+"""Launches on a real Slurm cluster of eight nodes, and under real mpiexec across them."""
 
 import json
 import os
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from tests.launch.support import (
     STAND_IN,
     eventually,
     faults,
+    here,
     leaves_no_process,
     ledger,
     logs,
@@ -20,6 +22,7 @@ from tests.launch.support import (
     overlap,
     reason,
     seen,
+    state,
     training,
 )
 from tests.support import MLHPC, mlhpc, mlhpc_json
@@ -38,7 +41,7 @@ def submit(cluster, metric, out, *words):
 
 
 def finish(cluster, job):
-    eventually(lambda: not cluster.has_job(job), 400)
+    eventually(lambda: not cluster.has_job(job), 400, pause=0.3)
 
 
 def assert_trained_together(out):
@@ -103,24 +106,37 @@ def test_under_mpiexec_instances_have_their_own_gpus_and_fail_alone(cluster, out
     assert leaves_no_process(out)
 
 
-@pytest.mark.parametrize("single_step", [False, True])
-def test_a_job_survives_a_lost_node_and_broken_instances(cluster, out, tmp_path, single_step):
-    """Eight slots and ten instances: n4 holds 6 and 7, and 8 and 9 wait for a slot."""
-    words = ["launch.instances=10", "launch.ranks=2", f"site.single_step={single_step}", "site.nodes=4"]
-    words += ["timeout.silence=4", "launch.grace=2", "launch.late=10"]
+def test_jobs_survive_a_lost_node_and_broken_instances(cluster, tmp_path):
+    """With a step per instance, and with a single one, side by side.
+
+    Each has eight slots and ten instances: its last node holds 6 and 7, and 8 and 9 wait for a slot.
+    """
+    words = [*STAND_IN, "launch.instances=10", "launch.ranks=2", "site.nodes=4"]
+    words += ["timeout.silence=4", "launch.grace=2", "launch.late=6"]
     words += [f"site.env.STAND_IN_UNTIL={tmp_path / 'go'}", *faults(killed=1, frozen=2, stages_for_ever=3)]
-    job = submit(cluster, "throughput", out, *STAND_IN, *words)
-    training(out, [0, 4, 5, 6, 7])
-    cluster.run("scontrol", "update", "nodename=n4", "state=down", "reason=test")
+    lost, jobs = {tmp_path / "steps": "n4", tmp_path / "single": "n8"}, []
+    for out, others in zip(lost, ("n[5-8]", "n[1-4]"), strict=True):
+        own = [f"site.single_step={out.name == 'single'}", f"site.exclude={json.dumps([others])}"]
+        jobs.append(submit(cluster, "throughput", out, *words, *own))
+    for out in lost:
+        training(out, [0, 4, 5, 6, 7])
+    cluster.run("scontrol", "update", "nodename=n4,n8", "state=down", "reason=test")
     try:
-        eventually(lambda: "running" not in outcomes(out)[6:8])
+        eventually(lambda: not any("running" in outcomes(out)[6:8] for out in lost))
         (tmp_path / "go").touch()
-        finish(cluster, job)
+        for job in jobs:
+            finish(cluster, job)
     finally:
-        cluster.run("scontrol", "update", "nodename=n4", "state=resume")
-        eventually(lambda: cluster.run("sinfo", "-h", "-n", "n4", "-o", "%t") == "idle")
+        cluster.run("scontrol", "update", "nodename=n4,n8", "state=resume")
+        eventually(lambda: cluster.run("sinfo", "-h", "-n", "n4,n8", "-o", "%t") == "idle", pause=0.3)
+    for out, node in lost.items():
+        assert_survived(out, node)
+
+
+def assert_survived(out, node):
     assert logs(out) == [0, 4, 5, 8, 9] and logs(out / "failed_runs") == [1, 2, 3, 6, 7], ledger(out)["instances"]
-    causes = {1: "killed by SIGKILL", 2: "no sign of life", 3: "still staging", 6: "n4 went down", 7: "n4 went down"}
+    causes = {1: "killed by SIGKILL", 2: "no sign of life", 3: "still staging"}
+    causes |= dict.fromkeys((6, 7), f"{node} went down")
     for index, cause in causes.items():
         assert cause in reason(out, index)
     assert overlap(out, [0, 4, 5])
@@ -140,36 +156,73 @@ def test_scancel_leaves_no_process_and_whole_logs(cluster, out):
     assert logs(out) == [] and logs(out / "failed_runs") == [0, 1]
 
 
-@pytest.mark.parametrize("metric", ["tts", "throughput"])
-def test_a_requeued_job_overwrites_nothing(cluster, out, tmp_path, metric):
-    count = "launch.runs=2" if metric == "tts" else "launch.instances=2"
-    job = submit(cluster, metric, out, *STAND_IN, count, f"site.env.STAND_IN_UNTIL={tmp_path / 'go'}")
-    training(out, [0])
-    cluster.run("scontrol", "requeue", job)
-    eventually(lambda: cluster.run("squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
-    first = (out / "runs/0/mllog.txt").read_bytes()
+def test_requeued_jobs_overwrite_nothing_and_only_research_resumes(cluster, tmp_path):
+    """Slurm requeues a campaign and a throughput. Two long runs are warned, and requeue themselves once at most."""
+    tts, throughput, long, endless = (tmp_path / name for name in ("tts", "throughput", "long", "endless"))
+    words = [*STAND_IN, f"site.env.STAND_IN_UNTIL={tmp_path / 'go'}"]
+    jobs = {
+        tts: submit(cluster, "tts", tts, *words, "launch.runs=2"),
+        throughput: submit(cluster, "throughput", throughput, *words, "launch.instances=2"),
+        long: submit(cluster, "tts", long, *words, "launch.runs=2", "launch.requeues=3"),
+        endless: submit(cluster, "sweep", endless, *STAND_IN, ENDLESS, "seed=[7]", "launch.requeues=1"),
+    }
+    point = endless / "point-0"
+    for out in (tts, throughput, long, point):
+        training(out, [0])
+    (point / "runs/0/training").unlink()
+    cluster.run("scontrol", "requeue", f"{jobs[tts]},{jobs[throughput]}")
+    cluster.run("scancel", "--batch", "--signal=USR1", jobs[long], jobs[endless])
+    eventually(lambda: cluster.run("squeue", "-h", "-o", "%T").split() == ["PENDING"] * 4, pause=0.3)
+    assert state(long)["state"] == state(endless)["state"] == "requeued"
+    first = {out: (out / "runs/0/mllog.txt").read_bytes() for out in (tts, throughput)}
     (tmp_path / "go").touch()
-    cluster.run("scontrol", "update", f"jobid={job}", "starttime=now")
-    finish(cluster, job)
-    assert (out / "runs/0/mllog.txt").read_bytes() == first and outcomes(out)[0] != "success"
-    assert (out / f"slurm-{job}.out").read_text().count("writing to") == 2
-    if metric == "tts":
-        assert logs(out) == [0, 1, 2] and outcomes(out)[1:] == ["success"] * 2
-    else:
-        assert outcomes(Path(f"{out}-2")) == ["success"] * 2
+    for job in jobs.values():
+        cluster.run("scontrol", "update", f"jobid={job}", "starttime=now")
+    training(point, [0])
+    cluster.run("scancel", "--batch", "--signal=USR1", jobs[endless])
+    for job in jobs.values():
+        finish(cluster, job)
+
+    for out, log in first.items():
+        assert (out / "runs/0/mllog.txt").read_bytes() == log and outcomes(out)[0] != "success"
+        assert (out / f"slurm-{jobs[out]}.out").read_text().count("writing to") == 2
+    assert logs(tts) == [0, 1, 2] and outcomes(tts)[1:] == ["success"] * 2
+    assert outcomes(Path(f"{throughput}-2")) == ["success"] * 2
+    assert outcomes(long) == ["success"] * 2 and ledger(long)["trial"]
+    assert ["resume=true" in seen(long, index)["arguments"] for index in (0, 1)] == [True, False]
+    assert seen(point, 0)["arguments"][-3::2] == ["resume=true", "seed=7"] and state(endless)["state"] == "stopped"
+    assert "requeued 1 time(s)" in (endless / f"slurm-{jobs[endless]}.out").read_text()
+
+
+def test_spares_replace_nodes_that_are_slow_or_that_hang_or_kill_the_doctor(cluster, out, tmp_path):
+    wrapper = [str(Path(__file__).with_name("doctor_stand_in.sh")), *shlex.split(STAND_IN[0].partition("=")[2])]
+    words = [f"site.wrapper={json.dumps(wrapper)}", "launch.ranks=4", "launch.instances=2", "timeout.start=2"]
+    words += [f"site.env.DOCTOR_{node}" for node in ("n1=slow", "n2=hangs", "n6=dies", "n8=dies")]
+    enough = submit(cluster, "throughput", out, *words, "launch.spare_nodes=2", "site.exclude=['n[5-8]']")
+    short = submit(cluster, "throughput", tmp_path / "short", *words, "launch.spare_nodes=1", "site.exclude=['n[1-5]']")
+    for job in (enough, short):
+        finish(cluster, job)
+    document = ledger(out)
+    assert [run["hosts"] for run in document["instances"]] == [["n3"], ["n4"]] and outcomes(out) == ["success"] * 2
+    assert document["system"]["number_of_nodes"] == "2" and document["doctor"]["clock_skew_seconds"] == 0.25
+    assert document["doctor"]["excluded"]["n1"] == "compute: n1 is slow"
+    assert "no answer" in document["doctor"]["excluded"]["n2"] and leaves_no_process(out)
+    refused = state(tmp_path / "short")
+    assert (refused["state"], refused["instances"]) == ("refused", [])
+    assert "only 1 of 3 nodes are good, and the runs need 2; keep n6,n8 out" in refused["refusal"]["reason"]
 
 
 def test_separate_jobs_fill_one_campaign(cluster, out):
     finish(cluster, submit(cluster, "tts", out, *STAND_IN, "launch.runs=3", "launch.separate_jobs=true"))
     assert outcomes(out) == ["success"] * 3 and logs(out) == [0, 1, 2]
     assert len({entry["job"] for entry in ledger(out)["supervisors"]}) == 3
-    assert mlhpc_json("status", out)["state"] == "finished"
+    assert state(out)["state"] == "finished"
 
 
 def test_a_sweep_is_one_job(cluster, out):
     finish(cluster, submit(cluster, "sweep", out, *STAND_IN, "launch.runs=1", "launch.ranks=2,8"))
-    state = mlhpc_json("status", out)
-    assert state["state"] == "finished" and [row["converged"] for row in state["sizes"]] == [1, 1]
+    found = state(out)
+    assert found["state"] == "finished" and [row["converged"] for row in found["sizes"]] == [1, 1]
     assert [len(ledger(out / f"ranks-{ranks}")["instances"][0]["hosts"]) for ranks in (2, 8)] == [1, 2]
 
 
@@ -204,7 +257,7 @@ def test_users_text_reaches_slurm_and_the_ranks_as_text(cluster, tmp_path):
 
 @pytest.mark.parametrize(
     ("word", "said"),
-    [("site.partition=nowhere", "invalid partition specified: nowhere"), ("launch.ranks=32", "partition batch has 4")],
+    [("site.partition=nowhere", "invalid partition specified: nowhere"), ("launch.ranks=64", "partition batch has 8")],
 )
 def test_a_refusal_is_shown_and_leaves_nothing_behind(cluster, out, word, said):
     start = [*cluster.login, *MLHPC]
@@ -215,7 +268,7 @@ def test_a_refusal_is_shown_and_leaves_nothing_behind(cluster, out, word, said):
 def test_a_job_that_finds_its_input_gone_says_so_in_its_status(cluster, out, tmp_path):
     (tmp_path / "weights.pt").touch()
     job = submit(cluster, "tts", out, f"weights={tmp_path / 'weights.pt'}", "site.sbatch_args=--hold")
-    assert mlhpc_json("status", out)["state"] == "submitted"
+    assert state(out)["state"] == "submitted"
     (tmp_path / "weights.pt").unlink()
     cluster.run("scontrol", "release", job)
-    assert "weights.pt is not a file" in mlhpc("status", out, "--watch").stdout
+    assert "weights.pt is not a file" in here("status", out, "--watch").stdout

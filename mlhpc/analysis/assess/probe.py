@@ -5,6 +5,7 @@ It sets up as `mlhpc train` does, and then makes every experiment in that one st
 
 import contextlib
 import dataclasses
+import gc
 import os
 import sys
 import time
@@ -66,6 +67,7 @@ def _measure(description: Description, asked: Settings, world: World, site: str,
             with seating.watching():
                 same_batch, on_cores, lone = trials.run()
             del trials
+            gc.collect()  # its learner refers to itself, and holds a second model
             training = Training(setup, loader, stopwatch)
             updates = training.run(samples, same_batch)
         read, read_cpu = training.reading()

@@ -30,7 +30,7 @@ def _state(job: str) -> str | None:
 def submit_and_wait(request: Request, machine: Machine, layout: Layout, answer: Path, say: Say) -> None:
     """Until the job has written `answer`. Slurm is asked ever more seldom; the file is looked for all along."""
     summary = f"an assessment of {request.description.name} with {layout.ranks} rank(s) on {layout.width} node(s)"
-    text = script.render(request, machine, layout, ["assess", request.description.name], summary, None)
+    text = script.render(request, machine, layout, "assess", summary, None)
     request.out.mkdir(parents=True, exist_ok=True)
     job = launching.send(text.replace(" -m mlhpc launch ", " -m mlhpc ", 1), request.out, request, say)
     say(f"job {job}: {summary}. It goes on if you stop waiting, and writes {answer}")

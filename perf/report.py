@@ -6,6 +6,7 @@ Each time is of a whole command, start-up included. The limits for these 648 log
 """
 
 import argparse
+import shutil
 import statistics
 import subprocess
 import sys
@@ -25,10 +26,23 @@ def _seconds(*words: object) -> float:
     return time.perf_counter() - began
 
 
+def _photograph(page: Path, picture: Path) -> None:
+    """From the top to the first charts."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        tab.set_viewport_size({"width": 1000, "height": 1600})
+        tab.goto(page.as_uri())
+        bottom = tab.locator(".legend").first.evaluate("legend => legend.getBoundingClientRect().bottom")
+        tab.screenshot(path=picture, clip={"x": 0, "y": 0, "width": 1000, "height": bottom + 10})
+
+
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", type=Path, help="a results folder or repository")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--picture", type=Path, help="save the top of the page, as in docs/report.png")
     args = parser.parse_args(argv)
     with harness.scratch() as scratch:
         page = scratch / "report.html"
@@ -36,6 +50,8 @@ def main(argv: Sequence[str]) -> None:
             (_seconds("report", args.path, "--out", page), _seconds("score", args.path)) for _ in range(args.repeats)
         ]
         size = page.stat().st_size
+        if args.picture:
+            _photograph(page, args.picture)
     logs = sum(len(folder.logs) + len(folder.pruned) for folder in folders.find(args.path))
     times, ratio = [report for report, _ in rounds], statistics.median(report / score for report, score in rounds)
     print(machine.hardware()["host_processor_model_name"])

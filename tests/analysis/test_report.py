@@ -202,6 +202,16 @@ def test_a_resumed_run_has_one_curve_on_a_clock_without_the_break():
     assert (trace.seconds(*traces.TIMED), trace.seconds(traces.START_UP)) == (31, 3)
 
 
+def test_a_run_is_held_to_the_target_that_it_was_last_given(tmp_path):
+    log = writing.write_log(tmp_path / "mllog.txt", quality=0.6, reasons=["the target is 0.5, not 0.82"])
+    assert entry_at(log).target.value == 0.5
+    standing = {"official": False, "reasons": ["the target is 0.75, not 0.82"]}
+    log.write_text(
+        log.read_text() + record("init_start", None) + record("mlhpc_resumed", {}) + record("mlhpc_run", standing)
+    )
+    assert (entry_at(log).target.value, entry_at(log).epochs) == (0.75, None)
+
+
 def test_the_timeline_names_stragglers_with_their_cause_and_marks_pruned_runs(tmp_path):
     runs = [{"minutes": 7}] * 8 + [{"minutes": 7, "start": 30}, {"minutes": 14}, {"minutes": 10, "epochs": 10}]
     folder = writing.write_launch(tmp_path, "throughput", runs)
@@ -222,6 +232,20 @@ def test_strong_scaling_joins_only_the_sizes_of_one_machine(tmp_path):
     assert [(size.units, size.speed_up, size.efficiency) for size in series.sizes] == [(8, 1, 1), (32, 2, 0.5)]
 
 
+def test_a_sweep_over_sizes_has_a_curve_even_with_too_few_runs_for_a_score(tmp_path):
+    (tmp_path / "sweep.json").write_text('{"format": 1, "ranks": [1, 2, 4]}')
+    for ranks, minutes in ((1, 12), (2, 6), (4, 4)):
+        writing.write_launch(
+            tmp_path / f"ranks-{ranks}", "tts", 1, minutes=minutes, number_of_ranks=ranks, opt_lr=ranks
+        )
+    (series,) = scaling.series(Group(sources.gather([tmp_path]).entries))
+    assert [(size.efficiency, size.basis) for size in series.sizes] == [
+        (1, "one run"),
+        (1, "one run"),
+        (0.75, "one run"),
+    ]
+
+
 def test_two_runs_are_compared_by_the_settings_that_differ(tmp_path, show):
     before, after = (shutil.copytree(FORMATS / "run-1", tmp_path / name / "run") for name in ("before", "after"))
     config = after / "config.yaml"
@@ -240,7 +264,7 @@ def test_a_plug_in_is_reported_by_its_own_log_and_beside_the_benchmark_whose_tar
     log = writing.write_log(tmp_path / "mine.txt", submission_benchmark="slimcam", mlhpc_run=standing)
     (group,) = by_benchmark(sources.gather([log, writing.write_log(tmp_path / "theirs.txt")]).entries)
     assert (group.title, group.entries[0].minutes) == ("slimcam and DeepCAM", 10)
-    assert "no reference runs" in epochs.words(group.entries[0]).detail
+    assert "no reference runs" in epochs.words(group.entries[0]).headline
     assert summary.differences(group).keys == ["benchmark"]
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +14,13 @@ from typing import Any
 from mlhpc.analysis.report import traces
 from mlhpc.analysis.report.traces import Trace
 from mlhpc.core import yaml_text
-from mlhpc.core.mllog import RESUMED_RECORD
+from mlhpc.core.mllog import RESUMED_RECORD, RUN_RECORD
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, Target
 from mlhpc.submission import Result, description, logs
 from mlhpc.submission.documents import read_object
 from mlhpc.submission.folders import LAUNCH_FILE
-from mlhpc.submission.logs import count, number
+from mlhpc.submission.logs import Record, count, number
 from mlhpc.submission.records import CONFIG, RunRecord, record_of
 from mlhpc.submission.results import Throughput
 from mlhpc.submission.runs import Run
@@ -64,10 +64,11 @@ class Member:
     @cached_property
     def epochs(self) -> float | None:
         """To the target. A resumed run has no time, but it may well have got there."""
-        last = self.trace.points[-1] if self.trace.points else None
-        if RESUMED_RECORD in self.run.first and last and self.target and self.target.met_by(last.quality):
-            return last.epoch
-        return self.run.epochs
+        if RESUMED_RECORD not in self.run.first:
+            return self.run.epochs
+        return (
+            self.epochs_run if self.target and self.quality is not None and self.target.met_by(self.quality) else None
+        )
 
     @property
     def quality(self) -> float | None:
@@ -250,12 +251,17 @@ class Entry:
         return {}
 
 
-def _target(run: Run, record: RunRecord | None) -> Target | None:
-    rules = run.rules
-    if rules is None or not run.unofficial_because:
-        return rules.target if rules else None
-    own = number(run.value("target_accuracy_reached")) or number(record and record.result.get("target"))
-    return rules.target if own is None else dataclasses.replace(rules.target, value=own)
+def _target(run: Run, records: Sequence[Record]) -> Target | None:
+    """An unofficial run may have its own, and change it when resumed. Its log says so among the reasons."""
+    if run.rules is None:
+        return None
+    standing = next((record.value for record in reversed(records) if record.key == RUN_RECORD), None)
+    stated = re.search(r"the target is ([^,]+), not", str(standing))
+    return (
+        dataclasses.replace(run.rules.target, value=own)
+        if stated and (own := number(stated[1])) is not None
+        else run.rules.target
+    )
 
 
 def _instances(result: Result) -> list[dict[str, Any]]:
@@ -269,7 +275,8 @@ def entry_of(result: Result, whole_check: bool) -> Entry:
     hosts = {Path(str(one.get("log"))).name: one["hosts"] for one in instances if isinstance(one.get("hosts"), list)}
     for index, run in enumerate(result.runs + result.pruned):
         record = record_of(run, result.folder.path) if run.standing else None
-        target = _target(run, record)
+        records = logs.read(run.path)[0]
+        target = _target(run, records)
         key = target.key if target else next((key for key in ("eval_error", "eval_accuracy") if key in run.first), None)
         name = run.name.removesuffix("/mllog.txt").rpartition("/")[2].removesuffix(".txt")
         where = [str(host) for host in hosts.get(run.path.name, [])]
@@ -277,7 +284,7 @@ def entry_of(result: Result, whole_check: bool) -> Entry:
             Member(
                 run,
                 "this run" if name == "mllog" else name,
-                traces.trace(logs.read(run.path)[0], key),
+                traces.trace(records, key),
                 record,
                 target,
                 pruned=index >= len(result.runs),

@@ -74,15 +74,14 @@ def _own_range(entry: Entry) -> str:
 
 def _incomparable(entry: Entry) -> Words:
     if entry.result.benchmark not in OFFICIAL:
-        why = "MLCommons publishes no reference runs of this benchmark."
+        headline = "This benchmark has no reference runs."
     elif entry.data_departures:
-        data = "generated" if entry.label == "generated data" else "other"
-        why = f"It trains on the official data, and this is {data} data."
+        headline = "Not comparable with the reference, which trains on the official data."
     elif not entry.has_official_task:
-        why = "The reference trains to the official target, and this is another."
+        headline = "Not comparable with the reference, which trains to the official target."
     else:
-        why = f"Rule set {entry.result.folder.rule_set} has no reference runs of this benchmark."
-    return Words("", "Not comparable with the reference.", f"{why} {_own_range(entry)}")
+        headline = f"Rule set {entry.result.folder.rule_set} has no reference runs of this benchmark."
+    return Words("", headline, _own_range(entry))
 
 
 def words(entry: Entry) -> Words:
@@ -109,7 +108,7 @@ def words(entry: Entry) -> Words:
         headline = "Converges in fewer epochs than the reference"
         headline += ", so it fails the convergence test." if binding else "."
         detail += " That is more than chance explains: the model, data or settings are likely to differ from its own."
-    elif verdict.mean_epochs > slowest:
+    elif round(verdict.mean_epochs, 3) > max(round(slowest, 3), 1.05 * verdict.reference_mean):
         more = percent(verdict.mean_epochs / verdict.reference_mean - 1)
         tone, headline = "warn", f"Needs {more} more {word} than the reference."
         detail += " The test allows that; it only costs time."
@@ -126,11 +125,12 @@ def words(entry: Entry) -> Words:
     return Words(tone, headline, detail)
 
 
-def headlines(group: Group) -> dict[tuple[str, str], list[str]]:
-    """Each tone and verdict, with the results that got it."""
-    said: dict[tuple[str, str], list[str]] = {}
+def headlines(group: Group) -> dict[tuple[str, str], list[tuple[str, str]]]:
+    """Each tone and verdict, with the results that got it and their details."""
+    said: dict[tuple[str, str], list[tuple[str, str]]] = {}
     for entry in group.entries:
-        said.setdefault(words(entry)[:2], []).append(group.label(entry))
+        tone, headline, detail = words(entry)
+        said.setdefault((tone, headline), []).append((group.label(entry), detail))
     return said
 
 
@@ -157,7 +157,9 @@ def chart(group: Group) -> Rows | None:
     made = Rows(f"{word.capitalize()} to converge", axis, "strips", {"Runs (a larger dot is more runs)": "dot c0"})
     for entry, epochs, verdict in zip(group.entries, own, verdicts, strict=True):
         label = group.label(entry) if not alone else "These runs" if len(entry.members) > 1 else "This run"
-        row = made.row(label, f"batch {number(entry.batch)}, {counted(len(epochs), 'run')}")
+        tried = len(entry.result.runs)
+        some = f"{len(epochs):,} of " * (len(epochs) < tried)
+        row = made.row(label, f"batch {number(entry.batch)}, {some}{counted(tried, 'run')}")
         _scatter(made, row, group.colour(entry), epochs, word)
         if verdict and verdict.min_epochs and verdict.mean_epochs:
             row.bars.append(

@@ -108,7 +108,7 @@ def timeline(entry: Entry) -> Timeline | None:
         if staged.width >= 0.3:
             row.bars.append(staged)
             kinds.add("staging")
-        if dense and kind != "c0":
+        if dense and kind != "c0" and (kind != "straggler" or len(slow) <= _MOST_LABELLED):
             row.dots.append(Mark(kind, title, axis.place(stop), y, 3))
     if dense:  # thin bars overlap, so the rare ones go on top
         row.bars.sort(key=lambda bar: bar.kind in ("pruned", "failed"))

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from mlhpc.submission.results import Throughput
 
 _SHOWN_PER_CODE = 10
 # Where and how a run kept its files is no part of an experiment.
-_INCIDENTAL = ("format", "benchmark", "timeout.", "log_every", "trace", "submission.")
+_INCIDENTAL = ("format", "benchmark", "timeout.", "log_every", "profile.", "submission.")
 
 
 class Tile(NamedTuple):
@@ -54,7 +53,15 @@ def tiles(entry: Entry) -> Iterator[Tile]:
             "" if result.has_score else "not a valid time",
         )
         yield Tile(word.capitalize(), number(member.epochs_run), "target reached" if reached else "target not reached")
-        yield Tile("Final quality", number(member.quality), f"target: {entry.target}" if entry.target else "")
+        yield Tile(
+            "Final quality",
+            number(member.quality),
+            f"target: {entry.target}".replace("<=", "\N{LESS-THAN OR EQUAL TO}").replace(
+                ">=", "\N{GREATER-THAN OR EQUAL TO}"
+            )
+            if entry.target
+            else "",
+        )
     elif isinstance(figures, Throughput):
         yield Tile("Time to train all", _minutes(entry.minutes), "first start to last stop")
         yield Tile(
@@ -141,11 +148,6 @@ def shared_findings(entries: Sequence[Entry]) -> list[tuple[Finding, list[tuple[
         for first, _, _ in findings(entry):
             codes.setdefault((first.severity, first.code), (first, []))[1].append((entry, first.message))
     return [codes[key] for key in sorted(codes)]
-
-
-def syllables(name: str) -> list[str]:
-    """The parts between which a long name may wrap."""
-    return re.split(r"(?<=[/_.])(?![0-9])", name)
 
 
 def byline(entry: Entry) -> str:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support import REPOSITORY
+from tests.support import REPOSITORY, install
 from tests.training import TINY, train
 
 
@@ -24,7 +24,7 @@ def test_an_install_outside_the_checkout_trains(route, tmp_path):
         for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
             run(*git, *words)
         wanted = f"git+{source.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, wanted)
+    install(wanted, site)
     shutil.rmtree(source)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "mlhpc"}
 

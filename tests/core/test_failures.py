@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from mlhpc.core import gate, notes
-from tests.support import MLHPC, mlhpc
+from tests.forking import real_process
+from tests.support import MLHPC, forked, mlhpc
 from tests.training import TINY, final_weights, launcher, logged, metrics, records, train
 
 ENDLESS = [*TINY["cosmoflow"], "max_epochs=100000", "target=0", "batch_size=2", "checkpoint.every=never"]
@@ -38,16 +39,21 @@ def started(*words, env=None):
 
 def kill_all(process):
     if process.poll() is None:
+        members = []
         for member in [*psutil.Process(process.pid).children(recursive=True), process]:
             with contextlib.suppress(psutil.NoSuchProcess):
+                members += [*real_process(member).children(recursive=True), real_process(member)]
+        for member in members:
+            with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
+        process.wait(60)
 
 
 @contextlib.contextmanager
-def bare_ranks(out, ranks, size, *words):
+def bare_ranks(out, ranks, size, *words, fresh=False):
     """Ranks as srun would start them, with no launcher to end the others when one goes."""
     step = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": str(size)}
-    command = [*MLHPC, "train", "cosmoflow", f"out={out}", *ENDLESS, *words]
+    command = [*(MLHPC if fresh else forked()), "train", "cosmoflow", f"out={out}", *ENDLESS, *words]
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(started(*command, env={**step, "SLURM_PROCID": str(rank)})) for rank in ranks]
 
@@ -72,17 +78,18 @@ def result_of(out):
     ],
 )
 def test_a_killed_run_resumes_to_the_same_weights(benchmark, ranks, words, tmp_path):
-    words, start = [*TINY[benchmark], *words, "target=1e-9" if benchmark != "deepcam" else "target=1"], MLHPC
+    words, start = [*TINY[benchmark], *words, "target=1e-9" if benchmark != "deepcam" else "target=1"], forked()
     if ranks > 1:
         start = launcher("mpiexec", ranks)
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    train(benchmark, whole, *words, launcher=start)
+    only_at_the_end = "checkpoint.every=1000"
+    train(benchmark, whole, *words, only_at_the_end, launcher=start)
     with started(*start, "train", benchmark, f"out={broken}", *words) as process:
         wait_for(broken, "epoch_start", 2)
         kill_all(process)
     assert not (broken / "result.json").exists()
 
-    result = train(benchmark, broken, "resume=true", launcher=start)
+    result = train(benchmark, broken, "resume=true", only_at_the_end, launcher=start)
     torch.testing.assert_close(final_weights(broken), final_weights(whole), rtol=0, atol=0)
     for key in ("epoch", "train_loss", "eval_metric"):
         assert [line[key] for line in metrics(broken)] == [line[key] for line in metrics(whole)]
@@ -96,12 +103,13 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint_that_resumes_exactly(n
         tmp_path / "stopped",
         ["data.generate.train=64", "hparams.dropout=0.5", "log_every=1", "data.workers=1"],
     )
-    with bare_ranks(out, [0, 1], 2, *words) as ranks:
+    with bare_ranks(out, [0, 1], 2, *words, fresh=number == signal.SIGUSR1) as ranks:
         wait_for(out, "train_mae", 2)
-        for process in [ranks[1], *psutil.Process(ranks[1].pid).children()]:
+        for process in [real_process(ranks[1]), *real_process(ranks[1]).children()]:
             process.send_signal(number)
         assert [rank.wait(60) for rank in ranks] == [0, 0]
-    assert (result_of(out)["status"], records(out)[-1]["metadata"]["status"]) == ("aborted", "aborted")
+    (stop,) = (record for record in records(out) if record["key"] == "run_stop")
+    assert (result_of(out)["status"], stop["metadata"]["status"]) == ("aborted", "aborted")
     if number == signal.SIGTERM:
         further, start = f"max_epochs={result_of(out)['epochs'] + 2}", launcher("mpiexec", 2)
         train("cosmoflow", out, "resume=true", further, "checkpoint.every=1", launcher=start)
@@ -122,7 +130,7 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint_that_resumes_exactly(n
 def test_the_others_name_a_rank_that_dies_or_freezes(victim, number, said, tmp_path):
     with bare_ranks(tmp_path, [0, 1], 2, "timeout.silence=8") as ranks:
         wait_for(tmp_path, "epoch_stop")
-        ranks[victim].send_signal(number)
+        real_process(ranks[victim]).send_signal(number)
         _, message = ranks[1 - victim].communicate(timeout=60)
     assert ranks[1 - victim].returncode == 3
     assert f"rank {victim} (on " in message and said in message and "Traceback" not in message
@@ -146,7 +154,7 @@ def test_a_loss_that_is_not_finite_stops_every_rank(tmp_path):
 
 
 def test_a_run_that_is_going_cannot_be_resumed_beside_it(tmp_path):
-    with started(*MLHPC, "train", "cosmoflow", f"out={tmp_path}", *ENDLESS) as process:
+    with started(*forked(), "train", "cosmoflow", f"out={tmp_path}", *ENDLESS) as process:
         wait_for(tmp_path, "epoch_stop")
         assert (
             "still going" in mlhpc("train", "cosmoflow", f"out={tmp_path}", "resume=true", status=2, timeout=120).stderr
@@ -175,9 +183,18 @@ def test_compiling_counts_as_progress_and_sleeping_does_not():
         from mlhpc.core import cores, settings, watchdog
         dog = watchdog.Watchdog(dist.HashStore(), [cores.this_member()], 0, settings.Timeouts(stall=4))
         with dog.computing():
-            subprocess.run([sys.executable, "-c", "import time\\nt = time.time()\\nwhile time.time() < t + 9: pass"])
+            subprocess.run([sys.executable, "-c", sys.argv[1]])
             print("compiled", flush=True)
             time.sleep(120)
     """
-    done = mlhpc("-c", program, launcher=[sys.executable], status=3)
+    compiler = """if True:
+        import time
+        end = time.time() + 9
+        while time.time() < end:
+            spell = time.process_time() + 0.04
+            while time.process_time() < spell:
+                pass
+            time.sleep(0.06)
+    """
+    done = mlhpc("-c", program, compiler, launcher=[sys.executable], status=3)
     assert "compiled" in done.stdout and "no progress for 4 s" in done.stderr

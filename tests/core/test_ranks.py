@@ -49,10 +49,10 @@ def assert_same_run(first, second):
     ],
 )
 def test_two_ranks_match_one_rank_with_twice_the_batch(alone, benchmark, kind, backend, tmp_path):
-    """The 5 validation samples make uneven shards."""
+    """The 5 validation samples make uneven shards. CosmoFlow's ranks are new interpreters, as a user's are."""
     words = [*WORDS[benchmark], "batch_size=2", f"backend={backend}"]
     words += ["hparams.batchnorm_group_size=2"] * (benchmark == "deepcam")
-    result = train(benchmark, tmp_path, *words, launcher=launcher(kind, 2))
+    result = train(benchmark, tmp_path, *words, launcher=launcher(kind, 2, fresh=benchmark == "cosmoflow"))
     assert (result["ranks"], result["hardware"]["backend"]) == (2, backend)
     assert logged(tmp_path, "global_batch_size") == [4]
     assert_same_run(tmp_path, alone(benchmark))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mlhpc import rules
-from tests.support import MLHPC, REPOSITORY, mlhpc, mlhpc_json
+from tests.support import REPOSITORY, forked, mlhpc, mlhpc_json
 from tests.training import TINY, Built, final_weights, logged, metrics, official_checker, records, train
 
 BENCHMARKS = ["cosmoflow", "deepcam", "oc20"]
@@ -27,7 +27,8 @@ def trivial_score(benchmark, data):
 
 @pytest.mark.parametrize("benchmark", BENCHMARKS)
 def test_the_default_run_meets_the_target_and_its_log_passes_the_official_checker(benchmark, tmp_path):
-    result, target = train(benchmark, tmp_path, "seed=1"), rules.OFFICIAL[benchmark].target
+    words = ["checkpoint.every=never"] * (benchmark == "deepcam")  # it would write 0.7 GB in each epoch
+    result, target = train(benchmark, tmp_path, "seed=1", *words), rules.OFFICIAL[benchmark].target
     assert (result["status"], result["official"], result["target"]) == ("success", False, target.value)
     assert target.met_by(result["eval_metric"]) and not any(
         target.met_by(line["eval_metric"]) for line in metrics(tmp_path)[:-1]
@@ -45,7 +46,8 @@ def test_the_default_run_meets_the_target_and_its_log_passes_the_official_checke
 def test_a_closed_run_passes_the_official_checker_but_for_counts_and_target(benchmark, preset, tmp_path):
     out, official = tmp_path / "run", rules.OFFICIAL[benchmark]
     words = [f"preset={preset}", "global_batch_size=8", "max_epochs=1", f"data.stage_dir={tmp_path / 'local'}"]
-    assert train(benchmark, out, *TINY[benchmark], *words, "rules=2.0.0")["status"] == "aborted"
+    words += ["rules=2.0.0", "checkpoint.every=never"]
+    assert train(benchmark, out, *TINY[benchmark], *words)["status"] == "aborted"
     assert logged(out, "submission_division") == ["closed"]
     assert not official_checker(out / "mllog.txt")[0]
     met = {"train_samples": official.train_samples, "eval_samples": official.eval_samples}
@@ -99,7 +101,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     reader, terminal = pty.openpty()
     words = ["train", "cosmoflow", f"out={tmp_path}", *TINY["cosmoflow"], "max_epochs=1"]
     subprocess.run(
-        [*MLHPC, *words], stderr=terminal, stdout=subprocess.DEVNULL, check=True, env={**os.environ, "TERM": "xterm"}
+        [*forked(), *words], stderr=terminal, stdout=subprocess.DEVNULL, check=True, env={**os.environ, "TERM": "xterm"}
     )
     assert "━" in os.read(reader, 2**16).decode(errors="replace")
 

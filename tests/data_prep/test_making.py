@@ -22,7 +22,7 @@ from tests.training import TINY, launcher, metrics, train
 
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_seed_gives_the_same_bytes_however_the_work_is_shared(name, tmp_path):
-    words = ["train=1100" if name == "oc20" else "train=6", "validation=3"]
+    words = [*(["train=1100", "atoms=4"] if name == "oc20" else ["train=6"]), "validation=3"]
     mlhpc("data", "generate", name, tmp_path / "one", *words, "--workers=1")
     mlhpc("data", "generate", name, tmp_path / "many", *words, "--workers=2", launcher=launcher("mpiexec", 2))
     assert contents(tmp_path / "one") == contents(tmp_path / "many")

@@ -1,12 +1,12 @@
 import os
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from mlhpc.core import packed, shares
+from tests import forking
 from tests.data_prep.helpers import flip, mounted, samples
 from tests.support import MLHPC, mlhpc, mlhpc_json
 from tests.training import TINY, launcher, logged, records, train
@@ -82,7 +82,7 @@ def test_each_node_holds_a_random_share_and_trains_on_it_alone(official, tmp_pat
         f'mkdir -p {local} {local}$RANK; mount --bind {local}$RANK {local}; hostname node$RANK; exec "$@"\n'
     )
     start = [
-        sys.executable,
+        *forking.python(),
         "-m",
         "torch.distributed.run",
         "--standalone",

@@ -10,7 +10,7 @@ from mlhpc.benchmarks.deepcam.model import DeepLab
 from mlhpc.benchmarks.deepcam.optimizer import learning_rate, make_optimizer
 from mlhpc.core.order import validation_share
 from mlhpc.core.settings import Batching
-from tests.support import MLHPC, mlhpc_json, shared
+from tests.support import mlhpc_json, shared
 from tests.training import (
     Built,
     final_weights,
@@ -132,8 +132,9 @@ def test_training_run(gold, given, initial, name, tmp_path):
             assert [gold["files"]["train"][index] for batch in batches for index in batch] == names
 
     words = [*given, *hparams(values), f"batch_size={size}", f"max_epochs={epochs}", "log_every=1", "precision=fp32"]
+    words += [f"checkpoint.every={epochs}", f"warmup_batches={ranks - 1}"]  # one run shows that it leaves no trace
     words += ["backend=gloo"]  # NCCL refuses two ranks on one GPU
-    train("deepcam", tmp_path, *words, launcher=launcher("torchrun", ranks) if ranks > 1 else MLHPC)
+    train("deepcam", tmp_path, *words, launcher=launcher("torchrun", ranks) if ranks > 1 else None)
     rates = [record for record in records(tmp_path) if record["key"] == "learning_rate"]
     rates = [record["value"] for record in rates if record["metadata"]["step_num"] % accumulation == 0]
     assert rates == approx(wanted["lr"], abs=tolerances["lr_abs"])

@@ -77,7 +77,7 @@ class Examination:
         self._most = 2**20 if plan.quick else 2**23  # numbers in an all-reduce
 
     async def _ask(self, probe: str, ranks: Iterable[int], **arguments: object) -> Answers:
-        return await self._panel.ask(probe, dict.fromkeys(ranks, arguments), self._plan.patience)
+        return await self._panel.ask(probe, dict.fromkeys(ranks, arguments), self._plan.probe_seconds)
 
     async def run(self) -> Findings:
         found, panel = self._found, self._panel
@@ -121,7 +121,7 @@ class Examination:
 
     async def _multiply(self, ranks: Iterable[int]) -> Answers:
         answers = await self._panel.ask(
-            "torch.compute", {rank: self._work[rank] for rank in ranks}, self._plan.patience
+            "torch.compute", {rank: self._work[rank] for rank in ranks}, self._plan.probe_seconds
         )
         for rank, answer in answers.items():
             kept = self._found.compute.setdefault(rank, answer)
@@ -161,7 +161,7 @@ class Examination:
 
     async def _all_reduce(self, groups: Sequence[Sequence[int]]) -> list[Message]:
         """In each of the groups at once. Empty for one that lost a rank, which says nothing of the others."""
-        backend, seconds = self._plan.settings.backend, self._plan.patience / 2
+        backend, seconds = self._plan.settings.backend, self._plan.probe_seconds / 2
         stores, arguments = await self._ask("torch.open_store", [group[0] for group in groups]), {}
         for group in groups:
             self._groups += 1
@@ -171,7 +171,7 @@ class Examination:
                 shared |= {"backend": "nccl" if on_gpus else "gloo", "seconds": seconds}
                 for seat, rank in enumerate(group):
                     arguments[rank] = {**shared, "rank": seat, "gpu": self._work[rank]["gpus"][0] if on_gpus else None}
-        answers, outcomes = await self._panel.ask("torch.all_reduce", arguments, self._plan.patience), []
+        answers, outcomes = await self._panel.ask("torch.all_reduce", arguments, self._plan.probe_seconds), []
         for group in groups:
             own = [answers.get(rank, stores.get(group[0], {})) for rank in group]
             worst = min(own, key=lambda answer: answer.get("bytes_per_second", 0))

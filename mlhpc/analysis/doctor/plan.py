@@ -33,8 +33,13 @@ class Plan:
 
     @property
     def patience(self) -> float:
-        """For one probe, which may have to import torch from a busy file system."""
+        """For the ranks to arrive."""
         return self.settings.timeout.start
+
+    @property
+    def probe_seconds(self) -> float:
+        """However soon the ranks must arrive, a probe may have to import torch from a busy file system."""
+        return max(self.patience, 60.0)
 
     @property
     def silence(self) -> float:

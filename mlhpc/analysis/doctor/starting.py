@@ -26,7 +26,7 @@ from mlhpc.launch.request import Request
 from mlhpc.launch.settings import TTS
 from mlhpc.submission.programs import lines_of
 
-_LONGEST = 15  # times timeout.start: more than all probes could take, on a node where each hung
+_LONGEST = 15  # times that of a probe: more than all probes could take, on a node where each hung
 _PARTING_SECONDS = 5
 
 
@@ -92,7 +92,7 @@ def report_in(text: str) -> Message | None:
 def _across(asked: Request, plan: Plan) -> Message:
     words, plan = _command(asked, plan)
     files.check_writable(plan.folder, "the ranks' meeting place (out)")
-    name, limit = os.path.basename(words[0]), _LONGEST * plan.patience
+    name, limit = os.path.basename(words[0]), _LONGEST * plan.probe_seconds
     print(f"checking {len(plan.nodes)} node(s) through {name}", file=sys.stderr, flush=True)
     with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as remarks:
         child = subprocess.Popen(

@@ -1,6 +1,8 @@
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +29,9 @@ def test_an_install_outside_the_checkout_trains(route, tmp_path):
     install(wanted, site)
     shutil.rmtree(source)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "mlhpc"}
+    ours = {Path(home, name) for home, _, names in os.walk(REPOSITORY / "mlhpc", followlinks=True) for name in names}
+    wanted = {path.relative_to(REPOSITORY) for path in ours if path.suffix != ".pyc"}
+    assert {path for path in wanted if not (site / path).exists()} == set()
 
     # An editable install would quietly supply whatever the package lacks.
     program = f"""

@@ -24,13 +24,6 @@ if TYPE_CHECKING:
 _PLAIN = (bool, int, float, str, Path)
 
 
-class _Target(rules.Target):
-    """The official metrics lie between 0 and 1. A plug-in's may be a percentage, or an error that reaches 0."""
-
-    def met_by(self, quality: float) -> bool:
-        return math.isfinite(quality) and (quality >= self.value if self.higher_is_better else quality <= self.value)
-
-
 @dataclasses.dataclass
 class _Hyperparameters(Hyperparameters):
     learning_rate: float = setting(0.001, "the optimiser's learning rate", at_least=0)
@@ -141,7 +134,7 @@ def define(
     return Description(
         name=name,
         summary=summary,
-        rules=rules.BenchmarkRules(_Target(key, metric, float(target), higher_is_better), runs),
+        rules=rules.BenchmarkRules(rules.Target(key, metric, float(target), higher_is_better), runs),
         settings=_with_hyperparameters(name, _Settings, hparams),
         presets=_folder(name, presets),
         batch_size=batch_size,

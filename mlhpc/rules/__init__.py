@@ -1,5 +1,6 @@
 """What the MLPerf HPC rules fix, per benchmark and rule set."""
 
+import math
 from dataclasses import dataclass
 
 RULE_SETS = ("1.0.0", "2.0.0", "3.0.0")
@@ -16,10 +17,12 @@ class Target:
     metric: str  # its name for people
     value: float
     higher_is_better: bool
+    bounded: bool = False  # MLCommons' checker takes an error of 0, or a score above 1, for a broken evaluation
 
     def met_by(self, quality: float) -> bool:
-        # The checker takes an error of exactly 0 for a broken evaluation.
-        return self.value <= quality <= 1 if self.higher_is_better else 0 < quality <= self.value
+        if not math.isfinite(quality) or (self.bounded and (quality > 1 if self.higher_is_better else quality <= 0)):
+            return False
+        return quality >= self.value if self.higher_is_better else quality <= self.value
 
     def __str__(self) -> str:
         return f"{self.metric} {'>=' if self.higher_is_better else '<='} {self.value:g}"
@@ -35,11 +38,13 @@ class BenchmarkRules:
 
 
 OFFICIAL = {
-    "cosmoflow": BenchmarkRules(Target("eval_error", "mean absolute error", 0.124, False), 10, 524_288, 65_536),
-    "deepcam": BenchmarkRules(Target("eval_accuracy", "IoU", 0.82, True), 5, 121_266, 15_158),
-    "oc20": BenchmarkRules(Target("eval_error", "force MAE", 0.036, False), 5, 2_000_000, 999_866),
+    "cosmoflow": BenchmarkRules(
+        Target("eval_error", "mean absolute error", 0.124, False, bounded=True), 10, 524_288, 65_536
+    ),
+    "deepcam": BenchmarkRules(Target("eval_accuracy", "IoU", 0.82, True, bounded=True), 5, 121_266, 15_158),
+    "oc20": BenchmarkRules(Target("eval_error", "force MAE", 0.036, False, bounded=True), 5, 2_000_000, 999_866),
     # Its logs can be scored; the suite does not train it.
-    "openfold": BenchmarkRules(Target("eval_accuracy", "lDDT-Ca", 0.8, True), 10, rule_sets=("3.0.0",)),
+    "openfold": BenchmarkRules(Target("eval_accuracy", "lDDT-Ca", 0.8, True, bounded=True), 10, rule_sets=("3.0.0",)),
 }
 
 

@@ -28,6 +28,8 @@ class _Direct(torch.autograd.Function):
 
 def convolve(x: Tensor, weight: Tensor, stride: int = 1, dilation: int = 1, transposed: bool = False) -> Tensor:
     """For kernels of odd width, without groups or bias. A stride divides the size, or multiplies it if transposed."""
+    if lower := autocast_type(x.device):
+        x, weight = x.to(lower), weight.to(lower)
     kernel = weight.shape[2:]
     tuned = x.is_cpu and x.stride(1) == 1 and not torch.compiler.is_compiling()
     if tuned and kernel.numel() == 1:
@@ -35,8 +37,6 @@ def convolve(x: Tensor, weight: Tensor, stride: int = 1, dilation: int = 1, tran
     geometry = Geometry([dilation * (size // 2) for size in kernel], [dilation] * len(kernel), stride, transposed)
     if not tuned or kernel.numel() == 1 or x.numel() // x.shape[1] * weight.numel() < _LEAST_MULTIPLICATIONS:
         return geometry.forward(x, weight)
-    if lower := autocast_type(x.device):
-        x, weight = x.to(lower), weight.to(lower)
     if stride == 1 and not transposed and winograd.suits(x, weight, dilation):
         return winograd.convolve(x, weight, dilation)
     return _Direct.apply(x, weight, geometry)

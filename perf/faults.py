@@ -2,7 +2,7 @@
 
 Each is planted from outside, as it would occur:
 
-  loader     the data lies on a disk of its own (a loop device) that a control group limits to 5 MB/s
+  loader     the data lies on a disk of its own (a loop device) that a control group limits to 1 MB/s
   threads    OMP_NUM_THREADS is four times the cores
   slow-rank  a busy process shares the cores of the second of two ranks
   link       on the test Slurm cluster, tc limits one node's link to 400 Mbit/s
@@ -27,7 +27,7 @@ from perf import harness
 from tests.launch import cluster
 
 Start = tuple[Sequence[object], Sequence[object]]  # the words before `mlhpc assess BENCH`, and those after it
-_DISK_BYTES_PER_SECOND = 5_000_000
+_DISK_BYTES_PER_SECOND = 1_000_000
 
 
 class Unavailable(Exception):

@@ -102,14 +102,14 @@ class Trials:
         return statistics.fmean(times)
 
     def _compare(self, counts: Sequence[int], group: Group) -> list[float]:
-        """A step's time for each number of threads. They take turns, so that a disturbance does not hit only one."""
+        """A step's time for each number of threads. They take turns, and the best round counts, to outlast noise."""
         rounds, began = list[list[float]](), time.perf_counter()
         while len(rounds) < _ROUNDS and not group.count(time.perf_counter() - began > _PATIENCE):
             rounds.append([])
             for threads in counts:
                 group.barrier()
                 rounds[-1].append(self._round(threads))
-        return list(map(statistics.median_low, zip(*rounds, strict=True)))
+        return list(map(min, zip(*rounds, strict=True)))
 
     def _alone(self) -> Lone:
         seat, hardware = self._seat, self._hardware

@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from types import ModuleType
 
 from mlhpc import __version__
 from mlhpc.cli.output import Output
@@ -48,6 +49,20 @@ def _overview(names: Sequence[str]) -> str:
     )
 
 
+def load(name: str) -> tuple[ModuleType, argparse.ArgumentParser]:
+    module_name, summary = COMMANDS[name]
+    module = importlib.import_module(f"mlhpc.cli.{module_name}")
+    parser = argparse.ArgumentParser(
+        prog=f"mlhpc {name}",
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog=f"example:\n  {module.EXAMPLE}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    module.arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON document; all else goes to standard error")
+    return module, parser
+
+
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """A command with a default for `foreign` gets there, untouched, another program's words: those after `--`."""
     if parser.get_default("foreign") is not None and "--" in words:
@@ -77,16 +92,7 @@ def _dispatch(words: list[str], output: Output) -> int:
             raise InputError(f"name a command\n\n{_overview(choices)}")
         raise InputError(f"unknown command {name!r}; {suggest(name, choices)}")
 
-    module_name, summary = COMMANDS[name]
-    module = importlib.import_module(f"mlhpc.cli.{module_name}")
-    parser = argparse.ArgumentParser(
-        prog=f"mlhpc {name}",
-        description=f"{summary[0].upper()}{summary[1:]}.",
-        epilog=f"example:\n  {module.EXAMPLE}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    module.arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON document; all else goes to standard error")
+    module, parser = load(name)
     args = _parse(parser, rest)
     with output.reserved(args.json):
         return module.run(args, output)

@@ -1,5 +1,6 @@
 """Would it be accepted: the score's findings, the rules' other demands, and MLCommons' own checkers."""
 
+import math
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -34,8 +35,8 @@ def excusing(result: Result, excused: Collection[str]) -> list[Finding]:
     return regraded(result.findings, "warning", excused)
 
 
-def examine(results: Sequence[Result], path: Path, excused: Collection[str] = ()) -> None:
-    """Add the check's findings to the results that were scored under `path`."""
+def examine(results: Sequence[Result], path: Path, excused: Collection[str] = (), most_logs: float = math.inf) -> None:
+    """Add the check's findings to the results scored under `path`; MLCommons' own, only up to `most_logs` logs."""
     tops, visited = {Path(os.path.abspath(path)), path.resolve()}, set()
     for result in results:
         review(result)
@@ -47,7 +48,7 @@ def examine(results: Sequence[Result], path: Path, excused: Collection[str] = ()
             if whole and root not in visited:  # the tree's own faults go with its first result
                 visited.add(root)
                 result.findings += tree.file_faults(result.folder.spelt(root))
-        if result.benchmark in OFFICIAL and result.runs:
+        if result.benchmark in OFFICIAL and 0 < len(result.runs) <= most_logs:
             _ask_mlcommons(result, rcp_bypass="rcp-fail" in excused)
 
 

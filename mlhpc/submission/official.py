@@ -11,6 +11,7 @@ import json
 import re
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType, SimpleNamespace
@@ -108,7 +109,8 @@ def compliance(records: Sequence[Record], rule_set: str, path: Path) -> list[Fin
 
 
 def _objections(passes: Callable[[], bool]) -> list[str]:
-    with _LOCK:
+    with _LOCK, warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, where too few runs leave a mean of nothing
         _errors.clear()
         _compliance().enqueued_configs.clear()
         try:

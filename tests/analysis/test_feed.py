@@ -84,7 +84,7 @@ def test_published_rates_and_the_users_own(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["deepcam"], "give feed.samples_per_second"),
+        (["deepcam", "feed.accelerator=a100"], "or give feed.samples_per_second"),
         (["cosmoflow", "feed.accelerator=h10"], "did you mean h100"),
         (["cosmoflow", "feed.accelerator=a100", "feed.samples_per_second=3"], "not both"),
         (["cosmoflow", "feed.utilisation=90"], "below 1"),

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from fractions import Fraction
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from mlhpc.submission import check, moving, score
 from mlhpc.submission.selection import Candidate, best_subset
 from tests.submission.writing import snapshot, write_launch, write_log
+from tests.support import REPOSITORY
 
 RUNS = st.lists(
     st.builds(lambda start, length, epochs: Candidate(start, start + length, epochs), *[st.integers(1, 12)] * 3),
@@ -117,3 +119,11 @@ def test_undo_overwrites_nothing_and_stays_in_the_folder(tmp_path, cli):
     move = {"source": "../elsewhere", "target": "result_0.txt", "reason": ""}
     (tmp_path / moving.JOURNAL).write_text(json.dumps({"format": 1, "applied": [[move]]}))
     assert "within the folder" in cli("prune", tmp_path, "--undo", status=2).err
+
+
+def test_a_tree_pruned_and_packaged_in_format_1_keeps_its_rules_and_can_be_undone(tmp_path, cli):
+    root = shutil.copytree(REPOSITORY / "tests/formats/submission-1", tmp_path / "ACME")
+    (result,) = score(root)
+    assert (result.folder.rule_set, result.figures.M_scored) == ("2.0.0", 5)
+    cli("prune", result.folder.path, "--undo")
+    assert score(root)[0].figures.M_scored == 6

@@ -24,13 +24,17 @@ class _Published:
     step_seconds: dict[str, float]  # the first is the default
 
 
-# From the rules of MLPerf Storage v2.0.
-_PUBLISHED = {"cosmoflow": _Published(1, 0.7, {"h100": 0.0035, "a100": 0.00551})}
+# CosmoFlow's are from the rules of MLPerf Storage v2.0; the others are the best training rates in MLPerf HPC's results.
+_PUBLISHED = {
+    "cosmoflow": _Published(1, 0.7, {"h100": 0.0035, "a100": 0.00551}),
+    "deepcam": _Published(2, _UTILISATION, {"h100": 2 / 82}),
+    "oc20": _Published(8, _UTILISATION, {"h100": 8 / 375}),
+}
 
 
 @dataclass
 class Feed:
-    accelerator: str | None = setting(None, "take its published rate: h100 (the default) or a100")
+    accelerator: str | None = setting(None, "take its published rate: h100 (the default); for cosmoflow also a100")
     samples_per_second: float | None = setting(None, "your own rate, of one accelerator", at_least=0.001, at_most=1e9)
     utilisation: float | None = setting(None, "the share to hold; by default 0.9, or as published", above=0, below=1)
     seconds: float = setting(5.0, "how long each count is measured", above=0, at_most=86400)

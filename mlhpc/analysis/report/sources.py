@@ -12,10 +12,8 @@ from mlhpc.analysis.report.studies import Study
 from mlhpc.errors import InputError
 from mlhpc.launch import sweep
 from mlhpc.launch.campaign import SWEEP_FILE
-from mlhpc.submission import Result, checking, folders, tree
-from mlhpc.submission.findings import regraded
+from mlhpc.submission import checking, folders
 from mlhpc.submission.folders import LAUNCH_FILE, Folder
-from mlhpc.submission.review import review
 from mlhpc.submission.scoring import score_folder
 
 # MLCommons' package and seed checkers read every log several times more. Beyond this many, the page does without.
@@ -42,24 +40,10 @@ def _folders(path: Path, metric: str | None, rule_set: str | None) -> list[Folde
     return [one for one in found if one.logs or one.pruned or one.organisation or (one.path / LAUNCH_FILE).exists()]
 
 
-def _is_small(result: Result) -> bool:
-    return len(result.runs) <= MOST_FOR_WHOLE_CHECK
-
-
 def _checked(found: Sequence[Folder], path: Path) -> list[Entry]:
     results = [score_folder(folder) for folder in found]
-    checking.examine([result for result in results if _is_small(result)], path)
-    seen = {result.folder.organisation for result in results if _is_small(result)}
-    for result in results:
-        if not _is_small(result):
-            review(result)
-            if root := result.folder.organisation:
-                whole = any((root / "results").is_relative_to(top) for top in (os.path.abspath(path), path.resolve()))
-                result.findings = regraded(result.findings, "error", {"system-invalid"})
-                result.findings += tree.result_faults(result, result.folder.spelt(root), whole)
-                result.findings += tree.file_faults(result.folder.spelt(root)) if whole and root not in seen else []
-                seen.add(root)
-    return [entry_of(result, _is_small(result)) for result in results]
+    checking.examine(results, path, most_logs=MOST_FOR_WHOLE_CHECK)
+    return [entry_of(result, len(result.runs) <= MOST_FOR_WHOLE_CHECK) for result in results]
 
 
 def _other_files(path: Path, results: Collection[Path]) -> Iterator[Path]:

@@ -149,7 +149,7 @@ class Doctors:
             return None
         lines = output.with_suffix(".txt").read_text(errors="replace").strip().splitlines()
         # The first error is the cause. The launcher's later ones are of the tasks that it then ended.
-        said = next((line for line in lines if "error" in line.lower()), "".join(lines[-1:]))[:300]
+        said = next((line for line in lines if "error" in line.lower()), "".join(lines[-1:]) if status else "")[:300]
         ended = f"gave no answer in {patience:g} s" if status is None else processes.ending(status)
         return Visit(None, f"the doctor {ended}" + (f" ({said})" if said else ""))
 

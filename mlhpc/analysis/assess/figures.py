@@ -16,6 +16,7 @@ from mlhpc.analysis.assess.measurements import Measurements, Rank
 
 Figures = dict[str, Any]
 SLOW = 1.2  # times the usual rank's time, from which a rank is listed as slow
+_CONFIRMED = 1.1  # in both of its measures; below that, the larger is taken for noise
 # Bytes a second that any cluster's network carries: half of 10 Gbit Ethernet; with GPUs, what takes RDMA to reach.
 _LEAST_BANDWIDTH = {"cpu": 0.5e9, "cuda": 4e9}
 _MOST_LATENCY = 2e-3  # seconds for each doubling of the ranks
@@ -155,7 +156,8 @@ def _balance(found: Measurements, compute: np.ndarray, busy_share: float) -> Fig
     same = np.array([rank.same_batch for rank in found.ranks])
     # By either measure, for the time may follow the size of the batches or not.
     in_training = [values / _usual(values) for values in (compute.sum(1), compute.sum(1) / load.sum(1).clip(1))]
-    slowness = np.minimum(same / _usual(same), np.maximum(*in_training))
+    both = np.array([same / _usual(same), np.maximum(*in_training)])
+    slowness = np.where(both.min(0) >= _CONFIRMED, both.mean(0), both.min(0))
     slow = sorted(np.flatnonzero(slowness >= SLOW).tolist(), key=lambda number: -slowness[number])
     seat = found.ranks[int(slowness.argmax())].seat
     is_taken = seat.free_cpus is not None and seat.free_cpus < 0.8 * min(seat.threads, seat.cpus)
@@ -176,8 +178,10 @@ def _network(found: Measurements, crowding: float) -> Figures:
     """Ranks that lack a processor each cannot drive a network at its speed, so less is asked of it."""
     if (network := found.network) is None:
         return {}
-    least = _LEAST_BANDWIDTH[found.device] / max(1, crowding)
-    most = _MOST_LATENCY * math.log2(len(found.ranks)) * max(1, crowding)
+    free = min((rank.seat.free_cpus for rank in found.ranks if rank.seat.free_cpus is not None), default=1)
+    allowance = max(1, crowding, 1 / max(free, 0.1))
+    least = _LEAST_BANDWIDTH[found.device] / allowance
+    most = _MOST_LATENCY * math.log2(len(found.ranks)) * allowance
     return {
         "gradient_mb": network.gradient_bytes / 1e6,
         "bandwidth_mb": network.bandwidth / 1e6,

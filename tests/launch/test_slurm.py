@@ -195,23 +195,24 @@ def test_requeued_jobs_overwrite_nothing_and_only_research_resumes(cluster, tmp_
 
 
 def test_spares_replace_nodes_that_are_slow_or_that_hang_or_kill_the_doctor(cluster, out, tmp_path):
+    """It keeps off n4 and n8: once they have been down, Slurm may withhold them for minutes."""
     wrapper = [str(Path(__file__).with_name("doctor_stand_in.sh")), *shlex.split(STAND_IN[0].partition("=")[2])]
     words = [f"site.wrapper={json.dumps(wrapper)}", "launch.ranks=4"]
-    words += [f"site.env.DOCTOR_{node}" for node in ("n1=slow", "n2=dies", "n7=slow", "n8=hangs")]
+    words += [f"site.env.DOCTOR_{node}" for node in ("n1=slow", "n2=dies", "n6=slow", "n7=hangs")]
     two, one = ["launch.instances=2", "launch.spare_nodes=2"], ["launch.instances=1", "launch.spare_nodes=1"]
-    short = submit(cluster, "throughput", tmp_path / "short", *words, *one, "site.exclude=n[1-6]", "timeout.start=2")
-    enough = submit(cluster, "throughput", out, *words, *two, "site.exclude=n[5-8]")
+    short = submit(cluster, "throughput", tmp_path / "short", *words, *one, "site.exclude=n[1-5],n8", "timeout.start=2")
+    enough = submit(cluster, "throughput", out, *words, *two, "site.exclude=n4,n[6-8]")
     for job in (enough, short):
         finish(cluster, job)
     document = ledger(out)
-    assert [run["hosts"] for run in document["instances"]] == [["n3"], ["n4"]] and outcomes(out) == ["success"] * 2
+    assert [run["hosts"] for run in document["instances"]] == [["n3"], ["n5"]] and outcomes(out) == ["success"] * 2
     assert document["system"]["number_of_nodes"] == "2" and document["doctor"]["clock_skew_seconds"] == 0.25
     assert document["doctor"]["excluded"]["n1"] == "compute: n1 is slow"
     assert "the doctor exited" in document["doctor"]["excluded"]["n2"] and leaves_no_process(tmp_path)
     refused = state(tmp_path / "short")
     assert (refused["state"], refused["instances"]) == ("refused", [])
-    assert "only 0 of 2 nodes are good, and the runs need 1; keep n8,n7 out" in refused["refusal"]["reason"]
-    assert "no answer in 6 s" in refused["doctor"]["excluded"]["n8"]
+    assert "only 0 of 2 nodes are good, and the runs need 1; keep n7,n6 out" in refused["refusal"]["reason"]
+    assert "no answer in 6 s" in refused["doctor"]["excluded"]["n7"]
 
 
 def test_separate_jobs_fill_one_campaign(cluster, out):

@@ -54,7 +54,7 @@ def _rate(work: Callable[[], object], operations: int, device: torch.device) -> 
 
 def _peak(device: torch.device, precision: str) -> float:
     """The better of a matrix product and a convolution: their libraries are tuned for different makes."""
-    size, side = (8192, 512) if device.type == "cuda" else (512, 32)
+    size, side = (8192, 512) if device.type == "cuda" else (384, 20)  # on a core, short enough for one time slice
     random = functools.partial(torch.rand, device=device, dtype=_TYPES[precision])
     matrix = random(size, size)
     image, kernel = (

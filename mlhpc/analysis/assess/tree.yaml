@@ -221,14 +221,14 @@ causes:
     title: There is too little computing between exchanges
     cost: between_nodes_share
     evidence: >-
-      Communication between nodes takes {between_nodes_share:.0%} of the time: {gradient_mb:,.0f} MB of gradients an
+      Communication between nodes takes {between_nodes_share:.0%} of the time: {gradient_mb:,.1f} MB of gradients an
       update, on a network that moves {bandwidth_mb:,.0f} MB/s.
     remedy: Raise batch_size or hparams.gradient_accumulation_frequency, use fewer nodes, or try another backend.
   costly_exchange_in_node:
     title: Summing gradients within a node takes long
     cost: within_node_share
     evidence: >-
-      Communication within a node takes {within_node_share:.0%} of the time: {gradient_mb:,.0f} MB of gradients an
+      Communication within a node takes {within_node_share:.0%} of the time: {gradient_mb:,.1f} MB of gradients an
       update, over {backend}.
     remedy: Raise batch_size, or try another backend. On CPUs, run fewer ranks with more threads each.
 

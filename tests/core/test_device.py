@@ -42,7 +42,8 @@ def test_a_step_stays_on_the_device_and_never_waits_for_it(name, words, monkeypa
     batch = benchmark.collate([benchmark.made_up(np.random.RandomState(0))])
     model = benchmark.model().to(meta)
     monkeypatch.setattr(Learner, "_exchange", lambda self: None)  # its one copy to the host is not waited for
-    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's fused kernel has no meta form
+    # PyTorch's fused kernel has no meta form.
+    monkeypatch.setattr(torch.optim, "AdamW", lambda parameters, **_: torch.optim.SGD(parameters, 0.1))
     learner = Learner(benchmark, model)
     batches = [{key: tensor.to(meta) for key, tensor in batch.items()} for _ in range(3)]
     learner.accumulate(batches[0])  # sends the constants

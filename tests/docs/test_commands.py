@@ -128,10 +128,11 @@ def mirror(tmp_path_factory):
 def programs(folder, home):
     """pip stays offline and out of the tests' own environment, which a new one inherits as it would a site's."""
     python, inherited = shlex.quote(sys.executable), shlex.quote(sysconfig.get_path("purelib"))
+    packages = ".venv/lib/*/site-packages"
     bodies = {
         "mlhpc": f'exec {shlex.join(forking.python())} -m shortened "$@"',
         "pip": f'exec {python} -m pip "$@" --target {shlex.quote(str(home))}',
-        "python3": f'{python} "$@" && if [ "$2" = venv ]; then echo {inherited} > "$(echo .venv/lib/*/site-packages)/site.pth"; fi',
+        "python3": f'{python} "$@" || exit\n[ "$2" != venv ] || echo {inherited} > "$(echo {packages})/site.pth"',
     }
     folder.mkdir()
     for name, body in bodies.items():
@@ -158,8 +159,14 @@ def test_a_pages_commands_run_and_answer_with_the_recorded_fields(file, mirror, 
     answers = Path(os.environ.get("MLHPC_TEST_ANSWERS", tmp_path))
     environment = {
         **os.environ,
-        **{"PATH": programs(tmp_path / "bin", home), "CHECKOUT": str(REPOSITORY), "ANSWERS": str(answers)},
-        **{"MIRROR": mirror, "no_proxy": "*", "PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1", "PIP_NO_BUILD_ISOLATION": "0"},
+        "PATH": programs(tmp_path / "bin", home),
+        "CHECKOUT": str(REPOSITORY),
+        "ANSWERS": str(answers),
+        "MIRROR": mirror,
+        "no_proxy": "*",
+        "PIP_NO_INDEX": "1",
+        "PIP_NO_DEPS": "1",
+        "PIP_NO_BUILD_ISOLATION": "0",
         "PIP_IGNORE_INSTALLED": "1",
         "SHARED": str(shared(".")) if "$SHARED" in page.before else "",
         "PAGE_SETTINGS": json.dumps(page.settings),

@@ -8,9 +8,10 @@ import pytest
 import torch
 from pytest import approx
 
-from mlhpc.benchmarks.cosmoflow import tfrecord
+from mlhpc.benchmarks.cosmoflow import pooling, tfrecord
 from mlhpc.benchmarks.cosmoflow.data import read_file
 from mlhpc.benchmarks.cosmoflow.model import normalised
+from mlhpc.core.kernels import convolution
 from tests.support import mlhpc, mlhpc_json, shared
 from tests.training import Built, golden, hparams, logged, metrics, norm, parity_weights, settings_of, train
 
@@ -85,8 +86,11 @@ def predict(built, source):
         return built.model.eval()(normalised(built.batch(source)["x"], True)).numpy()
 
 
-@pytest.mark.parametrize("channels_last", [True, False])
-def test_initial_predictions_and_gradients(gold, given, channels_last):
+@pytest.mark.parametrize(("channels_last", "as_if_large"), [(True, False), (True, True), (False, False)])
+def test_initial_predictions_and_gradients(gold, given, channels_last, as_if_large, monkeypatch):
+    if as_if_large:
+        monkeypatch.setattr(convolution, "_LEAST_MULTIPLICATIONS", 0)
+        monkeypatch.setattr(pooling, "_SLAB_ELEMENTS", 0)
     built = Built("cosmoflow", *given, f"channels_last={channels_last}")
     initial, tolerances = gold["initial"], gold["tolerances"]
     parameters = dict(zip(initial["weight_norms"], built.model.parameters(), strict=True))

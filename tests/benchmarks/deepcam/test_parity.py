@@ -8,6 +8,7 @@ from pytest import approx
 from mlhpc.benchmarks.deepcam.benchmark import DeepCam, iou
 from mlhpc.benchmarks.deepcam.model import DeepLab
 from mlhpc.benchmarks.deepcam.optimizer import learning_rate, make_optimizer
+from mlhpc.core.kernels import convolution
 from mlhpc.core.order import validation_share
 from mlhpc.core.settings import Batching
 from tests.support import mlhpc_json, shared
@@ -74,8 +75,11 @@ def test_files_and_inputs(gold, given):
     assert batch["labels"].flatten().bincount().tolist() == wanted["label_pixels"]
 
 
-@pytest.mark.parametrize("channels_last", [True, False])
-def test_network(gold, given, initial, channels_last):
+@pytest.mark.parametrize(("channels_last", "as_if_large"), [(True, False), (True, True), (False, False)])
+def test_network(gold, given, initial, channels_last, as_if_large, monkeypatch):
+    if as_if_large:
+        monkeypatch.setattr(convolution, "_LEAST_MULTIPLICATIONS", 0)
+        monkeypatch.setattr("mlhpc.benchmarks.deepcam.model._WORTH_REMAKING", 0)
     built, tolerances = Built("deepcam", *given, f"channels_last={channels_last}"), gold["tolerances"]
     model, validation, wanted = built.model.eval(), built.data.validation, gold["eval"]
     assert list(model.state_dict()) == list(initial)

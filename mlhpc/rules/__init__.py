@@ -1,7 +1,7 @@
 """What the MLPerf HPC rules fix, per benchmark and rule set."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 RULE_SETS = ("1.0.0", "2.0.0", "3.0.0")
 LATEST_RULES = RULE_SETS[-1]
@@ -17,7 +17,8 @@ class Target:
     metric: str  # its name for people
     value: float
     higher_is_better: bool
-    bounded: bool = False  # MLCommons' checker takes an error of 0, or a score above 1, for a broken evaluation
+    # MLCommons' checker takes an error of 0, or a score above 1, for a broken evaluation.
+    bounded: bool = field(default=False, compare=False)
 
     def met_by(self, quality: float) -> bool:
         if not math.isfinite(quality) or (self.bounded and (quality > 1 if self.higher_is_better else quality <= 0)):

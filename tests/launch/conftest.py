@@ -24,12 +24,6 @@ def nowhere(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _compiled_once(monkeypatch):
-    """These tests start hundreds of small processes, and compiling mlhpc would be most of each."""
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-
-
-@pytest.fixture(autouse=True)
 def _outside_any_job(monkeypatch):
     for name in ("SLURM_JOB_ID", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)

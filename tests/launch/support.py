@@ -19,7 +19,6 @@ from mlhpc.launch import request
 from tests import forking
 from tests.support import MLHPC, REPOSITORY
 
-_AS_THE_FORK_SERVER = [f"site.env.{name}={os.environ[name]}" for name in ["PYTHONDONTWRITEBYTECODE"] if os.getenv(name)]
 SAMPLES = Path(__file__).with_name("samples")
 STAND_IN = [f"site.wrapper={shlex.join([sys.executable, str(REPOSITORY / 'perf/launch_stand_in.py')])}"]
 # A small network on small cubes, which meets the official target in about four epochs, and levels off near 0.085.
@@ -32,7 +31,7 @@ CONVERGING = [
 
 def forked_ranks():
     """Real training on this machine, without the wait for torch's import."""
-    return [f"site.wrapper={json.dumps(forking.python()[:-1])}", *_AS_THE_FORK_SERVER]
+    return [f"site.wrapper={json.dumps(forking.python()[:-1])}"]
 
 
 def asked(*words, metric="throughput", file=None, benchmark="cosmoflow"):

@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,11 +54,17 @@ def _between(low: _Point, high: _Point, batch: int, runs: int) -> _Point:
 
 
 @functools.cache
+def reference_runs(benchmark: str, rule_set: str) -> Mapping[int, Sequence[float]]:
+    """The epochs of each shipped reference run, by rising batch size; also at the sizes that the test leaves out."""
+    file = importlib.resources.files("mlperf_logging") / "rcp_checker" / f"hpc_{rule_set}" / f"rcps_{benchmark}.json"
+    return dict(sorted((entry["BS"], entry["Epochs to converge"]) for entry in json.loads(file.read_text()).values()))
+
+
+@functools.cache
 def _points(benchmark: str, rule_set: str) -> list[_Point]:
     """The shipped points, without those that a neighbour or a line between neighbours beats."""
-    file = importlib.resources.files("mlperf_logging") / "rcp_checker" / f"hpc_{rule_set}" / f"rcps_{benchmark}.json"
-    entries = [(entry["BS"], entry["Epochs to converge"]) for entry in json.loads(file.read_text()).values()]
-    points = sorted(_Point(batch, olympic_mean(e), statistics.pstdev(e), len(e) - 2) for batch, e in entries)
+    entries = reference_runs(benchmark, rule_set).items()
+    points = [_Point(batch, olympic_mean(e), statistics.pstdev(e), len(e) - 2) for batch, e in entries]
     points = points[points.index(min(points, key=lambda point: point.mean)) :]
     kept = points[:1]
     for point, upper in itertools.pairwise(points[1:]):
@@ -102,7 +108,7 @@ def reference(benchmark: str, rule_set: str, batch: int) -> Reference | None:
 
 def has_convergence_point(benchmark: str, batch: int, rule_set: str = LATEST_RULES) -> bool:
     """Whether closed runs at this many samples per update can be judged: at, between or below the reference points."""
-    return applies(benchmark, "closed", rule_set) and reference(benchmark, rule_set, batch) is not None
+    return applies(benchmark, "closed", rule_set) and batch <= max(reference_runs(benchmark, rule_set))
 
 
 def judge(benchmark: str, rule_set: str, batches: Sequence[int | None], epochs: Sequence[float | None]) -> Verdict:

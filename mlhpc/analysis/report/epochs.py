@@ -1,8 +1,6 @@
 """Epochs to converge beside the reference's runs, and the verdict in words."""
 
 import functools
-import importlib.resources
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,13 +23,12 @@ class Words(NamedTuple):
 
 
 @functools.cache
-def _reference_runs(benchmark: str, rule_set: str) -> dict[int, list[float]]:
+def _reference_runs(benchmark: str, rule_set: str) -> dict[int, Sequence[float]]:
     """The epochs of each reference run, at the batch sizes that the test uses."""
-    file = importlib.resources.files("mlperf_logging") / "rcp_checker" / f"hpc_{rule_set}" / f"rcps_{benchmark}.json"
-    runs = {point["BS"]: point["Epochs to converge"] for point in json.loads(file.read_text()).values()}
+    runs = convergence.reference_runs(benchmark, rule_set)
     used = (
         batch
-        for batch in sorted(runs)
+        for batch in runs
         if (at := convergence.reference(benchmark, rule_set, batch)) is not None and at.match == "exact"
     )
     return {batch: runs[batch] for batch in used}
@@ -42,7 +39,7 @@ def _has_reference(entry: Entry) -> bool:
     return entry.has_official_task and convergence.applies(result.benchmark, "closed", result.folder.rule_set)
 
 
-def _nearest_runs(entry: Entry) -> dict[int, list[float]]:
+def _nearest_runs(entry: Entry) -> dict[int, Sequence[float]]:
     """The reference's runs at the entry's batch size, or at those on either side."""
     verdict = _verdict(entry)
     if verdict is None or (batch := verdict.batch_size) is None:

@@ -9,11 +9,23 @@ from pathlib import Path
 
 from mlhpc.core import files
 from mlhpc.errors import InputError, MlhpcError
-from mlhpc.launch import axes, campaign, launching, ledger, machines, preflight, ranking, slurm, sweep
+from mlhpc.launch import (
+    axes,
+    campaign,
+    launching,
+    ledger,
+    machines,
+    planning,
+    preflight,
+    ranking,
+    slurm,
+    submitting,
+    sweep,
+)
 from mlhpc.launch.campaign import SWEEP_FILE
-from mlhpc.launch.launching import Plan, Say
 from mlhpc.launch.layout import Machine
 from mlhpc.launch.ledger import QUEUED, SKIPPED, Document, Instance
+from mlhpc.launch.planning import Plan, Say
 from mlhpc.launch.request import Request
 from mlhpc.launch.supervisor import Stop
 from mlhpc.submission.documents import FORMAT
@@ -73,8 +85,8 @@ def plan(request: Request, machine: Machine, say: Say) -> Plan:
     if axes.SEED not in request.axes:
         request = request.with_values(launch={"runs": len(seeds)})
     layout = machines.lay_out(request, machine)
-    warn = launching.once(lambda text: say(f"warning: {text}"))
-    launching.check_site(request, machine, layout, say)
+    warn = planning.once(lambda text: say(f"warning: {text}"))
+    planning.check_site(request, machine, layout, say)
 
     def key(settings: Document) -> str:
         return json.dumps(settings, sort_keys=True)
@@ -94,7 +106,7 @@ def plan(request: Request, machine: Machine, say: Say) -> Plan:
             own = request.at(values, request.out / (folders.get(key(values)) or next(names)))
             campaign.earlier(own, layout)
             reasons = preflight.runnable(own, machine, layout, warn, surveys)
-            launching.check_mounts(own)
+            planning.check_mounts(own)
         except InputError as error:
             raise InputError(f"at {' '.join(axes.words(values))}: {error}" if values else str(error)) from None
         runs = len(_owed(own.out, seeds))
@@ -136,10 +148,10 @@ def submit(plan: Plan, say: Say) -> str:
     before = path.read_text(encoding="utf-8") if path.exists() else None
     announce(plan)
     try:
-        job = launching.send(plan.script(), out, plan.request, say)
+        job = submitting.send(plan.script(), out, plan.request, say)
     except InputError:
         if before is None:
-            launching.withdraw(path)
+            submitting.withdraw(path)
         else:
             files.write_text(path, before)
         raise
@@ -186,7 +198,7 @@ def _enlist(plan: Plan, supervisor: str) -> list[tuple[Instance, Request]]:
 def run(plan: Plan, stop: Stop, say: Say) -> None:
     announce(plan)
     for point in plan.points:
-        launching.in_folder(point, say, in_job=False)
+        planning.in_folder(point, say, in_job=False)
     launching.supervise(plan, lambda name: (_enlist(plan, name), 0), stop, say)
     with ranking.editing_index(plan.request.out) as index:
         index["ranking"] = ranking.rows(plan.request.out, index)

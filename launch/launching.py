@@ -1,177 +1,40 @@
-"""A launch from its request to its score: plan it, then print it, submit it or run it."""
+"""Carrying out a plan on the nodes at hand, from the doctor to the score."""
 
 import contextlib
 import dataclasses
 import functools
-import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlhpc.core import config, files, notes
-from mlhpc.core.settings import plan_batches
-from mlhpc.errors import InputError, MlhpcError
+from mlhpc.errors import InputError
 from mlhpc.launch import (
     campaign,
     commands,
     ledger,
-    machines,
-    preflight,
     requeue,
     screening,
     script,
-    slurm,
     starters,
     system,
 )
-from mlhpc.launch.layout import Layout, Machine
+from mlhpc.launch.layout import Machine
 from mlhpc.launch.ledger import Instance
 from mlhpc.launch.orders import Orders, control_folder, notice_file
-from mlhpc.launch.request import Request, Values
+from mlhpc.launch.planning import Plan, Say, in_folder
+from mlhpc.launch.request import Request
 from mlhpc.launch.settings import THROUGHPUT
 from mlhpc.launch.supervisor import Stop, Supervisor
 from mlhpc.submission import Result, check
 
-Say = Callable[[str], None]
 Entered = list[tuple[Instance, Request]]  # runs that are in a ledger already, each with what it is to run
 _UNTIMED_MINUTES = {"closed": 28, "open": 238}  # a little less than the rules allow
 _LEASE = 10  # times timeout.silence
 
 
-@dataclass(frozen=True)
-class Plan:
-    request: Request
-    machine: Machine
-    layout: Layout
-    runs: int
-    trial_because: list[str]
-    is_sweep: bool = False  # one job for all points, or for all sizes and laid out for the largest
-    points: tuple["Plan", ...] = ()  # of a grid
-    seeds: tuple[int, ...] = ()  # of each of those
-    varied: Values = field(default_factory=dict)  # of a point: what tells it from the others
-    is_rehearsal: bool = False
-
-    def __str__(self) -> str:
-        layout, kind = self.layout, "instance" if self.request.metric == THROUGHPUT else "run"
-        ranks = ", then ".join(map(str, sorted(self.request.launch.ranks)))
-        grid = f" at {len(self.points)} point(s)" * bool(self.points)
-        spares = f" and {self.request.launch.spare_nodes} spare(s)" * bool(self.request.launch.spare_nodes)
-        return (
-            f"{'a rehearsal of ' * self.is_rehearsal}{self.runs} {kind}(s) of {self.request.description.name}{grid} "
-            f"with {ranks} rank(s) each, {layout.slots} at a time on {layout.nodes} node(s){spares}"
-        )
-
-    @property
-    def homes(self) -> list[Path]:
-        """The folders whose ledgers hold its runs."""
-        return [part.request.out for part in self.points or (self,)]
-
-    def script(self) -> str:
-        array = self.runs if self.request.launch.separate_jobs and not self.is_rehearsal else None
-        command, options = "sweep" if self.is_sweep else self.request.metric, ["--rehearse"] * self.is_rehearsal
-        return script.render(self.request, self.machine, self.layout, command, str(self), array, *options)
-
-
 class _Stopped(Exception):
     """Before the first run."""
-
-
-def once(say: Say) -> Say:
-    """For the parts of a sweep, which mostly have the same to say."""
-    return functools.cache(say)
-
-
-def in_array(request: Request) -> bool:
-    return request.launch.separate_jobs and "SLURM_ARRAY_TASK_COUNT" in os.environ
-
-
-def check_mounts(request: Request) -> None:
-    if request.site.container.runtime:
-        commands.mounts(request)
-
-
-def check_site(request: Request, machine: Machine, layout: Layout, say: Say) -> None:
-    check_mounts(request)
-    requeue.stop_seconds(request)
-    if machine.hosts:
-        starters.choose(request, machine, layout)
-        if request.site.modules or request.site.setup:
-            say("warning: only a batch script applies site.modules and site.setup; here the shell must have done so")
-
-
-def plan(request: Request, machine: Machine, say: Say) -> Plan:
-    """Changes no file."""
-    layout = machines.lay_out(request, machine)
-    before = campaign.earlier(request, layout)
-    runs = campaign.runs_to_make(request, before)
-    # An array's other jobs, and a requeued job's first attempt, have passed the count already.
-    counted = request.metric != THROUGHPUT and (in_array(request) or slurm.restarts())
-    total = None if counted else runs + campaign.logged(before, request.out)
-    check_site(request, machine, layout, say)
-    reasons = preflight.review(request, machine, layout, total, lambda text: say(f"warning: {text}"))
-    if reasons:
-        say(f"this is a trial, which cannot be submitted: {'; '.join(reasons)}")
-    return Plan(request, machine, layout, runs, reasons)
-
-
-def in_folder(plan: Plan, say: Say, in_job: bool) -> tuple[Plan, bool]:
-    request = plan.request
-    out, is_new = campaign.claim(request, plan.layout, in_job)
-    if out != request.out:
-        say(f"{request.out} holds an earlier attempt, so this one goes to {out}")
-        plan = dataclasses.replace(plan, request=request.with_values(out=str(out)))
-    with ledger.editing(out) as document:
-        if "trial" not in document or not (in_array(request) or slurm.restarts()):
-            document |= {"trial": bool(plan.trial_because), "trial_because": plan.trial_because}
-        batching = plan_batches(request.settings, request.ranks, request.description.batch_size)
-        document |= {"global_batch_size": batching.effective}
-        document.setdefault("system", system.planned(request, plan.layout))
-    return plan, is_new
-
-
-def send(text: str, out: Path, request: Request, say: Say) -> str:
-    """Submit a script, and keep a copy in the launch's folder."""
-    arguments = []
-    # A backslash in a file's name switches Slurm's patterns off.
-    if "\\" not in str(out) and not any(word.startswith(("-o", "--output")) for word in request.site.sbatch_args):
-        arguments.append(f"--output={str(out).replace('%', '%%')}/slurm-%j.out")
-    job, warnings = slurm.submit(text, arguments)
-    if warnings:
-        say(warnings)
-    files.write_text(out / f"job-{job}.sbatch", text)
-    return job
-
-
-def withdraw(file: Path) -> None:
-    """The only file of a job that Slurm has refused, so that the same out serves the corrected command."""
-    file.unlink()
-    with contextlib.suppress(OSError):
-        file.parent.rmdir()
-
-
-def submit(plan: Plan, say: Say) -> tuple[Path, str]:
-    """The launch's folder and the job's id."""
-    plan, is_new = in_folder(plan, say, in_job=False)
-    out = plan.request.out
-    try:
-        job = send(plan.script(), out, plan.request, say)
-    except InputError:
-        if is_new:
-            withdraw(out / ledger.LAUNCH_FILE)
-        raise
-    with ledger.editing(out) as document:
-        document["jobs"].append(job)
-    return out, job
-
-
-def record_refusal(out: Path, error: MlhpcError) -> None:
-    """Leave word for `mlhpc status` that a submitted job has ended before its first run."""
-    job = os.environ.get("SLURM_ARRAY_JOB_ID") or slurm.job_id()
-    with contextlib.suppress(OSError, MlhpcError):
-        if job and ledger.exists(out) and job in ledger.read(out)["jobs"]:
-            with ledger.editing(out) as document:
-                document["refusal"] = {"job": job, "reason": str(error)}
 
 
 def _orders(plan: Plan, name: str, starter: starters.Starter, entered: Entered) -> Orders:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mlhpc.launch import axes, campaign, commands, ledger, starters
-from mlhpc.launch.launching import Plan
 from mlhpc.launch.orders import RunFiles, control_folder
+from mlhpc.launch.planning import Plan
 from mlhpc.launch.settings import THROUGHPUT
 
 _SHOWN = 16

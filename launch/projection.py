@@ -2,8 +2,6 @@
 
 import contextlib
 import heapq
-import importlib.resources
-import json
 import math
 import re
 import statistics
@@ -13,12 +11,12 @@ from pathlib import Path
 from mlhpc.core.folder import RunFolder
 from mlhpc.core.settings import plan_batches
 from mlhpc.launch import ledger, outcome
-from mlhpc.launch.launching import Plan
 from mlhpc.launch.ledger import Document, Instance
 from mlhpc.launch.orders import RunFiles
+from mlhpc.launch.planning import Plan
 from mlhpc.launch.preflight import Survey
 from mlhpc.rules import OFFICIAL
-from mlhpc.submission import logs
+from mlhpc.submission import convergence, logs
 
 MARGIN = 1.25
 _PEAKS = ("peak_host_memory_bytes", "peak_device_memory_bytes")
@@ -72,14 +70,6 @@ def _measured(home: Path, instance: Instance, validation: int | None) -> Documen
     }
 
 
-def _reference_epochs(benchmark: str, rule_set: str) -> dict[int, float]:
-    """By batch. The convergence test keeps only the quickest points, by which a reservation could be half too short."""
-    file = importlib.resources.files("mlperf_logging") / "rcp_checker" / f"hpc_{rule_set}" / f"rcps_{benchmark}.json"
-    return {
-        point["BS"]: statistics.mean(point["Epochs to converge"]) for point in json.loads(file.read_text()).values()
-    }
-
-
 def epochs_of(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, float, str]:
     """The epochs to expect, the most there can be, and the grounds for the former."""
     description, settings = plan.request.description, plan.request.settings
@@ -90,7 +80,9 @@ def epochs_of(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, fl
     is_official = description.rules == OFFICIAL.get(description.name) and not settings.model_departures()
     is_official &= not survey.departures and settings.target in (None, description.rules.target.value)
     if is_official and settings.rules in description.rules.rule_sets:
-        means = _reference_epochs(description.name, settings.rules)
+        # Not the convergence test's points: it keeps only the quickest, by which a reservation could be half too short.
+        runs = convergence.reference_runs(description.name, settings.rules)
+        means = {batch: statistics.mean(epochs) for batch, epochs in runs.items()}
         batches = sorted(means)
         near = [batch for batch in batches if batch <= batching.effective][-1:]
         near += [batch for batch in batches if batch >= batching.effective][:1]

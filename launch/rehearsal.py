@@ -11,10 +11,10 @@ from typing import Any
 from mlhpc.core import files
 from mlhpc.core.settings import plan_batches
 from mlhpc.errors import InputError, MlhpcError
-from mlhpc.launch import campaign, grid, launching, ledger, preflight, projection, slurm
-from mlhpc.launch.launching import Plan, Say
+from mlhpc.launch import campaign, grid, launching, ledger, preflight, projection, slurm, submitting
 from mlhpc.launch.ledger import Document
 from mlhpc.launch.orders import RunFiles
+from mlhpc.launch.planning import Plan, Say
 from mlhpc.launch.request import Request
 from mlhpc.launch.settings import THROUGHPUT
 from mlhpc.launch.supervisor import Stop
@@ -67,10 +67,10 @@ def submit(plan: Plan, say: Say) -> tuple[Path, str]:
     before = (folder / FILE).read_text(encoding="utf-8") if (folder / FILE).exists() else None
     _write(plan.request, folder, "submitted")
     try:
-        return folder, launching.send(plan.script(), folder, plan.request, say)
+        return folder, submitting.send(plan.script(), folder, plan.request, say)
     except InputError:
         if before is None:
-            launching.withdraw(folder / FILE)
+            submitting.withdraw(folder / FILE)
         else:
             files.write_text(folder / FILE, before)
         raise

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -63,9 +64,9 @@ def settings_text(benchmark: str, values: Values) -> str:
 
 
 def render(
-    request: Request, machine: Machine, layout: Layout, kind: str, summary: str, array: int | None, *options: str
+    request: Request, machine: Machine, layout: Layout, words: Sequence[str], summary: str, array: int | None = None
 ) -> str:
-    """For `mlhpc launch KIND BENCH OPTIONS`. With `array`, so many jobs of one run each."""
+    """For `mlhpc WORDS`, which gets the request as its `--config`. With `array`, so many jobs of one run each."""
     site = {key: value for key, value in request.values["site"].items() if key not in (*SCRIPT_ONLY, "nodes")}
     # What is left open here is settled in the job, from the nodes that it got.
     if machine.cpus is not None or machine.gpus or not request.site.exclusive:
@@ -79,7 +80,7 @@ def render(
     if request.launch.requeues:
         launch["save_seconds"] = requeue.warning_seconds(request)
     values = {**request.values, "launch": launch, "site": site, **request.axes}
-    command = [sys.executable, "-m", "mlhpc", "launch", kind, request.description.name, *options]
+    command = [sys.executable, "-m", "mlhpc", *words]
     template = jinja2.Template(
         Path(__file__).with_name("job.sbatch.j2").read_text(), trim_blocks=True, keep_trailing_newline=True
     )

@@ -8,10 +8,10 @@ from typing import Any
 
 from mlhpc.core import files
 from mlhpc.errors import InputError
-from mlhpc.launch import launching, ledger, machines
+from mlhpc.launch import ledger, machines, planning
 from mlhpc.launch.campaign import SWEEP_FILE
-from mlhpc.launch.launching import Plan, Say
 from mlhpc.launch.layout import Machine
+from mlhpc.launch.planning import Plan, Say
 from mlhpc.launch.request import Request
 from mlhpc.submission.documents import FORMAT, read_versioned
 
@@ -34,7 +34,7 @@ def plans(request: Request, machine: Machine, say: Say) -> list[Plan]:
         raise InputError(f"{request.out} holds a grid; give its settings as lists again, or choose another out")
     site = {"ranks_per_node": machines.lay_out(request, machine).ranks_per_node}
 
-    @launching.once
+    @planning.once
     def once(text: str) -> None:
         if "use only" not in text:  # the smaller sizes are bound to leave nodes idle
             say(text)
@@ -45,7 +45,7 @@ def plans(request: Request, machine: Machine, say: Say) -> list[Plan]:
         if request.launch.separate_jobs:  # each job asks only for its own nodes
             sized = sized.with_values(site={"nodes": None})
         try:
-            made.append(launching.plan(sized, machine, once))
+            made.append(planning.plan(sized, machine, once))
         except InputError as error:
             raise InputError(f"at {ranks} rank(s): {error}") from None
     return made

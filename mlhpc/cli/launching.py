@@ -13,9 +13,23 @@ from mlhpc.cli.output import Output
 from mlhpc.cli.status import as_text
 from mlhpc.core import registry, schema
 from mlhpc.errors import InputError, MlhpcError
-from mlhpc.launch import campaign, grid, launching, ledger, machines, preview, rehearsal, requeue, slurm, status, sweep
+from mlhpc.launch import (
+    campaign,
+    grid,
+    launching,
+    ledger,
+    machines,
+    planning,
+    preview,
+    rehearsal,
+    requeue,
+    slurm,
+    status,
+    submitting,
+    sweep,
+)
 from mlhpc.launch import request as requests
-from mlhpc.launch.launching import Plan
+from mlhpc.launch.planning import Plan
 from mlhpc.launch.request import Request
 from mlhpc.launch.settings import SWEEP, THROUGHPUT, Launch, Site
 from mlhpc.launch.supervisor import Stop
@@ -70,9 +84,9 @@ def _submit(request: Request, jobs: Sequence[Plan], is_sweep: bool, output: Outp
             ids.append(grid.submit(plan, _say))
         elif plan.is_sweep:
             out.mkdir(parents=True, exist_ok=True)
-            ids.append(launching.send(plan.script(), out, request, _say))
+            ids.append(submitting.send(plan.script(), out, request, _say))
         else:
-            folder, job = launching.submit(plan, _say)
+            folder, job = submitting.submit(plan, _say)
             out = out if is_sweep else folder
             ids.append(job)
         if is_sweep and not (plan.points or plan.is_rehearsal):
@@ -144,7 +158,7 @@ def _run(request: Request, plans: Sequence[Plan], is_sweep: bool, stop: Stop, ou
     text = "\n\n".join(filter(None, [*parts, f"The check found {check}."]))
     output.answer({**state, **submissions.document(results)}, text)
     _report(out)
-    if launching.in_array(request):  # the score comes with the array's last job
+    if planning.in_array(request):  # the score comes with the array's last job
         mine = {entry["name"] for entry in ledger.read(out)["supervisors"] if entry["job"] == slurm.job_id()}
         return 0 if any(run["status"] == "success" and run["supervisor"] in mine for run in state["instances"]) else 1
     return 0 if len(results) == len(plans) and all(result.has_score for result in results) else 1
@@ -154,7 +168,7 @@ def _plans(request: Request, is_sweep: bool, for_script: bool) -> list[Plan]:
     machine = machines.find(request, for_script)
     if request.axes:
         return [grid.plan(request, machine, _say)]
-    return sweep.plans(request, machine, _say) if is_sweep else [launching.plan(request, machine, _say)]
+    return sweep.plans(request, machine, _say) if is_sweep else [planning.plan(request, machine, _say)]
 
 
 def _record_refusal(request: Request, error: MlhpcError, rehearses: bool) -> None:
@@ -162,7 +176,7 @@ def _record_refusal(request: Request, error: MlhpcError, rehearses: bool) -> Non
         if rehearses:
             rehearsal.record_refusal(request, error)
         else:
-            (grid if request.axes else launching).record_refusal(request.out, error)
+            (grid if request.axes else submitting).record_refusal(request.out, error)
 
 
 def run(args: argparse.Namespace, output: Output, metric: str) -> int:

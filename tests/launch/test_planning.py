@@ -16,7 +16,17 @@ from hypothesis import strategies as st
 from mlhpc import configs
 from mlhpc.core import config, gate, notes
 from mlhpc.errors import InputError
-from mlhpc.launch import commands, hosts, launching, layout, machines, preview, quorum, seating, slurm
+from mlhpc.launch import (
+    commands,
+    hosts,
+    layout,
+    machines,
+    planning,
+    preview,
+    quorum,
+    seating,
+    slurm,
+)
 from mlhpc.launch.layout import Machine
 from mlhpc.launch.settings import Launch
 from tests.launch.support import SAMPLES, asked, here, state
@@ -28,7 +38,7 @@ CLUSTER = Machine(64, 128, 0)
 
 def planned(*words, warnings=None, **options):
     wish = asked(*words, **options)
-    return launching.plan(wish, machines.find(wish, True), [].append if warnings is None else warnings.append)
+    return planning.plan(wish, machines.find(wish, True), [].append if warnings is None else warnings.append)
 
 
 def program(name):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from mlhpc.launch import launching, machines, projection
+from mlhpc.launch import machines, planning, projection
 from mlhpc.launch.preflight import Survey
 from mlhpc.submission import score
 from tests.launch.support import CONVERGING, STAND_IN, asked, forked_ranks, here, launch, outcomes
@@ -42,7 +42,7 @@ def test_a_failed_rehearsal_names_the_cause_and_projects_nothing(out):
 
 def test_official_runs_are_projected_with_the_references_epochs():
     wish = asked("preset=rcp-64", "data.dir=/d", "launch.check_data=false", "launch.trial=true")
-    plan = launching.plan(wish, machines.find(wish, True), [].append)
+    plan = planning.plan(wish, machines.find(wish, True), [].append)
     expected, most, _ = projection.epochs_of(plan, 524_288, Survey([], None))
     assert 17 <= expected <= 20 and most == wish.settings.max_epochs
     assert projection.epochs_of(plan, 128, Survey(["the data is generated"], 32))[0] == most

@@ -12,7 +12,7 @@ from mlhpc.analysis.assess import measurements
 from mlhpc.analysis.assess.measurements import Measurements
 from mlhpc.core import config, files, notes
 from mlhpc.errors import InputError, RunError
-from mlhpc.launch import commands, launching, machines, outcome, preflight, processes, starters
+from mlhpc.launch import commands, machines, outcome, planning, preflight, processes, starters
 from mlhpc.launch.layout import Layout, Machine
 from mlhpc.launch.ledger import Instance
 from mlhpc.launch.orders import STOP_SECONDS, Orders, RunFiles, control_folder
@@ -36,7 +36,7 @@ def plan(request: Request, for_script: bool, say: Say) -> tuple[Request, Machine
         ranks = (request.launch.nodes_per_run or nodes) * (request.site.ranks_per_node or machine.gpus or 1)
         request = request.with_values(launch={"ranks": [ranks], "nodes_per_run": request.launch.nodes_per_run or nodes})
     layout = machines.lay_out(request, machine)
-    launching.check_site(request, machine, layout, say)
+    planning.check_site(request, machine, layout, say)
     preflight.runnable(request, machine, layout, lambda warning: say(f"warning: {warning}"), preflight.Surveys())
     return request, machine, layout
 

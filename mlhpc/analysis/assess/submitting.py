@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlhpc.analysis.assess.starting import Say
 from mlhpc.errors import RunError
-from mlhpc.launch import launching, outcome, processes, script
+from mlhpc.launch import outcome, processes, script, submitting
 from mlhpc.launch.layout import Layout, Machine
 from mlhpc.launch.request import Request
 
@@ -30,9 +30,9 @@ def _state(job: str) -> str | None:
 def submit_and_wait(request: Request, machine: Machine, layout: Layout, answer: Path, say: Say) -> None:
     """Until the job has written `answer`. Slurm is asked ever more seldom; the file is looked for all along."""
     summary = f"an assessment of {request.description.name} with {layout.ranks} rank(s) on {layout.width} node(s)"
-    text = script.render(request, machine, layout, "assess", summary, None)
+    text = script.render(request, machine, layout, ["assess", request.description.name], summary)
     request.out.mkdir(parents=True, exist_ok=True)
-    job = launching.send(text.replace(" -m mlhpc launch ", " -m mlhpc ", 1), request.out, request, say)
+    job = submitting.send(text, request.out, request, say)
     say(f"job {job}: {summary}. It goes on if you stop waiting, and writes {answer}")
 
     def answered() -> bool:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mlhpc.core.data import DataFormat
 
 _PLAIN = (bool, int, float, str, Path)
+_RISING = {"accuracy", "acc", "auc", "auroc", "dice", "f1", "iou", "miou", "precision", "psnr", "r2", "recall", "ssim"}
 
 
 @dataclasses.dataclass
@@ -103,7 +104,7 @@ def define(
     benchmark: str | type,
     metric: str,
     target: float,
-    higher_is_better: bool = False,
+    higher_is_better: bool | None = None,
     generate: str | Callable[..., Any] | None = None,
     read: str | Callable[..., Any] | None = None,
     suffix: str = ".npz",
@@ -121,6 +122,12 @@ def define(
     _check_name(name)
     if not (isinstance(target, int | float) and 0 <= target < math.inf):
         raise InputError(f"{name}: target must be a number of at least 0, not {target!r}; shift or negate the metric")
+    if not isinstance(higher_is_better, bool | None):
+        raise InputError(f"{name}: higher_is_better must be True or False, not {higher_is_better!r}")
+    words = set(re.findall("[a-z0-9]+", str(metric).lower()))
+    if higher_is_better is None and words & _RISING and not words & {"error", "loss"}:
+        # Otherwise the untrained model would meet the target, and the run would count as a success.
+        raise InputError(f"{name}: say which way {metric} improves, with higher_is_better=True or False")
     for key, value, least in (("batch_size", batch_size, 1), ("runs", runs, 3)):  # a score drops two runs
         if not (isinstance(value, int) and value >= least):
             raise InputError(f"{name}: {key} must be a whole number of at least {least}, not {value!r}")
@@ -134,7 +141,7 @@ def define(
     return Description(
         name=name,
         summary=summary,
-        rules=rules.BenchmarkRules(rules.Target(key, metric, float(target), higher_is_better), runs),
+        rules=rules.BenchmarkRules(rules.Target(key, metric, float(target), bool(higher_is_better)), runs),
         settings=_with_hyperparameters(name, _Settings, hparams),
         presets=_folder(name, presets),
         batch_size=batch_size,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mlhpc.core import checkpoint, jobs
+from mlhpc.core import checkpoint, contract, jobs
 from mlhpc.core.benchmark import Benchmark
 from mlhpc.core.data import GENERATED_MARK, Data, generation
 from mlhpc.core.datasets import open_data
@@ -67,10 +67,11 @@ def find_data(
                 f"generating {count} training samples, not {wanted.generate.train}, to fill whole batches"
             )
         recipe = dataclasses.replace(wanted.generate, train=count)
+        edited = not (description.official or description.base or settings.resume)  # a plug-in's code may have been
         if not (scratch / GENERATED_MARK).exists():
             if scratch.exists() and any(scratch.glob("[!.]*")):
                 raise InputError(f"{scratch} is in the way of the generated data; choose another out")
-        elif not vars(recipe).items() <= read_json(scratch / GENERATED_MARK).items():
+        elif edited or not vars(recipe).items() <= read_json(scratch / GENERATED_MARK).items():
             shutil.rmtree(scratch)  # from a refused start. Equal data stays: a live run may be reading it
         for _ in jobs.run_here(scratch, generation(data_format, scratch, recipe)):
             world.watchdog.progress()
@@ -86,6 +87,8 @@ def build(description: Description, settings: Settings, batching: Batching, data
     benchmark = description.benchmark()(settings, data.facts, batching, world.hardware, world.group)
     torch.manual_seed(settings.seed)
     model = benchmark.model()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{type(benchmark).__name__}.model must return a torch.nn.Module, not {model!r:.60}")
     weights = settings.weights
     if weights is not None and not (settings.resume and settings.out and (settings.out / "checkpoint.pt").exists()):
         world.from_root(lambda: checkpoint.load_weights(weights, description.name, benchmark, model))
@@ -93,6 +96,8 @@ def build(description: Description, settings: Settings, batching: Batching, data
     if world.size > 1:
         for value in model.state_dict().values():
             value.copy_(world.group.broadcast_(value.contiguous()))
+    with world.watchdog.computing():
+        contract.check(benchmark, model, data)
     if settings.compile:
         benchmark.compile(model)
     return Setup(description, world, settings, data, benchmark, model)

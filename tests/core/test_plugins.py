@@ -53,6 +53,8 @@ def test_broken_plug_ins_are_named_and_leave_the_others_alone(tmp_path, monkeypa
         ("../up", {}, "cannot name a benchmark"),
         ("DeepCAM", {}, "is the name of an MLPerf HPC benchmark"),
         ("mine", {"target": -1}, "target must be a number"),
+        ("mine", {"metric": "Top-1 accuracy"}, "say which way Top-1 accuracy improves"),
+        ("mine", {"higher_is_better": "False"}, "must be True or False"),
         ("mine", {"runs": 2}, "runs must be a whole number of at least 3"),
         ("mine", {"presets": "absent"}, "are not a folder"),
         ("mine", {"hparams": {"width": 1}}, "hparams must be a class"),

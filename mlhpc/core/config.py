@@ -1,5 +1,6 @@
 """From preset, file and command line to one checked `Settings`, and back to `config.yaml`."""
 
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,12 @@ def nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 def read_pairs(kind: Any, pairs: Sequence[str]) -> dict[str, Any]:
     """`KEY=VALUE` words, checked against a schema. Of two for one key, the later counts."""
     values: dict[str, Any] = {}
-    for pair in pairs:
+    for place, pair in enumerate(pairs):
         key, equals, text = pair.partition("=")
         if not equals:
-            hint = f"give a file as --config {pair}" if pair.endswith((".yaml", ".yml")) else "write KEY=VALUE"
+            hint = "write KEY=VALUE, with no space around the =" + ", and quote a value that has spaces" * (place > 0)
+            if pair.endswith((".yaml", ".yml")):
+                hint = f"give a file as --config {shlex.quote(pair)}"
             raise InputError(f"{pair!r} is not a setting; {hint}")
         if schema.kind_of(kind, key) in (str, Path, int, float, bool):
             values[key] = None if text == "null" else text

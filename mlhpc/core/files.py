@@ -1,10 +1,13 @@
 """Stored files: writing them so that a crash leaves the old content or the new, and reading them back."""
 
 import contextlib
+import difflib
 import fcntl
 import json
 import os
+import re
 import secrets
+import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,6 +60,27 @@ def read_json(path: Path, remedy: str = "restore it, or make its folder again") 
     if not isinstance(document, dict):
         raise InputError(f"{path}: it is damaged, or not a JSON object; {remedy}")
     return document
+
+
+def hint_for_absent(path: Path) -> str:
+    """What may have been meant by a path that does not exist."""
+    if option := re.match(r"(out|title|metadata|division|metric|rules)=(.+)", str(path)):
+        return f"this command takes --{option[1]} {shlex.quote(option[2])}"
+    near = Path(path.anchor)
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        for part in Path(str(path).replace("\\", "/")).parts[bool(path.anchor) :]:
+            if not (near / part).exists():
+                names = {name.lower(): name for name in os.listdir(near)}
+                part = names[difflib.get_close_matches(part.lower(), names, n=1, cutoff=0.8)[0]]
+            near /= part
+        if near != path:
+            return f"did you mean {near}?"
+    return "" if path.is_absolute() else f"the path starts at {Path.cwd()}"
+
+
+def check_exists(path: Path, remedy: str) -> None:
+    if not os.path.exists(path):
+        raise InputError("; ".join(filter(None, [f"{path}: no such file or folder", remedy, hint_for_absent(path)])))
 
 
 def check_format(path: Path, found: object, known: int) -> None:

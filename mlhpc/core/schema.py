@@ -4,17 +4,19 @@ The schema, not the look of a value, decides its type: `1e-3` is a number where 
 """
 
 import dataclasses
+import difflib
 import math
 import os
 import re
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from mlhpc.errors import InputError, suggest
 
 T = TypeVar("T")
+_RATE = re.compile(r"((base|start|initial)_)?(lr|learning_?rate)(_initial)?")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -66,6 +68,17 @@ def walk(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any, "dataclasses
             yield from walk(kind, f"{prefix}{field.name}.")
 
 
+def _meant(key: str, names: Iterable[str]) -> list[str]:
+    """The keys whose last part is that of `key`, or nearly. Each benchmark spells the learning rate its own way."""
+    last = {name: name.rpartition(".")[2] for name in names}
+    word = key.rpartition(".")[2].lower().replace("-", "_")
+    if word not in last.values():
+        if _RATE.fullmatch(word):
+            return [name for name in last if _RATE.fullmatch(last[name])]
+        word = next(iter(difflib.get_close_matches(word, last.values(), n=1, cutoff=0.85)), word)
+    return [name for name in last if last[name] == word]
+
+
 def kind_of(schema: Any, key: str) -> Any:
     """The type of a dotted key. An unknown key is refused with its nearest match."""
     kinds = {name: kind for name, kind, _ in walk(schema)}
@@ -74,8 +87,8 @@ def kind_of(schema: Any, key: str) -> Any:
     for name, kind in kinds.items():
         if get_origin(kind) is dict and key.startswith(f"{name}."):
             return get_args(kind)[1]
-    misplaced = [name for name in kinds if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f"did you mean {' or '.join(misplaced)}?" if misplaced else suggest(key, kinds)
+    meant = _meant(key, kinds)
+    hint = f"did you mean {' or '.join(meant)}?" if meant else suggest(key, kinds)
     if not hint.endswith("?"):
         hint = "`mlhpc list BENCH` shows the settings of a run, and `mlhpc launch tts --help` those of a launch"
     raise InputError(f"unknown setting {key!r}; {hint}")

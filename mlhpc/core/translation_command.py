@@ -11,6 +11,7 @@ from mlhpc.core.translation import LAUNCHING, Given, Overrides, Rule, Translatio
 from mlhpc.errors import InputError, suggest
 
 YAML_SUFFIXES = (".yaml", ".yml")
+_DASHES = "\u2010\u2011\u2013\u2014\u2212"
 # A table names a flag as a usage line would: "--amp", "--seed N", "--betas A B", "--channels N...", "--verbose|-v".
 Flags = Mapping[str, Rule]
 
@@ -100,7 +101,9 @@ def refuse_words(translation: Translation, words: Sequence[str], flags: Flags) -
         if re.match(r"--?[A-Za-z]", word):
             name = word.partition("=")[0]
             translation.refuse(name, f"the reference has no such flag; {suggest(name, by_name(flags))}")
-        elif not any(earlier.startswith("-") for earlier in words[:place]):
+        elif re.match(f"-?[{_DASHES}]", word):
+            translation.refuse(word, "it has a typographic dash, as from a document; type the flag with --")
+        elif not any(earlier.startswith(("-", *_DASHES)) for earlier in words[:place]):
             translation.refuse(repr(word), "it belongs to no flag; put a value that holds spaces in quotes")
 
 

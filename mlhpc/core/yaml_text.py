@@ -7,9 +7,20 @@ from typing import Any
 
 import yaml
 
+from mlhpc.core.files import hint_for_absent
 from mlhpc.errors import InputError
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_QUOTE = "put the value in 'single quotes'"
+_REMEDIES = {  # by a part of PyYAML's complaint
+    "escape": f"{_QUOTE}, which keep a backslash as it is",
+    "\\t": "indent with spaces, not tabs",
+    "mapping values are not allowed": f"if it holds a colon, {_QUOTE}; or else mend the indentation",
+    "cannot start any token": _QUOTE,
+    "undefined alias": _QUOTE,
+    "expected <block end>": f"if it starts with a quote or a bracket, {_QUOTE}; or else mend the indentation",
+    "could not find expected ':'": "write each line as `key: value`, with a space after the colon",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -44,10 +55,11 @@ def read_mapping(path: Path) -> Mapping[Any, Any]:
     try:
         document = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        hint = hint_for_absent(path) if isinstance(error, FileNotFoundError) else ""
+        raise InputError(f"cannot read {path}: {error.strerror}{hint and f'; {hint}'}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        hint = next((f"; {text}" for sign, text in _REMEDIES.items() if sign in str(error.problem)), "")
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError, ValueError):
         raise InputError(f"{path} is not YAML text in UTF-8; save it in that encoding") from None

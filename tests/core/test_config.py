@@ -33,6 +33,10 @@ def test_files_work_as_people_save_them(content, tmp_path):
     [
         ("seed: 1\nseed: 2", "line 2: not valid YAML: seed is given twice"),
         ("hparams:\n\tl2: 1", "indent with spaces"),
+        ("submission:\n  org: Lab: west", "if it holds a colon, put the value in 'single quotes'"),
+        ('out: "runs\\mine"', "keep a backslash"),
+        ("hparams: {learning_rate: 1}", "did you mean hparams.lr_schedule.base_lr?"),
+        ("momentun: 1", "did you mean hparams.momentum?"),
         ("- seed", "key: value"),
         ("l2: 1", "did you mean hparams.l2?"),
         ("batch_size: 2.5", "batch_size must be a whole number"),

@@ -10,7 +10,7 @@ EXAMPLE = "mlhpc leaderboard bundles hpc_results_v3.0 --out site"
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    places = "research bundles, runs, launches, results repositories, or folders that hold them"
+    places = "research bundles (also zipped), runs, launches, results repositories, or folders that hold them"
     parser.add_argument("paths", metavar="PATH", type=Path, nargs="+", help=places)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the site opens at DIR/index.html")
     parser.add_argument("--title", metavar="TEXT", default="Leaderboard", help="the site's heading")

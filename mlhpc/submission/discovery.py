@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mlhpc.errors import InputError
+from mlhpc.core import files
 from mlhpc.submission import folders
 from mlhpc.submission.folders import LAUNCH_FILE, LOG_PATTERN, PLACES, PRUNED, RUN_LOG, Folder
 
 BUNDLE_FILE = "bundle.json"
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".7z", ".rar")
 
 
 class Place(NamedTuple):
-    """A bundle, a results folder, a run's folder or a log; or a folder that cannot be listed."""
+    """A bundle, a results folder, a run's folder, a log or an archive; or a folder that cannot be listed."""
 
     path: Path
     name: str  # from the last part of the path that the user gave, so that it says nothing of their machine
@@ -22,6 +23,10 @@ class Place(NamedTuple):
     @property
     def is_bundle(self) -> bool:
         return os.path.lexists(self.path / BUNDLE_FILE)
+
+    @property
+    def is_archive(self) -> bool:
+        return self.path.name.lower().endswith(_ARCHIVES) and os.path.isfile(self.path)
 
     def folders(self, metric: str | None, rule_set: str | None) -> list[Folder]:
         return folders.find(self.path, metric, rule_set, insist=False)
@@ -47,8 +52,9 @@ def _walk(place: Place, metric: str | None, seen: set[str]) -> Iterator[Place]:
         yield place
         return
     for name in ["results"] if {"results", "systems"} <= set(names) else names:  # code may hold sample logs
-        if os.path.isdir(place.path / name):
-            yield from _walk(Place(place.path / name, f"{place.name}/{name}".lstrip("/")), metric, seen)
+        inner = Place(place.path / name, f"{place.name}/{name}".lstrip("/"))
+        if os.path.isdir(inner.path) or inner.is_archive:
+            yield from _walk(inner, metric, seen)
 
 
 def places(paths: Sequence[Path], metric: str | None = None) -> list[Place]:
@@ -56,8 +62,7 @@ def places(paths: Sequence[Path], metric: str | None = None) -> list[Place]:
     found: list[Place] = []
     seen: set[str] = set()
     for path in paths:
-        if not os.path.exists(path):
-            raise InputError(f"{path}: no such file or folder; give runs, launches, bundles or results repositories")
+        files.check_exists(path, "give runs, launches, bundles or results repositories")
         if path.name == BUNDLE_FILE:
             path = path.parent
         found += _walk(Place(path, Path(os.path.abspath(path)).name), metric, seen)

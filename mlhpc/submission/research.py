@@ -61,6 +61,8 @@ def _gather(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> 
         found, faults = [], []
         for place in discovery.places([path], metric):
             try:
+                if place.is_archive:
+                    raise InputError(f"{place.path} is an archive; unpack it, if it holds runs")
                 if place.is_bundle:
                     raise InputError(f"{place.path} is a bundle already; give the runs that it was made from")
                 for result in map(score_folder, place.folders(metric, rule_set)):
@@ -182,7 +184,7 @@ def package(
         raise InputError(f"{metadata_file}: a field is given twice, or an alias refers to itself") from None
     said = metadata.checked(values, bool(paths), metadata_file)
     try:
-        file = metadata_file.parent / os.path.expanduser(said.write_up)
+        file = write_up.locate(metadata_file.parent, os.path.expanduser(said.write_up))
         text = write_up.read(file)
         images = write_up.local_images(text, file.parent)
         for path in images.values():
@@ -194,6 +196,8 @@ def package(
 
     parts = [slug(said.authors[0], 30), slug(said.title)]
     root = out / "-".join(filter(None, parts if all(parts) else [*parts, lineage.digest((said.authors, said.title))]))
+    if os.path.lexists(root):
+        raise InputError(f"{root} exists already, and is never overwritten; to revise it, remove that folder first")
     with packaging.aside(root) as draft:
         _write(draft, said, text, images, members)
     return read(root), notes

@@ -1,5 +1,7 @@
 """The Markdown write-up of a research entry, and the local images that it shows."""
 
+import codecs
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +29,11 @@ def parser() -> MarkdownIt:
     return MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 
 
+def locate(folder: Path, name: str) -> Path:
+    """The file that `name` means, which may have been written with Windows' backslashes."""
+    return folder / (name if os.path.lexists(folder / name) else name.replace("\\", "/"))
+
+
 def read_file(path: Path, largest: int) -> bytes:
     try:
         if not path.is_file():
@@ -39,14 +46,17 @@ def read_file(path: Path, largest: int) -> bytes:
 
 
 def read(path: Path) -> str:
-    try:
-        text = read_file(path, LARGEST_TEXT).decode("utf-8-sig")
+    content = read_file(path, LARGEST_TEXT)
+    try:  # Windows PowerShell's `>` writes UTF-16
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise InputError(f"{path} is not text in UTF-8; save it as Markdown in that encoding")
     if not text.strip():
         raise InputError(f"{path} is empty; say in it what you did and what you found")
+    if len(text.encode()) > LARGEST_TEXT:  # as the bundle stores it
+        raise InputError(f"{path} may have {in_units(LARGEST_TEXT)} in UTF-8; make it smaller")
     return re.sub(r"\r\n?", "\n", text)
 
 
@@ -62,8 +72,10 @@ def local_images(text: str, folder: Path) -> dict[str, Path]:
     """By their address in the text, the files that a write-up in `folder` shows."""
     found = {}
     for address in _images(parser().parse(text)):
+        if re.match(r"(?i)[a-z]:[/\\]", unquote(address)):
+            raise InputError(f"the image {unquote(address)} is on a Windows drive; give its path from the write-up")
         if address and not re.match(r"(?i)[a-z][a-z0-9+.-]*:|//", address):
-            found[address] = path = folder / unquote(address)
+            found[address] = path = locate(folder, unquote(address))
             if path.suffix.lower() not in IMAGE_TYPES:
                 raise InputError(f"{path} cannot be shown as an image; use one of {', '.join(IMAGE_TYPES)}")
     return found

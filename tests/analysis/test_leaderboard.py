@@ -2,11 +2,12 @@ import dataclasses
 import json
 import random
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
 
-from mlhpc.analysis.leaderboard import boards, site
+from mlhpc.analysis.leaderboard import archives, boards, site
 from mlhpc.core import registry
 from mlhpc.errors import InputError
 from mlhpc.submission.runs import rules_of
@@ -254,3 +255,24 @@ def test_the_published_results_are_all_ranked_and_can_be_sorted_and_filtered(pub
     ((rank, title),) = shown(page)
     page.get_by_role("link", name=title).click()
     assert (rank, page.locator("h1").inner_text()) == ("1", title) and Path(page.url).parent.name == "entries"
+
+
+def test_zipped_bundles_are_ranked_and_other_archives_are_named(tmp_path, monkeypatch):
+    (handed := tmp_path / "handed in").mkdir()
+    roots = [write_bundle(tmp_path, title, {"seed": seed}) for seed, title in enumerate(["folder", "flat", "windows"])]
+    shutil.make_archive(handed / "Zoë", "zip", roots[0].parent, roots[0].name)
+    shutil.make_archive(handed / "flat", "zip", roots[1])
+    with zipfile.ZipFile(handed / "windows.ZIP", "w") as packed:
+        for path in filter(Path.is_file, roots[2].rglob("*")):
+            packed.writestr("\\".join(path.relative_to(tmp_path).parts), path.read_bytes())
+    shutil.make_archive(handed / "tarred", "gztar", roots[0])
+    shutil.make_archive(handed / "wrong", "zip", tmp_path / "work")
+    (handed / "cut.zip").write_bytes((handed / "flat.zip").read_bytes()[:200])
+    before, built = snapshot(handed), build(tmp_path, handed)
+    assert together(built) == [["flat", "folder", "windows"]] and snapshot(handed) == before
+    reasons = {Path(fault["source"]).name: fault["reason"] for fault in built["left_out"]}
+    wanted = {"cut.zip": "cannot be unpacked", "tarred.tar.gz": "unpack this one", "wrong.zip": "holds no bundle.json"}
+    assert reasons.keys() == wanted.keys() and all(wanted[name] in reasons[name] for name in wanted)
+    monkeypatch.setattr(archives, "LARGEST", 100)
+    with pytest.raises(InputError, match="holds over 100 bytes"):
+        build(tmp_path, handed / "flat.zip")

@@ -159,3 +159,18 @@ def test_the_sample_of_format_1_opens():
     assert (member.outcome.quality, member.outcome.seconds) == (recorded["eval_metric"], None)
     assert bundle.metadata.authors == SAID["authors"]
     assert bundle.images["curve.svg"].is_file() and "one epoch" in bundle.write_up
+
+
+def test_a_write_up_made_on_windows_keeps_its_text_and_images(tmp_path):
+    file = write_metadata(tmp_path, kind="class", write_up="notes\\été.md")
+    (tmp_path / "notes" / "plots").mkdir(parents=True)
+    (tmp_path / "notes" / "plots" / "loss.svg").write_text("<svg/>")
+    text = tmp_path / "notes" / "été.md"
+    text.write_bytes("![](C:\\Users\\me\\loss.svg)".encode("utf-16"))
+    with pytest.raises(InputError, match="on a Windows drive"):
+        research.package([], file, tmp_path / "out")
+    text.write_bytes("Résumé\r\n![](plots\\loss.svg)".encode("utf-16"))
+    bundle, _ = research.package([], file, tmp_path / "out")
+    assert bundle.write_up.startswith("Résumé\n") and [path.read_text() for path in bundle.images.values()] == [
+        "<svg/>"
+    ]

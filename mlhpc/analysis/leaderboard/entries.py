@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from mlhpc.analysis.leaderboard import prose
+from mlhpc.analysis.leaderboard import archives, prose
 from mlhpc.errors import InputError
 from mlhpc.submission import description, discovery, lineage, outcomes, research
 from mlhpc.submission.discovery import Place
@@ -88,10 +88,21 @@ def _reason(error: Exception, place: Place) -> str:
     return " ".join(text.replace("\n", ";").replace("metadata;", "metadata:").split())
 
 
-def collect(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> tuple[list[Entry], list[LeftOut]]:
+def _unpacked(places: Sequence[Place], scratch: Path, left_out: list[LeftOut]) -> Iterator[Place]:
+    for place in places:
+        try:
+            yield from archives.bundles(place, scratch) if place.is_archive else [place]
+        except Exception as error:  # as for an entry
+            left_out.append(LeftOut(place.name, _reason(error, place).replace(f"{scratch}/", "")))
+
+
+def collect(
+    paths: Sequence[Path], metric: str | None, rule_set: str | None, scratch: Path
+) -> tuple[list[Entry], list[LeftOut]]:
+    """Zipped bundles are unpacked in `scratch`, which must last as long as the entries."""
     entries: dict[str, Entry] = {}
-    left_out = []
-    for place in discovery.places(paths, metric):
+    left_out: list[LeftOut] = []
+    for place in _unpacked(discovery.places(paths, metric), scratch, left_out):
         try:
             for entry in _entries(place, metric, rule_set):
                 if (first := entries.setdefault(repr(entry.identity), entry)) is not entry:

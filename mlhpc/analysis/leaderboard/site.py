@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -126,11 +127,12 @@ def build(
 ) -> dict[str, Any]:
     """Write the site, and return what it shows."""
     _check_free(out, [INDEX])
-    listed, left_out = entries.collect(paths, metric, rule_set and folders.rule_set_named(rule_set))
-    if not listed:
-        causes = [f"{source}: {reason}" for source, reason in left_out] or ["give runs, launches, bundles or trees"]
-        raise InputError("\n  ".join([f"there is nothing to list in {', '.join(map(str, paths))}", *causes]))
-    ranked = boards.boards(listed)
-    _write(out, _pages(title, listed, ranked, left_out))
+    with tempfile.TemporaryDirectory(prefix="mlhpc-") as scratch:
+        listed, left_out = entries.collect(paths, metric, rule_set and folders.rule_set_named(rule_set), Path(scratch))
+        if not listed:
+            causes = [f"{source}: {reason}" for source, reason in left_out] or ["give runs, launches, bundles or trees"]
+            raise InputError("\n  ".join([f"there is nothing to list in {', '.join(map(str, paths))}", *causes]))
+        ranked = boards.boards(listed)
+        _write(out, _pages(title, listed, ranked, left_out))
     header = {"format": FORMAT, "notice": UNVERIFIED, "index": str(out / INDEX)}
     return {**header, **_document(listed, ranked), "left_out": [fault._asdict() for fault in left_out]}

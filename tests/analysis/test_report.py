@@ -212,6 +212,16 @@ def test_a_run_is_held_to_the_target_that_it_was_last_given(tmp_path):
     assert (entry_at(log).target.value, entry_at(log).epochs) == (0.75, None)
 
 
+@pytest.mark.parametrize(("quality", "missed"), [(0.9, False), (0.7, True)])
+def test_a_resumed_run_is_said_to_miss_its_target_only_if_it_did(quality, missed, tmp_path):
+    log = writing.write_log(tmp_path / "mllog.txt", quality=0.6, status="aborted")
+    last = record("eval_accuracy", quality, epoch_num=99)
+    again = [record("init_start", None), record("mlhpc_resumed", {}), record("run_start", None), last]
+    log.write_text(log.read_text() + "".join(again))
+    codes = {group[0].code for group in summary.findings(entry_at(log))}
+    assert "resumed" in codes and ("not-converged" in codes) == missed
+
+
 def test_the_timeline_names_stragglers_with_their_cause_and_marks_pruned_runs(tmp_path):
     runs = [{"minutes": 7}] * 8 + [{"minutes": 7, "start": 30}, {"minutes": 14}, {"minutes": 10, "epochs": 10}]
     folder = writing.write_launch(tmp_path, "throughput", runs)
@@ -362,6 +372,9 @@ def test_bad_input_is_refused_by_name_and_nothing_is_lost(tmp_path, capfd):
         (tmp_path / "notes.txt", out, "notes.txt: the file holds no MLLOG record"),
         (tmp_path / "old", out, "feed.json is damaged: it lacks 'trials'"),
         (tmp_path / "new", out, "upgrade mlhpc"),
+        (tmp_path / "Emty", out, f"did you mean {tmp_path / 'empty'}?"),
+        ("out=my page.html", out, "takes --out 'my page.html'"),
+        (log, tmp_path / "page.pdf", "page.html"),
         (log, log, "would replace"),
         (log, tmp_path, "is a folder"),
         (log, log / "report.html", "cannot go to"),

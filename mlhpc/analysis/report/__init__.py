@@ -15,8 +15,10 @@ __all__ = ["write"]
 def check_destination(out: Path) -> None:
     if out.is_dir():
         raise InputError(f"{out} is a folder; name the page, such as {out / 'report.html'}")
-    if out.exists() and out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"the report would replace {out}, which is not an .html file; name another")
+    if out.suffix.lower() not in (".html", ".htm"):
+        if out.exists():
+            raise InputError(f"the report would replace {out}, which is not an .html file; name another")
+        raise InputError(f"the report is a web page, which would not open as {out}; name it {out.with_suffix('.html')}")
     files.check_writable(out.absolute().parent, "the report")
 
 

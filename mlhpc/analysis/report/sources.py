@@ -9,6 +9,7 @@ from mlhpc.analysis.report import grids, naming, studies
 from mlhpc.analysis.report.entries import Entry, entry_of
 from mlhpc.analysis.report.grids import Grid
 from mlhpc.analysis.report.studies import Study
+from mlhpc.core import files
 from mlhpc.errors import InputError
 from mlhpc.launch import sweep
 from mlhpc.launch.campaign import SWEEP_FILE
@@ -66,6 +67,7 @@ def gather(paths: Sequence[Path], metric: str | None = None, rule_set: str | Non
         return not known
 
     for path in paths:
+        files.check_exists(path, "give a log, a results folder or a results repository")
         found = [] if path.name in studies.READERS and path.is_file() else _folders(path, metric, rule_set)
         others = list(_other_files(path, {folder.path for folder in found}))
         grid_folders = [file.parent for file in others if file.name == SWEEP_FILE and sweep.is_grid(file.parent)]

@@ -30,9 +30,9 @@ class _Product(torch.autograd.Function):
 
 class Dense(nn.Linear):
     def forward(self, rows: Tensor) -> Tensor:
-        matrix, bias = self.weight.T, self.bias
+        matrix = self.weight.T
         if autocast_type(rows.device) or not prefers_onednn(rows, matrix):
             return super().forward(rows)
-        if not self.training:
-            matrix, bias = matrix.detach(), None if bias is None else bias.detach()
-        return _Product.apply(rows, matrix, bias)
+        if self.training:
+            return _Product.apply(rows, matrix, self.bias)
+        return _Product.apply(rows, matrix.detach(), None if self.bias is None else self.bias.detach())

@@ -22,7 +22,7 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return *ctx.geometry.backward(gradient, *ctx.saved_tensors, ctx.needs_input_grad[0]), None
 
 

@@ -1,12 +1,14 @@
 """What the user asked for: preset, site, file and command line, checked and merged."""
 
+import contextlib
 import dataclasses
+import difflib
 import functools
 import math
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from mlhpc.core.settings import Settings
 from mlhpc.errors import InputError, suggest
 from mlhpc.launch import axes as grids
 from mlhpc.launch.axes import SEED, Axes
-from mlhpc.launch.settings import COMMAND_WORDS, SWEEP, THROUGHPUT, TTS, Launch, Site
+from mlhpc.launch.settings import COMMAND_WORDS, KINDS, SWEEP, THROUGHPUT, TTS, Launch, Site
 
 Values = dict[str, Any]
 _SITES = configs.FOLDER / "sites"
@@ -129,12 +131,23 @@ def _read_pairs(kind: Any, pairs: Sequence[str]) -> Values:
     return {**_plain(config.read_pairs(kind, rest)), **_checked(kind, site)}
 
 
-def _read_site(description: Description, name: str) -> Values:
+def _site_hint(name: str, shipped: Iterable[str], config_file: Path | None) -> str:
+    """A file's name may lack its suffix, be misspelt, or be meant as beside the file that gives it."""
+    path = Path(os.path.expanduser(name))
+    for folder in (path.parent, *([config_file.parent / path.parent] if config_file else [])):
+        with contextlib.suppress(OSError):
+            stems = {file.stem: file for file in sorted(folder.glob("*.y*ml")) if file != config_file}
+            for stem in difflib.get_close_matches(path.stem, stems, n=1, cutoff=0.8):
+                return f"did you mean {stems[stem]}?"
+    return suggest(name, shipped)
+
+
+def _read_site(description: Description, name: str, config_file: Path | None) -> Values:
     """A site's own keys stand at the top of its file, beside any other settings."""
     shipped = {path.stem: path for path in sorted(_SITES.glob("*.yaml"))}
     path = shipped.get(name) or Path(os.path.expanduser(name))
     if not path.is_file():
-        raise InputError(f"site {name!r} is neither a file nor a known site; {suggest(name, shipped)}")
+        raise InputError(f"site {name!r} is neither a file nor a known site; {_site_hint(name, shipped, config_file)}")
     own = {entry.name for entry in dataclasses.fields(Site)}
     known = own | {entry.name for entry in dataclasses.fields(_schema(description))}
 
@@ -148,6 +161,8 @@ def _read_site(description: Description, name: str) -> Values:
             _schema(description), {f"site.{key}" if heads[key] in own else key: value for key, value in values.items()}
         )
         site = layer.setdefault("site", {})
+        if (other := layer.get("site_name")) and (other in shipped or os.path.isfile(other)) and other not in KINDS:
+            raise InputError(f"it names the site {other}, so it is no site file itself; give it as --config {name}")
         usual = "mpi" if site.get("hosts") or site.get("hostfile") else "slurm"
         site.setdefault("kind", layer.pop("site_name", usual))
         return schema.checked(_schema(description), layer)
@@ -226,6 +241,9 @@ def _read_layers(
     kind, filed, typed = _schema(description), Axes(), Axes()
 
     def check(values: Values) -> Values:
+        usual = {entry.name for entry in dataclasses.fields(kind)}
+        if keys := [entry.name for entry in dataclasses.fields(Site) if entry.name in values.keys() - usual]:
+            raise InputError(f"{keys[0]} is a site's setting; give this file as site={file}, or write site.{keys[0]}")
         return _checked(kind, grids.from_file(kind, values, filed) if is_sweep else values)
 
     layers = [config.read_file(description, file, check)] if file else []
@@ -238,7 +256,7 @@ def load(description: Description, metric: str, file: Path | None, pairs: Sequen
     kind = _schema(description)
     layers, axes = _read_layers(description, file, pairs, metric == SWEEP)
     names = [layer.pop("site_name") for layer in layers if "site_name" in layer]
-    layers.insert(0, _read_site(description, names[-1] if names else "local"))
+    layers.insert(0, _read_site(description, names[-1] if names else "local", file))
     if axes:  # never an entry, and one run's flush would slow the others
         layers = [{"cache": {"flush": False}}, *layers, {"submission": {"division": "open"}}]
     values: Values = functools.reduce(functools.partial(_merged, kind), layers, {})

@@ -8,6 +8,7 @@ from mlhpc.core.schema import setting
 from mlhpc.errors import InputError
 
 TTS, THROUGHPUT, SWEEP = "tts", "throughput", "sweep"
+KINDS = ("local", "mpi", "slurm")
 _MOST = 1_000_000
 _SLURM_TIME = re.compile(r"\d+-\d+(:\d+){0,2}|\d+(:\d+){0,2}|(?i:unlimited|infinite)", re.ASCII)
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -59,7 +60,7 @@ class Container:
 
 @dataclass
 class Site:
-    kind: str = setting("local", "what starts the ranks", choices=("local", "mpi", "slurm"))
+    kind: str = setting("local", "what starts the ranks", choices=KINDS)
     nodes: int | None = setting(None, "nodes to use; by default all that help", at_least=1, at_most=_MOST)
     gpus_per_node: int | None = setting(None, "by default what the machine reports", at_least=0, at_most=1024)
     cpus_per_node: int | None = setting(None, "by default what the machine reports", at_least=1, at_most=65536)

@@ -100,6 +100,19 @@ def requeue(job: str) -> str | None:
     return (done.stderr.decode(errors="replace").strip() or "scontrol failed") if done.returncode > 0 else None
 
 
+def objection(script: str) -> str | None:
+    """Why Slurm would refuse a script, which is not submitted. None if it would not, or if no Slurm answers here."""
+    if not nodes():
+        return None
+    try:
+        done = subprocess.run(
+            ["sbatch", "--test-only"], input=script.encode(), capture_output=True, timeout=_QUERY_SECONDS
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return "; ".join(done.stderr.decode(errors="replace").strip().splitlines()) if done.returncode else None
+
+
 def submit(script: str, arguments: Sequence[str]) -> tuple[str, str]:
     """The job's id, and any warnings."""
     if shutil.which("sbatch") is None:

@@ -1,5 +1,7 @@
 """How a launch is going, from its files alone. Nothing is changed, and Slurm is not asked."""
 
+import contextlib
+import difflib
 import os
 import time
 from pathlib import Path
@@ -15,6 +17,7 @@ from mlhpc.submission.documents import FORMAT
 
 ONGOING = ("submitted", "running", "silent", "requeued")
 _SILENT_SECONDS = 30
+_SCORING_SECONDS = 60
 
 
 def _row(out: Path, instance: Instance) -> dict[str, Any]:
@@ -98,6 +101,42 @@ def of_grid(out: Path) -> dict[str, Any]:
     }
 
 
+def is_being_scored(state: dict[str, Any]) -> bool:
+    """A supervisor signs out first, and leaves the score some seconds later. A grid's points get none."""
+    if state["state"] not in ("finished", "stopped") or state.get("score", "none is due") is not None:
+        return False
+    last = ledger.read(Path(state["out"]))["supervisors"][-1]
+    return "works_from" not in last and abs(time.time() - (last["ended"] or 0)) < _SCORING_SECONDS
+
+
+def unfinished(path: Path) -> dict[Path, str]:
+    """The launches in or just below `path` that may yet add logs, with their states."""
+    states = {}
+    for file in (path / ledger.LAUNCH_FILE, *sorted(path.glob(f"*/{ledger.LAUNCH_FILE}"))):
+        with contextlib.suppress(InputError, OSError):  # others' folders may hold a launch.json of their own making
+            if (document := ledger.read(file.parent))["jobs"] or document["supervisors"]:
+                states[file.parent] = _state(file.parent, document)
+    return {folder: state for folder, state in states.items() if state in ONGOING}
+
+
+def _hint(out: Path) -> str:
+    """The latest launch below `out`, or else the one beside it with the nearest name."""
+
+    def within(folder: Path) -> list[Path]:
+        names = (ledger.LAUNCH_FILE, rehearsal.FILE, campaign.SWEEP_FILE)
+        files = (file for name in names for file in folder.glob(f"*/{name}"))
+        return [file.parent for file in sorted(files, key=os.path.getmtime)]
+
+    with contextlib.suppress(OSError):
+        if below := within(out):
+            return f"did you mean {below[-1]}?"
+        beside = [folder.name for folder in within(out.parent)]
+        longer = [name for name in beside if name.startswith(out.name)]
+        for name in difflib.get_close_matches(out.name, beside, n=1) or longer[-1:]:
+            return f"did you mean {out.parent / name}?"
+    return "give the out of `mlhpc launch`"
+
+
 def read(out: Path) -> dict[str, Any]:
     if ledger.exists(out):
         return of_launch(out)
@@ -106,9 +145,7 @@ def read(out: Path) -> dict[str, Any]:
     if sweep.is_grid(out):
         return of_grid(out)
     if not (out / campaign.SWEEP_FILE).exists():
-        below = sorted(path.parent for path in out.glob(f"*/{ledger.LAUNCH_FILE}")) if os.path.isdir(out) else []
-        hint = f"did you mean {below[-1]}?" if below else "give the out of `mlhpc launch`"
-        raise InputError(f"{out} holds no launch; {hint}")
+        raise InputError(f"{out} holds no launch; {_hint(out)}")
     rows = sweep.table(out)
     for row in rows:
         folder = Path(row["folder"])

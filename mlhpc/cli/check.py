@@ -32,6 +32,7 @@ def _report(result: Result) -> str:
 
 @submissions.naming_files()
 def run(args: argparse.Namespace, output: Output) -> int:
+    submissions.mind_launches([args.path])
     results = check(args.path, args.metric, args.rules, args.original)
     refused = sum(not result.passed for result in results)
     verdict = f"No: {refused} of {len(results)} result(s) have errors." if refused else "Yes: no errors were found."

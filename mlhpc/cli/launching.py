@@ -60,6 +60,8 @@ def _dry_run(jobs: Sequence[Plan], output: Output) -> int:
     request = jobs[0].request
     if request.site.kind == "slurm":
         texts = [plan.script().rstrip("\n") for plan in jobs]
+        for objection in dict.fromkeys(filter(None, (slurm.objection(f"{text}\n") for text in texts))):
+            _say(f"warning: the Slurm here would refuse this job: {objection}")
     else:
         texts = list(map(preview.text, jobs))
     out = campaign.next_folder(request) if request.metric == THROUGHPUT else request.out
@@ -76,6 +78,7 @@ def _dry_run(jobs: Sequence[Plan], output: Output) -> int:
 
 def _submit(request: Request, jobs: Sequence[Plan], is_sweep: bool, output: Output) -> int:
     out, ids = request.out, []
+    before = {} if jobs[0].is_rehearsal else status.unfinished(out)
     for plan in jobs:
         if plan.is_rehearsal:
             out, job = rehearsal.submit(plan, _say)
@@ -92,6 +95,11 @@ def _submit(request: Request, jobs: Sequence[Plan], is_sweep: bool, output: Outp
         if is_sweep and not (plan.points or plan.is_rehearsal):
             sweep.announce(request)
         _say(f"job {ids[-1]}: {plan}")
+    for folder, state in before.items():
+        _say(
+            f"warning: the launch in {folder} was {state} already, and these runs come on top of its own; "
+            f"`scancel {' '.join(ids)}` takes them back"
+        )
     document = {"format": ledger.FORMAT, "out": str(out), "state": "submitted", "jobs": ids}
     output.answer(document, f"submitted job {', '.join(ids)}; `mlhpc status` follows it in {out}")
     return 0

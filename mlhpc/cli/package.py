@@ -79,6 +79,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
         _refuse_flags(args, ["metadata", "template"], "is for the research division; add --division research")
     if args.out is None and not args.template:
         raise InputError("add --out DIR, the folder to write the package in")
+    submissions.mind_launches(args.paths, is_final=not args.template)
     if args.division == _RESEARCH:
         return _bundle(args, output)
     if not args.paths:

@@ -34,6 +34,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
         moves = moving.undo(pruning.only_folder(args.path, args.rules).path)
         output.answer({"format": FORMAT, "moves": [move._asdict() for move in moves]}, _listing(moves))
         return 0
+    submissions.mind_launches([args.path], is_final=args.apply)
     plan = pruning.plan(args.path, args.rules, args.at_least, args.rcp_bypass)
     if args.apply:
         moving.apply(plan.result.folder.path, plan.moves)

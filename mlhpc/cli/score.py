@@ -46,6 +46,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
     path, sheet = _path_and_csv(args)
     if args.json and sheet == "-":
         raise InputError("--json and --csv cannot both be printed; give --csv a file")
+    submissions.mind_launches([path])
     results = score(path, args.metric, args.rules)
     findings = submissions.findings_text((found for result in results for found in result.findings), remedies=False)
     if sheet == "-":

@@ -104,7 +104,7 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
 
 def run(args: argparse.Namespace, output: Output) -> int:
     state, shown = status.read(args.out), ""
-    while args.watch and state["state"] in status.ONGOING:
+    while args.watch and (state["state"] in status.ONGOING or status.is_being_scored(state)):
         if shown != (shown := as_text(state, args.all)):
             print("\x1b[H\x1b[J" * sys.stderr.isatty(), shown, "\n", sep="", file=sys.stderr, flush=True)
         time.sleep(2 + len(state.get("instances", ())) / 200)

@@ -5,7 +5,11 @@ import contextlib
 import csv
 import io
 import itertools
+import os
+import shlex
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from mlhpc.errors import InputError
@@ -36,6 +40,23 @@ def naming_files() -> Iterator[None]:
         if error.filename is None:
             raise
         raise InputError(f"{error.filename}: {error.strerror}; mend that, or give another path") from None
+
+
+def mind_launches(paths: Sequence[Path], is_final: bool = False) -> None:
+    """Warn of launches that have not ended. A command that `is_final` is refused while one is known to be running."""
+    from mlhpc.launch import rehearsal, status
+
+    for path in paths:
+        if os.path.isfile(path / rehearsal.FILE):
+            raise InputError(
+                f"{path} holds a rehearsal, which has no logs; launch without --rehearse, and give its out"
+            )
+    for folder, state in (found for path in paths for found in status.unfinished(path).items()):
+        text = f"the launch in {folder} has not ended (it is {state}), so logs may be missing"
+        remedy = f"`mlhpc status {shlex.quote(str(folder))} --watch` waits for it"
+        if is_final and state == "running":  # in any other state, its job may have been cancelled unseen
+            raise InputError(f"{text}; {remedy}")
+        print(printable(f"warning: {text}; {remedy}"), file=sys.stderr)
 
 
 def add_rules(parser: argparse.ArgumentParser) -> None:

@@ -204,7 +204,7 @@ def find(path: Path, metric: str | None = None, rule_set: str | None = None, ins
         return [_single(path, path.name, rule_set)]
     found = list(_walk(path, path, metric, rule_set, set())) or [_results_folder(path, ".", [], metric, rule_set)]
     if insist and metric and found[0].label == "." and found[0].metric not in (metric, SINGLE):
-        raise InputError(f"{path} holds a {found[0].metric} result, not a {metric} one; give another folder or metric")
+        raise InputError(f"{path} holds a {found[0].metric} result, not a {metric} one; give the folder of a {metric}")
     if all(folder.metric is None and folder.logs for folder in found):
         raise InputError(
             f"{found[0].path}: nothing says whether these logs are a time to solution or a throughput;"

@@ -275,3 +275,11 @@ def test_a_job_that_finds_its_input_gone_says_so_in_its_status(cluster, out, tmp
     (tmp_path / "weights.pt").unlink()
     cluster.run("scontrol", "release", job)
     assert "weights.pt is not a file" in here("status", out, "--watch").stdout
+
+
+def test_a_dry_run_passes_on_what_slurm_has_against_the_job(cluster, out):
+    words = ["launch", "tts", "cosmoflow", "site=slurm", f"out={out}", "--dry-run"]
+    start = [*cluster.login, *MLHPC]
+    assert "invalid partition specified: gpu" in mlhpc(*words, "site.partition=gpu", launcher=start).stderr
+    assert "would refuse" not in mlhpc(*words, launcher=start).stderr
+    assert not out.exists() and not cluster.run("squeue", "--noheader", "--name=cosmoflow-tts", "--states=PD")

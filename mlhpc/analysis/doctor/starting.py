@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -48,11 +49,22 @@ def _request(pairs: Sequence[str]) -> Request:
     raise refusals[0]
 
 
+def _salloc(asked: Request) -> list[str]:
+    """Asks for nodes of the kind that a launch would get."""
+    site, machine = asked.site, machines.find(asked, for_script=True)
+    options = {
+        "nodes": site.nodes or min(machine.nodes or 2, 2),
+        **{name: getattr(site, name) for name in ("account", "partition", "reservation", "qos", "constraint")},
+        "exclude": ",".join(site.exclude),
+        "gres": machine.gpus and f"gpu:{machine.gpus}",
+        "time": 15,
+    }
+    return ["salloc", "--exclusive", *(f"--{name}={value}" for name, value in options.items() if value)]
+
+
 def _command(asked: Request, plan: Plan) -> tuple[list[str], Plan]:
     """As many ranks on each node as a launch would fill it with, bound in the same way."""
     site = asked.site
-    if site.kind == "slurm" and not slurm.job_id():
-        raise InputError("the doctor checks the nodes of a job; start it in the shell of salloc, or in a batch script")
     machine = machines.find(asked, for_script=False)
     names, each = list(machine.hosts)[: machine.nodes], site.ranks_per_node or machine.gpus or 1
     if not names:
@@ -136,6 +148,9 @@ def examine(
     plan = Plan(asked.settings, quick, nodes)
     if asked.site.kind == "local" or place.size > 1 or nodes:
         return take_part(plan, place, announce, complain)
+    if asked.site.kind == "slurm" and not slurm.job_id():
+        line = shlex.join([*_salloc(asked), "mlhpc", "doctor", *["--quick"] * quick, *pairs])
+        raise InputError(f"the doctor checks the nodes of a job; start it in a batch script, or as: {line}")
     settings = dataclasses.replace(asked.settings, out=plan.folder)  # a container can mount only what exists
     report = _across(dataclasses.replace(asked, settings=settings), Plan(settings, quick))
     announce(report)

@@ -1,7 +1,7 @@
 """The settings that `mlhpc feed` adds to a benchmark's, and the accelerator that they describe."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,10 +80,25 @@ def _accelerator(description: Description, settings: Settings, feed: Feed, batch
     return Accelerator(name, size / rate, size, workers, utilisation)
 
 
+def _refuse_launch_settings(description: Description, keys: Iterable[object]) -> None:
+    for key in keys:
+        if str(key).partition(".")[0] in ("site", "launch"):
+            raise InputError(
+                f"feed starts no ranks, so it takes no {key}; leave that out, and for several nodes run "
+                f"`srun --nodes=N --ntasks-per-node=1 --exclusive mlhpc feed {description.name} ...`"
+            )
+
+
 def load(description: Description, file: Path | None, pairs: Sequence[str]) -> tuple[Settings, Feed, Accelerator]:
     section = ("feed", Feed, dataclasses.field(default_factory=Feed))
     kind: Any = dataclasses.make_dataclass("FeedSettings", [section], bases=(description.settings,))
-    layers = [config.read_file(dataclasses.replace(description, settings=kind), file)] if file else []
+
+    def check(values: dict[str, Any]) -> dict[str, Any]:
+        _refuse_launch_settings(description, values)
+        return schema.checked(kind, config.nested(values))
+
+    layers = [config.read_file(description, file, check)] if file else []
+    _refuse_launch_settings(description, (pair.partition("=")[0] for pair in pairs))
     layers.append(config.read_pairs(kind, pairs))
     feed = schema.built(Feed, {key: value for layer in layers for key, value in layer.pop("feed", {}).items()})
     settings = config.combine(description, [{"data": {"generate": {"train": _GENERATED}}}, *layers])

@@ -1,0 +1,100 @@
+"""Slips that people make around a launch: the wrong file, the wrong folder, or the right command too soon."""
+
+import json
+
+import pytest
+
+from mlhpc.analysis.doctor.starting import examine
+from mlhpc.errors import InputError
+from mlhpc.launch import campaign, ledger, machines, planning, slurm
+from tests.launch.support import asked, here
+
+pytestmark = pytest.mark.usefixtures("nowhere")
+
+
+@pytest.fixture
+def waiting(out):
+    """A launch whose job has yet to start."""
+    wish = asked(f"out={out}", "site=slurm")
+    planning.in_folder(planning.plan(wish, machines.find(wish, True), [].append), [].append, in_job=False)
+    with ledger.editing(out) as document:
+        document["jobs"].append("7")
+    return out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["site=etc/ours"], "did you mean etc/ours.yaml"),
+        (["site=etc/our.yml"], "did you mean etc/ours.yaml"),
+        (["--config", "etc/entry.yaml"], "did you mean etc/ours.yaml"),
+        (["--config", "etc/ours.yaml"], "give this file as site=etc/ours.yaml"),
+        (["site=etc/whole.yaml"], "give it as --config etc/whole.yaml"),
+    ],
+)
+def test_a_mistaken_site_file_is_answered_with_the_right_words(tmp_path, words, message):
+    (tmp_path / "etc").mkdir()
+    for name, text in {"ours": "partition: big", "entry": "site: ours.yaml", "whole": "site: etc/ours.yaml"}.items():
+        (tmp_path / f"etc/{name}.yaml").write_text(text)
+    assert message in here("launch", "tts", "cosmoflow", *words, "--dry-run", status=2).stderr
+
+
+@pytest.mark.parametrize("given", ["runs", "runs/tts", "runs/tts-rehersal"])
+def test_status_points_to_a_launch_nearby(tmp_path, given):
+    (tmp_path / "runs/tts-rehearsal").mkdir(parents=True)
+    (tmp_path / "runs/tts-rehearsal/rehearsal.json").write_text("{}")
+    assert "did you mean runs/tts-rehearsal?" in here("status", given, status=2).stderr
+
+
+@pytest.mark.parametrize("command", ["score", "check", "prune"])
+def test_a_rehearsal_is_not_taken_for_a_result(tmp_path, command):
+    (tmp_path / "rehearsal.json").write_text("{}")
+    assert "launch without --rehearse" in here(command, tmp_path, status=2).stderr
+
+
+def test_watching_lasts_until_the_score_is_there(waiting, monkeypatch):
+    def conclude(_seconds):
+        with ledger.editing(waiting) as document:
+            document["score"] = {"has_score": False, "errors": ["no-logs"]}
+
+    with ledger.editing(waiting) as document:
+        document["jobs"].clear()
+    campaign.sign_out(waiting, campaign.sign_in(waiting, [waiting], 10, lease_seconds=3600), None)
+    monkeypatch.setattr("time.sleep", conclude)
+    assert "no score: no-logs" in here("status", waiting, "--watch").stdout
+
+
+@pytest.mark.parametrize("words", [["site=ours.yaml"], ["launch.ranks=2"], ["--config", "entry.yaml"]])
+def test_feed_answers_a_launchs_settings_with_how_to_start_it(tmp_path, words):
+    (tmp_path / "entry.yaml").write_text("site: ours.yaml")
+    assert "srun --nodes=N" in here("feed", "cosmoflow", *words, status=2).stderr
+
+
+def test_a_launch_that_has_not_ended_is_neither_pruned_nor_packaged(waiting):
+    for command in ("score", "check"):
+        assert "has not ended (it is submitted)" in here(command, waiting.parent, status=1).stderr
+    with ledger.editing(waiting) as document:
+        document["jobs"].clear()
+    name = campaign.sign_in(waiting, [waiting], 10, lease_seconds=3600)
+    final = (["prune", waiting, "--apply"], ["package", waiting, "--out=submission"])
+    for words in final:
+        assert f"error: the launch in {waiting} has not ended" in here(*words, status=2).stderr
+    campaign.sign_out(waiting, name, None)
+    for words in final:
+        assert "has not ended" not in here(*words, status=2).stderr
+
+
+def test_a_second_submission_says_that_it_comes_on_top(waiting, monkeypatch):
+    monkeypatch.setattr(slurm, "submit", lambda *_: ("8", ""))
+    words = ["launch", "throughput", "cosmoflow", "site=slurm"]
+    assert "`scancel 8` takes them back" in here(*words, f"out={waiting}").stderr
+    assert "scancel" not in here(*words, "out=other").stderr
+
+
+def test_the_doctor_on_a_login_node_gives_the_command_for_the_sites_nodes(tmp_path):
+    (tmp_path / "our site.yaml").write_text(json.dumps({"account": "0123", "gpus_per_node": 4, "nodes": 8}))
+    with pytest.raises(InputError) as refusal:
+        examine(["site=our site.yaml"], True, (), print, print)
+    assert str(refusal.value).endswith(
+        "salloc --exclusive --nodes=8 --account=0123 --gres=gpu:4 --time=15 mlhpc doctor --quick 'site=our site.yaml'"
+    )

@@ -18,16 +18,17 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         pooled, winners = functional.max_pool3d(x, 2, return_indices=True)
-        ctx.save_for_backward(winners)
+        places = x.shape[2:].numel()
+        ctx.save_for_backward(winners.to(torch.int16 if places <= 2**15 else torch.int32))
         ctx.layout = x.shape, x.stride()
         return pooled
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        like_input = gradient.new_empty_strided(*ctx.layout)
+        like_input, winners = gradient.new_empty_strided(*ctx.layout), ctx.saved_tensors[0].long()
         return torch.ops.aten.max_pool3d_with_indices_backward.grad_input(
-            gradient, like_input, _TWOS, _TWOS, [0] * 3, [1] * 3, False, *ctx.saved_tensors, grad_input=like_input
+            gradient, like_input, _TWOS, _TWOS, [0] * 3, [1] * 3, False, winners, grad_input=like_input
         )
 
 
@@ -50,6 +51,6 @@ def pooled_in_slabs(x: Tensor, weight: Tensor, planes: int) -> Tensor:
     padded = functional.pad(x.movedim(1, -1), (0, 0, 0, 0, 0, 0, margin, margin))
     # A slab goes as a batch of its two halves: given one shallow sample, PyTorch passes oneDNN over.
     halves = padded.unfold(1, half + 2 * margin, half).movedim(-1, 2)
-    slabs = [slab.contiguous().movedim(-1, 1) for sample in halves for slab in sample.split(2)]
+    slabs = [slab.movedim(-1, 1) for sample in halves for slab in sample.split(2)]
     pooled = [pool(functional.conv3d(slab, weight, padding=(0, margin, margin))).movedim(1, -1) for slab in slabs]
     return torch.cat(pooled).view(len(x), -1, *pooled[0].shape[2:]).movedim(-1, 1)

@@ -23,7 +23,9 @@ class _Direct(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.geometry.backward(gradient, *ctx.saved_tensors, ctx.needs_input_grad[0]), None
+        x, weight = ctx.saved_tensors
+        for_x = ctx.geometry.input_gradient(gradient, x, weight) if ctx.needs_input_grad[0] else None
+        return for_x, ctx.geometry.weight_gradient(gradient, x, weight), None
 
 
 def convolve(x: Tensor, weight: Tensor, stride: int = 1, dilation: int = 1, transposed: bool = False) -> Tensor:

@@ -21,13 +21,16 @@ class Geometry(NamedTuple):
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.convolution(x, weight, None, *self._arguments())
 
-    def backward(self, gradient: Tensor, x: Tensor, weight: Tensor, for_x: bool = True) -> tuple[Tensor | None, Tensor]:
-        """The gradients for `x`, if wanted, and for `weight`."""
+    def _backward(self, gradient: Tensor, x: Tensor, weight: Tensor, which: int) -> Tensor:
+        wanted = [place == which for place in range(3)]
+        return torch.ops.aten.convolution_backward(gradient, x, weight, None, *self._arguments(), wanted)[which]
+
+    def input_gradient(self, gradient: Tensor, like_x: Tensor, weight: Tensor) -> Tensor:
+        return self._backward(gradient, like_x, weight, 0)
+
+    def weight_gradient(self, gradient: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         # With few channels, copying the patches costs more than oneDNN's kernel loses.
-        by_products = max(weight.shape[:2]) >= (256 if has_avx512() else 64)
-        wanted = [for_x, not by_products, False]
-        of_x, of_weight, _ = torch.ops.aten.convolution_backward(gradient, x, weight, None, *self._arguments(), wanted)
-        if by_products:
-            pair = (x, gradient) if self.transposed else (gradient, x)
-            of_weight = correlate(*pair, weight.shape[2:], self.stride, self.padding, self.dilation)
-        return of_x, of_weight
+        if max(weight.shape[:2]) < (256 if has_avx512() else 64):
+            return self._backward(gradient, x, weight, 1)
+        pair = (x, gradient) if self.transposed else (gradient, x)
+        return correlate(*pair, weight.shape[2:], self.stride, self.padding, self.dilation)

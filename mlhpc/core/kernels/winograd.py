@@ -103,12 +103,14 @@ class _Convolution(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         (x, weight), tiling = ctx.saved_tensors, ctx.tiling
-        triples = zip(tiling.spread(gradient, _OUTPUT), tiling.spread(x, _INPUT), _kernels(weight), strict=True)
-        parts = [tiling.geometry.backward(*triple) for triple in triples]
-        del triples
-        for_kernels = torch.stack([part[1].movedim(1, -1) for part in parts])
+        gradients, inputs, kernels = tiling.spread(gradient, _OUTPUT), tiling.spread(x, _INPUT), _kernels(weight)
+        triples = zip(gradients, inputs, kernels, strict=True)
+        for_kernels = torch.stack([tiling.geometry.weight_gradient(*triple).movedim(1, -1) for triple in triples])
         for_taps = (_KERNEL.T @ for_kernels.view(_POINTS, -1)).view(3, len(weight), *for_kernels.shape[3:])
-        return tiling.gather([part[0] for part in parts], _INPUT), for_taps.transpose(0, 1).movedim(-1, 1), None
+        for place, point, kernel in zip(inputs, gradients, kernels, strict=True):
+            place.copy_(tiling.geometry.input_gradient(point, place, kernel))  # the inputs are spent
+        del gradients, triples, point
+        return tiling.gather(inputs.unbind(), _INPUT), for_taps.transpose(0, 1).movedim(-1, 1), None
 
 
 def convolve(x: Tensor, weight: Tensor, dilation: int = 1) -> Tensor:

@@ -1,7 +1,7 @@
 """A training step at the official sample size: ours, in float32 and in the default precision, beside the baseline.
 
 Each contender runs in a process of its own, they take turns, and all have the same threads. A round is one pass over
-the same batches, after an untimed step. `baseline_kept_memory` is the baseline with our allocator setting.
+the same batches, after untimed steps. `baseline_kept_memory` is the baseline with our allocator setting.
 CosmoFlow's baseline needs the `perf` extra.
 """
 
@@ -15,7 +15,8 @@ from perf import contenders, harness
 from perf.contenders import Case
 
 # Samples in a batch, and batches in a round. Frames differ in size, so OpenCatalyst takes several.
-SHAPES = {"cosmoflow": (1, 3), "deepcam": (1, 1), "oc20": (4, 4)}
+SHAPES = {"cosmoflow": (1, 6), "deepcam": (1, 1), "oc20": (4, 4)}
+_UNTIMED = {"cosmoflow": 4, "deepcam": 1, "oc20": 1}  # steps; the heap grows in the first few
 # Per sample, of the network as it is written; for OpenCatalyst, of its 192-wide layers on the mean frame.
 NOMINAL_GFLOP = {"cosmoflow": 192, "deepcam": 1965}
 _OC20_MFLOP_PER_EDGE = 12 * (192 * 192 + 3 * (9 * 192 * 192 + 2 * 64 * 192)) / 1e6
@@ -37,8 +38,8 @@ def timed(case: Case, contender: str, pairs: Sequence[str]) -> tuple[float, int]
             sys.modules["torch"].cuda.synchronize()
         return time.perf_counter()
 
-    for number in range(case.batches if case.device == "cuda" else 1):
-        step(number)
+    for number in range(case.batches if case.device == "cuda" else _UNTIMED[case.benchmark]):
+        step(number % case.batches)
     began = now()
     for number in range(case.batches):
         step(number)

@@ -172,6 +172,9 @@ class Run:
 
 def _judge_convergence(run: Run, records: Sequence[Record], target: Target) -> None:
     stop = run.first.get("run_stop")
+    if RESUMED_RECORD in run.first:  # it has no time, but its last attempt says how far it came
+        latest = next(record for record in reversed(records) if record.key in (RESUMED_RECORD, "run_stop"))
+        stop = latest if latest.key == "run_stop" else None
     measured = [record for record in records[: stop.order if stop else None] if record.key == target.key]
     qualities = [quality for record in measured if (quality := number(record.value)) is not None]
     run.quality = qualities[-1] if qualities else None

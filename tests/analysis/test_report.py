@@ -217,6 +217,7 @@ def test_a_resumed_run_is_said_to_miss_its_target_only_if_it_did(quality, missed
     log = writing.write_log(tmp_path / "mllog.txt", quality=0.6, status="aborted")
     last = record("eval_accuracy", quality, epoch_num=99)
     again = [record("init_start", None), record("mlhpc_resumed", {}), record("run_start", None), last]
+    again.append(record("run_stop", None, status="aborted" if missed else "success"))
     log.write_text(log.read_text() + "".join(again))
     codes = {group[0].code for group in summary.findings(entry_at(log))}
     assert "resumed" in codes and ("not-converged" in codes) == missed

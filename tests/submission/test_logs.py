@@ -174,3 +174,11 @@ def test_any_altered_log_among_good_ones_gives_a_json_answer(tmp_path_factory, t
     (result,) = score(folder, metric)
     assert json.loads(json.dumps(result.document(), allow_nan=False))["scored_logs"] == 5
     assert result.has_score or errors(result)
+
+
+def test_a_resumed_run_is_judged_by_its_last_attempt_and_still_has_no_time(tmp_path):
+    first = log_text(epochs=2, quality=0.5, status="aborted")
+    (tmp_path / "log.txt").write_text(first + log_text(start=60, epochs=7, quality=0.83, mlhpc_resumed={"epoch": 2}))
+    (run,) = score(tmp_path / "log.txt")[0].runs
+    assert (run.quality, run.epochs, run.minutes, run.valid) == (0.83, 7, None, False)
+    assert [fault.code for fault in run.faults] == ["resumed"]

@@ -130,9 +130,6 @@ def findings(entry: Entry) -> list[Findings]:
     folder, groups = entry.result.folder, []
     # A sweep's point is not meant to have a score.
     kept = (found for found in entry.result.findings if not (entry.point and found.code == "too-few-runs"))
-    # The check reads a resumed run only to its first stop.
-    arrived = {member.run.path for member in entry.members if member.epochs is not None}
-    kept = (found for found in kept if not (found.code == "not-converged" and found.file in arrived))
     ordered = sorted(dict.fromkeys(kept), key=lambda found: (found.severity, found.code))
     for _, group in itertools.groupby(ordered, key=lambda found: (found.severity, found.code)):
         alike, shown = list(group), []

@@ -96,7 +96,7 @@ def plan(request: Request, machine: Machine, say: Say) -> Plan:
     check_site(request, machine, layout, say)
     reasons = preflight.review(request, machine, layout, total, lambda text: say(f"warning: {text}"))
     if reasons:
-        say(f"this is a trial, which cannot be submitted: {'; '.join(reasons)}")
+        say(f"this is a trial, which gives no official result: {'; '.join(reasons)}")
     return Plan(request, machine, layout, runs, reasons)
 
 

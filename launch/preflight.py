@@ -135,7 +135,8 @@ def review(
 
     if request.launch.requeues:
         reasons.append("launch.requeues resumes runs, which then have no valid time")
-    if unnamed := [f"submission.{key}" for key, value in vars(settings.submission).items() if value == UNSPECIFIED]:
+    unnamed = [f"submission.{key}" for key, value in vars(settings.submission).items() if value == UNSPECIFIED]
+    if unnamed and request.description.official:  # a plug-in's runs go into a research bundle, which needs neither
         (reasons.append if closed else warn)(f"`mlhpc package` refuses logs without {' and '.join(unnamed)}")
     if not settings.cache.flush:
         reasons.append("cache.flush is off")

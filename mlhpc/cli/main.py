@@ -90,6 +90,8 @@ def _dispatch(words: list[str], output: Output) -> int:
             return 0
         if len(words) < depth:
             raise InputError(f"name a command\n\n{_overview(choices)}")
+        if misplaced := [choice for choice in family if choice.partition(" ")[2] in rest]:
+            raise InputError(f"the benchmark comes after the command, as in `mlhpc {misplaced[0]} {words[1]}`")
         raise InputError(f"unknown command {name!r}; {suggest(name, choices)}")
 
     module, parser = load(name)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mlhpc.core import files
 from mlhpc.errors import InputError, suggest
 from mlhpc.rules import LATEST_RULES, RULE_SETS
 from mlhpc.submission.description import units
@@ -198,8 +199,7 @@ def find(path: Path, metric: str | None = None, rule_set: str | None = None, ins
     if metric is not None and metric not in PLACES:
         raise InputError(f"unknown metric {metric!r}; {suggest(metric, PLACES)}")
     rule_set = rule_set and rule_set_named(rule_set)
-    if not os.path.exists(path):
-        raise InputError(f"{path}: no such file or folder; give a log, a results folder or a results repository")
+    files.check_exists(path, "give a log, a results folder or a results repository")
     if not path.is_dir():
         return [_single(path, path.name, rule_set)]
     found = list(_walk(path, path, metric, rule_set, set())) or [_results_folder(path, ".", [], metric, rule_set)]

@@ -22,8 +22,8 @@ NOMINAL_GFLOP = {"cosmoflow": 192, "deepcam": 1965}
 _OC20_MFLOP_PER_EDGE = 12 * (192 * 192 + 3 * (9 * 192 * 192 + 2 * 64 * 192)) / 1e6
 
 
-def timed(case: Case, contender: str, pairs: Sequence[str]) -> tuple[float, int]:
-    """Seconds per sample, and the peak memory."""
+def timed(case: Case, contender: str, pairs: Sequence[str], second_pass: bool = False) -> tuple[float, int]:
+    """Seconds per sample, and the peak memory. With `second_pass`, every batch has an untimed step first."""
     if contender == "baseline_kept_memory":
         from mlhpc.core.allocator import keep_freed_memory
 
@@ -38,7 +38,7 @@ def timed(case: Case, contender: str, pairs: Sequence[str]) -> tuple[float, int]
             sys.modules["torch"].cuda.synchronize()
         return time.perf_counter()
 
-    for number in range(case.batches if case.device == "cuda" else _UNTIMED[case.benchmark]):
+    for number in range(case.batches if second_pass or case.device == "cuda" else _UNTIMED[case.benchmark]):
         step(number % case.batches)
     began = now()
     for number in range(case.batches):

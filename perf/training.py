@@ -3,6 +3,8 @@
 epoch     `mlhpc train` on one thread, with a core free for loading, over the bare step's rate on one thread
 ranks     two single-threaded ranks, over twice one rank's rate
 growth    OpenCatalyst's step on batches of up to ten times the usual
+
+The epochs are short, so the second is timed, as is the bare step's second pass: the first also grows the heap.
 """
 
 import json
@@ -14,7 +16,7 @@ from typing import Any
 from perf import contenders, harness, steps
 from perf.contenders import Case
 
-SHAPES = {"cosmoflow": (1, 8), "deepcam": (1, 2), "oc20": (8, 4)}  # samples in a batch, and batches in an epoch
+SHAPES = {"cosmoflow": (1, 16), "deepcam": (1, 2), "oc20": (8, 4)}  # samples in a batch, and batches in an epoch
 
 
 def _epoch(case: Case, out: Path, ranks: int, *pairs: str) -> dict[str, Any]:
@@ -22,7 +24,7 @@ def _epoch(case: Case, out: Path, ranks: int, *pairs: str) -> dict[str, Any]:
         "preset=reference",
         f"data.dir={case.root}",
         f"out={out}",
-        "max_epochs=1",
+        "max_epochs=2",
         "checkpoint.every=never",
         "seed=1",
     ]
@@ -34,7 +36,7 @@ def _epoch(case: Case, out: Path, ranks: int, *pairs: str) -> dict[str, Any]:
     ]
     start = [Path(sys.executable).with_name("mpiexec"), "-n", ranks] if ranks > 1 else []
     harness.mlhpc("train", case.benchmark, *words, *pairs, start=start)
-    return json.loads((out / "metrics.jsonl").read_text())
+    return json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
 
 
 def _growth(case: Case) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def main(argv: Sequence[str]) -> None:
                 benchmark, folder / "data", 80 if benchmark == "oc20" else size * batches, args.frames
             )
             case = Case(benchmark, root, size, batches, 1)
-            bare = 1 / harness.in_fresh_process(steps.timed, case, "ours", [])[0]
+            bare = 1 / harness.in_fresh_process(steps.timed, case, "ours", [], True)[0]
             one = _epoch(case, folder / "one", 1, "data.workers=1")["samples_per_second"]
             results[benchmark] = found = {"bare_samples_per_second": bare, "epoch_over_bare": one / bare}
             for balanced in (False, True) if benchmark == "oc20" else (False,):

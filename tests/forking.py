@@ -154,10 +154,12 @@ def _become(request, files):
         try:  # the interpreter's own exit, but for taking torch apart
             threading._shutdown()
             atexit._run_exitfuncs()
-            if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized() and not mpi.Is_finalized():
-                mpi.Finalize()
             sys.stdout.flush()
             sys.stderr.flush()
+            if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized():
+                if not mpi.Is_finalized():
+                    mpi.Finalize()
+                sys.modules["ctypes"].CDLL(None).exit(status)  # MPICH 5 leaves its launcher in a C exit handler
         finally:
             os._exit(status if isinstance(status, int) else 1)
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import random
+import re
 import socket
 import sys
 from pathlib import Path
@@ -96,6 +97,12 @@ def test_a_healthy_machine_passes_through_the_mpiexec_of_its_site(tmp_path):
     assert checks(report)["mpi"]["status"] == "ok"
     assert checks(report)["all_reduce"]["detail"].startswith("mpi sums")
     assert not list(tmp_path.iterdir())
+
+
+@needs_mpich
+def test_under_mpiexec_every_rank_takes_leave_of_the_launcher(tmp_path):
+    said = mlhpc("doctor", "--quick", "backend=mpi", launcher=[MPIEXEC, "-verbose", "-n", 2, *MLHPC], cwd=tmp_path)
+    assert "ready" in said.stdout and len(re.findall(r"downstream \S+\s+cmd=finalize", said.stdout)) == 2
 
 
 @needs_mpich

@@ -13,6 +13,7 @@ from mlhpc.analysis.doctor.links import LONGEST, Message
 from mlhpc.launch import processes
 
 _MARK = b"\0answer "  # libraries print to the same pipe
+_FAREWELL_SECONDS = 10
 _MODULES = {"node": "node_probes", "torch": "torch_probes"}
 
 
@@ -28,7 +29,7 @@ class Prober:
             problem = f"no answer within {seconds:g} s"
         except (OSError, ValueError) as error:
             problem = str(error)
-        await self.close()
+        await self._kill()
         return {"error": problem}
 
     async def _ask(self, probe: str, arguments: Message) -> Message:
@@ -52,6 +53,13 @@ class Prober:
         raise OSError(f"the probe {processes.ending(await process.wait())}{f': {said}' if said else ''}")
 
     async def close(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._process.wait(), _FAREWELL_SECONDS)
+        await self._kill()
+
+    async def _kill(self) -> None:
         process, self._process = self._process, None
         if process is not None:
             with contextlib.suppress(ProcessLookupError):
@@ -74,4 +82,6 @@ if __name__ == "__main__":
     for request in sys.stdin:
         sys.stdout.buffer.write(_MARK + json.dumps(_answer(*json.loads(request))).encode() + b"\n")
         sys.stdout.buffer.flush()
-    os._exit(0)
+    # MPICH 5 takes leave of its launcher in an exit handler. Without that, mpiexec kills the other ranks.
+    if "mpi4py.MPI" not in sys.modules:
+        os._exit(0)

@@ -1,7 +1,8 @@
 """What the loop costs around the bare step, at the official sample size.
 
 epoch     `mlhpc train` on one thread, with a core free for loading, over the bare step's rate on one thread
-ranks     two single-threaded ranks, over twice one rank's rate
+ranks     two single-threaded ranks, over twice one rank's rate; and over two bare steps that run side by side, which
+          share the caches and memory as ranks do, but neither load nor communicate
 growth    OpenCatalyst's step on batches of up to ten times the usual
 
 The epochs are short, so the second is timed, as is the bare step's second pass: the first also grows the heap.
@@ -10,6 +11,7 @@ The epochs are short, so the second is timed, as is the bare step's second pass:
 import json
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,30 @@ def _epoch(case: Case, out: Path, ranks: int, *pairs: str) -> dict[str, Any]:
     return json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
 
 
+def _bare(case: Case, copies: int) -> float:
+    """Samples per second of so many unconnected processes together."""
+    with ThreadPoolExecutor(copies) as pool:
+        runs = [pool.submit(harness.in_fresh_process, steps.timed, case, "ours", [], True) for _ in range(copies)]
+    return sum(1 / run.result()[0] for run in runs)
+
+
+def _round(case: Case) -> dict[str, float]:
+    with harness.scratch() as folder:
+        bare, one = _bare(case, 1), _epoch(case, folder / "one", 1, "data.workers=1")["samples_per_second"]
+        pair = _bare(case, 2)
+        found = {
+            "bare_samples_per_second": bare,
+            "epoch_over_bare": one / bare,
+            "pair_over_twice_bare": pair / bare / 2,
+        }
+        for name in ("two_ranks", "balanced")[: 1 + (case.benchmark == "oc20")]:
+            two = _epoch(case, folder / name, 2, f"data.balance={name == 'balanced'}")
+            found[f"{name}_over_twice_one"] = two["samples_per_second"] / (2 * one)
+            found[f"{name}_over_pair"] = two["samples_per_second"] / pair
+            found[f"{name}_load_balance"] = two["load_balance"]
+    return found
+
+
 def _growth(case: Case) -> dict[str, Any]:
     source, found = contenders.opened(case.benchmark, case.root)[2].train, {}
     for size in (8, 24, 80):
@@ -53,7 +79,9 @@ def _growth(case: Case) -> dict[str, Any]:
 def main(argv: Sequence[str]) -> None:
     parser = harness.parser(__doc__)
     harness.add_frames(parser)
-    args, results = parser.parse_args(argv), {}
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args(argv)
+    results: dict[str, dict[str, Any]] = {}
     for benchmark in args.only:
         size, batches = SHAPES[benchmark]
         with harness.scratch() as folder:
@@ -61,15 +89,8 @@ def main(argv: Sequence[str]) -> None:
                 benchmark, folder / "data", 80 if benchmark == "oc20" else size * batches, args.frames
             )
             case = Case(benchmark, root, size, batches, 1)
-            bare = 1 / harness.in_fresh_process(steps.timed, case, "ours", [], True)[0]
-            one = _epoch(case, folder / "one", 1, "data.workers=1")["samples_per_second"]
-            results[benchmark] = found = {"bare_samples_per_second": bare, "epoch_over_bare": one / bare}
-            for balanced in (False, True) if benchmark == "oc20" else (False,):
-                two = _epoch(case, folder / f"two-{balanced}", 2, f"data.balance={balanced}")
-                found["two_ranks" + "_balanced" * balanced] = {
-                    "over_twice_one": two["samples_per_second"] / (2 * one),
-                    "load_balance": two["load_balance"],
-                }
+            rounds = [_round(case) for _ in range(args.rounds)]
+            results[benchmark] = found = {name: harness.spread([each[name] for each in rounds]) for name in rounds[0]}
             if benchmark == "oc20":
                 found["growth"] = _growth(case)
     harness.report({"oc20_frames": "real" if args.frames else "generated", "training": results}, args.json)

@@ -32,6 +32,7 @@ FORMAT = 1
 SUFFIX = ".pack"
 MAX_RECORD_BYTES = 2**31
 _MAX_INDEX_BYTES = 2**30
+_LONG_RECORD_BYTES = 2**18
 _MAGIC = b"mlhpc-pk"
 _FOOTER = struct.Struct("<QQII8s")
 _ENTRY = np.dtype([("offset", "<u8"), ("length", "<u4"), ("checksum", "<u4")])
@@ -120,6 +121,10 @@ class PackedFile:
             raise damaged(self.path, "belongs to another data set, or to another place in this one")
         self.count = count
         self._arrays = [(name, np.dtype(kind), axes) for name, kind, axes in described["arrays"]]
+        # The kernel takes one long read for a stream, and would fetch records that this rank does not want.
+        if count and end // count >= _LONG_RECORD_BYTES and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
 
     def read(self, number: int) -> Sample:
         offset, length, checksum = self.index[number].item()

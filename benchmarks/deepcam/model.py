@@ -57,7 +57,7 @@ class Separable(nn.Module):
                 x = self.conv1(x.float())
             return self.pointwise(x)
         if x.requires_grad and x.nbytes >= _WORTH_REMAKING and not autocast_type(x.device):
-            # Only the depthwise half runs again: a fiftieth of a step's time, for a seventh of its memory.
+            # Only the depthwise half runs again: it has few operations, and its output is large.
             return checkpoint(self._plain, x, use_reentrant=False, preserve_rng_state=False)
         return self._plain(x)
 

@@ -62,7 +62,9 @@ class Group:
 
     def count(self, flag: bool) -> int:
         """How many ranks raise the flag. Also a barrier."""
-        return int(self.read(self.sum_(torch.tensor(float(flag), device=self.device))))
+        # Kept, since torch 2.4 deadlocks in ending a group while one of Gloo's threads has the last reference.
+        self._votes = torch.tensor(float(flag), device=self.device)
+        return int(self.read(self.sum_(self._votes)))
 
     def barrier(self) -> None:
         self.count(True)

@@ -19,6 +19,8 @@ from mlhpc.core.launcher import Placement
 from mlhpc.errors import InputError, RunError
 
 _CONNECT_SECONDS = 10
+# By given port. A script's next run uses the same one, which the last run's store may not have let go of yet.
+_SERVERS: dict[int, dist.TCPStore] = {}
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,14 @@ def _serve(place: Placement, timeout: float) -> tuple[Address, dist.Store]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     host, port = place.address or (socket.gethostname(), 0)
     try:
-        server = dist.TCPStore(
+        server = _SERVERS.get(port) or dist.TCPStore(
             "localhost", port, is_master=True, wait_for_workers=False, timeout=timedelta(seconds=timeout)
         )
     except RuntimeError as error:
         reason = str(error).splitlines()[0]
         raise RunError(f"rank 0 cannot listen on port {port} ({reason}); choose another MASTER_PORT") from None
+    if port:
+        _SERVERS[port] = server
     address = Address(host, server.port, place.launch_id if place.address else secrets.token_hex(8))
     store = dist.PrefixStore(address.token, server)
     store.set("open", "")

@@ -80,7 +80,7 @@ def test_in_an_allocation_it_names_a_wrong_clock_wrong_arithmetic_and_a_slow_lin
         words = ["doctor", "--quick", "--json", f"out={tmp_path}/later", f"site.env.PYTHONPATH={tmp_path}"]
         report = json.loads(mlhpc(*words, launcher=start, status=1).stdout)
     found = checks(report)
-    assert failed(report) == {"clocks", "compute", "all_reduce"}
+    assert failed(report) == {"clocks", "compute", "all_reduce"}, (found["all_reduce"], report["nodes"])
     assert "n1 by +30 s" in found["clocks"]["detail"]
     assert "wrong results from rank 1 on n2" in found["compute"]["detail"]
     assert "n3 reaches" in found["all_reduce"]["detail"]

@@ -1,5 +1,6 @@
 """The probes that need torch: devices, a product of matrices with a known answer, and all-reduces."""
 
+import collections
 import functools
 import os
 import socket
@@ -98,13 +99,16 @@ def all_reduce(
     store = dist.PrefixStore(name, dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False))
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
+    # Torch 2.4 deadlocks in ending a group while one of Gloo's threads has the last reference to a tensor.
+    latest: collections.deque[torch.Tensor] = collections.deque(maxlen=4)
+
     def agree(flag: bool) -> bool:
-        votes = torch.tensor(float(flag), device=device)
+        latest.append(votes := torch.tensor(float(flag), device=device))
         dist.all_reduce(votes)
         return bool(votes.item())
 
     def summed(count: int) -> tuple[float, bool]:
-        tensor = torch.ones(count, device=device)
+        latest.append(tensor := torch.ones(count, device=device))
         agree(False)
         began = time.perf_counter()
         dist.all_reduce(tensor)

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import jobs, packed
+from mlhpc.core import jobs, packed, versions
 from mlhpc.core.data import GENERATED_MARK
 from mlhpc.core.datasets import is_packed, open_data
-from mlhpc.core.files import read_json, write_json
+from mlhpc.core.files import write_json
 from mlhpc.core.jobs import Job
 from mlhpc.core.registry import Description
 from mlhpc.data_prep import packing, raw_cosmoflow, raw_deepcam, raw_oc20, runner
@@ -32,7 +32,7 @@ def _from_raw(description: Description, source: Path, paths: list[Path], root: P
     raw = _RAW[description.name]
     stages = list(raw.plan(source, paths, root, options))
     if (source / GENERATED_MARK).exists():
-        stages.insert(0, [Job(root / GENERATED_MARK, write_json, (read_json(source / GENERATED_MARK),))])
+        stages.insert(0, [Job(root / GENERATED_MARK, write_json, (versions.GENERATED.read(source / GENERATED_MARK),))])
     recipe: dict[str, Any] = {"to": "official", "source": str(source), "source_files": _fingerprint(source, paths)}
     if raw is raw_cosmoflow:
         recipe |= {"side": options.side, "gzip": options.gzip, "validation_share": options.validation_share}

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from mlhpc.core import packed
+from mlhpc.core import packed, reasons, versions
 from mlhpc.core.data import SPLITS, Data, Source
 from mlhpc.core.datasets import MANIFEST
 from mlhpc.core.files import write_json
@@ -32,8 +32,8 @@ def plan(benchmark: str, data: Data, identity: str, root: Path, file_bytes: int)
             label = packed.digest([identity, name, start, len(indices)])
             splits[split].append({"file": name, "samples": len(indices), "label": label})
             jobs.append(Job(root / name, _pack, (source, indices, label)))
-    manifest = {"format": packed.FORMAT, "benchmark": benchmark, "facts": data.facts, "departures": data.departures}
-    manifest["splits"] = splits
+    manifest = versions.PACKED_MANIFEST.stamped({"benchmark": benchmark, "facts": data.facts})
+    manifest |= {"deviations": reasons.documents(data.deviations), "splits": splits}
     return [jobs, [Job(root / MANIFEST, write_json, ({**manifest, "checksum": packed.digest(manifest)},))]], size
 
 

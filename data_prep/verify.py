@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import cores
+from mlhpc.core import cores, reasons
 from mlhpc.core.data import SPLITS, Source, Traits
-from mlhpc.core.datasets import departures_of, format_of, is_packed
+from mlhpc.core.datasets import deviations_of, format_of, is_packed
 from mlhpc.core.parallel import in_parallel
 from mlhpc.core.progress import Progress
+from mlhpc.core.reasons import Deviation, Reason
 from mlhpc.core.registry import Description
 from mlhpc.errors import InputError
 
@@ -84,11 +85,11 @@ def verify(description: Description, root: Path, quick: bool, official: bool, wo
     for name, source in sources.items():
         problems += _sample_problems(name, source, quick, workers or cores.available())
 
-    departures = departures_of(traits, settings, list(sources.values()))
+    deviations = deviations_of(traits, settings, list(sources.values()))
     wanted = dict(zip(SPLITS, (description.rules.train_samples, description.rules.eval_samples), strict=True))
     counts = {name: sources[name].count if name in sources else 0 for name in SPLITS}
-    departures += [
-        f"{name} has {counts[name]:,} samples, not {count:,}"
+    deviations += [
+        Reason(Deviation.SAMPLE_COUNT, f"{name} has {counts[name]:,} samples, not {count:,}", counts[name])
         for name, count in wanted.items()
         if count not in (None, counts[name])
     ]
@@ -98,9 +99,10 @@ def verify(description: Description, root: Path, quick: bool, official: bool, wo
         "dir": str(root),
         "format": "packed" if is_packed(root) else "official",
         "quick": quick,
-        "ok": not listed and not (official and departures),
-        "official": not listed and not departures,
-        "unofficial_because": departures,
+        "ok": not listed and not (official and deviations),
+        "official": not listed and not deviations,
+        "unofficial_because": reasons.texts(deviations),
+        "deviations": reasons.documents(deviations),
         "samples": counts,
         "official_samples": wanted,
         "bad_files": list(dict.fromkeys(problem["file"] for problem in listed if problem["file"])),

@@ -144,7 +144,7 @@ def take_over(out: Path, supervisor: str, most: int) -> list[Instance]:
     with ledger.editing(out) as document:
         found = [run for run in ledger.instances(document) if can_resume(out, run)][:most]
         for run in found:
-            run.supervisor, run.status, run.reason = supervisor, QUEUED, None
+            run.queue_for(supervisor)
         ledger.put(document, found)
     return found
 

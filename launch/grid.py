@@ -7,7 +7,8 @@ import math
 import secrets
 from pathlib import Path
 
-from mlhpc.core import files
+from mlhpc.core import files, versions
+from mlhpc.core.reasons import Deviation, Reason
 from mlhpc.errors import InputError, MlhpcError
 from mlhpc.launch import (
     axes,
@@ -24,13 +25,12 @@ from mlhpc.launch import (
 )
 from mlhpc.launch.campaign import SWEEP_FILE
 from mlhpc.launch.layout import Machine
-from mlhpc.launch.ledger import QUEUED, SKIPPED, Document, Instance
+from mlhpc.launch.ledger import SKIPPED, Document, Instance
 from mlhpc.launch.planning import Plan, Say
 from mlhpc.launch.request import Request
 from mlhpc.launch.supervisor import Stop
-from mlhpc.submission.documents import FORMAT
 
-_TRIAL = "it is a point of a sweep"
+_TRIAL = Reason(Deviation.SWEEP_POINT, "it is a point of a sweep")
 
 
 def _earlier(request: Request) -> Document:
@@ -87,6 +87,7 @@ def plan(request: Request, machine: Machine, say: Say) -> Plan:
     layout = machines.lay_out(request, machine)
     warn = planning.once(lambda text: say(f"warning: {text}"))
     planning.check_site(request, machine, layout, say)
+    preflight.warn_of_idle_nodes(request, machine, layout, warn)
 
     def key(settings: Document) -> str:
         return json.dumps(settings, sort_keys=True)
@@ -129,7 +130,6 @@ def announce(plan: Plan) -> None:
             if points.setdefault(point.request.out.name, point.varied) != point.varied:
                 raise InputError(f"another sweep has just added points to {out}; launch this one again")
         index = {
-            "format": FORMAT,
             "kind": sweep.GRID,
             "benchmark": request.description.name,
             "quality": {"name": target.metric, "higher_is_better": target.higher_is_better},
@@ -138,7 +138,7 @@ def announce(plan: Plan) -> None:
             "jobs": before["jobs"],
             "points": [{"folder": folder, "settings": settings} for folder, settings in points.items()],
         }
-        files.write_json(out / SWEEP_FILE, index)
+        versions.SWEEP.write(out / SWEEP_FILE, index)
 
 
 def submit(plan: Plan, say: Say) -> str:
@@ -184,12 +184,9 @@ def _enlist(plan: Plan, supervisor: str) -> list[tuple[Instance, Request]]:
                     for run in ledger.instances(document)
                     if run.status == SKIPPED or campaign.can_resume(point.request.out, run)
                 }
-                runs = [
-                    dataclasses.replace(earlier[seed], supervisor=supervisor, status=QUEUED, reason=None)
-                    if seed in earlier
-                    else Instance(fresh[place, seed], seed, supervisor)
-                    for seed in owed[place]
-                ]
+                runs = [earlier.get(seed) or Instance(fresh[place, seed], seed, supervisor) for seed in owed[place]]
+                for run in runs:
+                    run.queue_for(supervisor)
                 ledger.put(document, runs)
             entered += [(run, point.request) for run in runs]
     return sorted(entered, key=lambda pair: (pair[0].run_start or math.inf, pair[0].index))

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import files
+from mlhpc.core import versions
 from mlhpc.errors import InputError
-from mlhpc.submission.documents import FORMAT, read_versioned
 from mlhpc.submission.folders import LAUNCH_FILE
 
 Document = dict[str, Any]
@@ -26,6 +25,7 @@ class Instance:
     seed: int
     supervisor: str
     status: str = QUEUED
+    stop_reason: str | None = None  # the code of a `StopReason`, once the run has ended
     reason: str | None = None
     hosts: list[str] = field(default_factory=list)
     log: str | None = None  # where it was put, relative to the launch's folder
@@ -42,14 +42,17 @@ class Instance:
     def is_open(self) -> bool:
         return self.status in (QUEUED, RUNNING)
 
+    def queue_for(self, supervisor: str) -> None:
+        self.supervisor, self.status, self.stop_reason, self.reason = supervisor, QUEUED, None, None
+
 
 def instances(document: Document) -> list[Instance]:
-    return [Instance(**entry) for entry in document["instances"]]
+    return [versions.from_fields(Instance, entry) for entry in document["instances"]]
 
 
 def put(document: Document, changed: Iterable[Instance]) -> None:
     entries = {entry["index"]: entry for entry in document["instances"]}
-    entries |= {instance.index: dict(vars(instance)) for instance in changed}
+    entries |= {instance.index: entries.get(instance.index, {}) | vars(instance) for instance in changed}
     document["instances"] = [entries[index] for index in sorted(entries)]
 
 
@@ -59,7 +62,7 @@ def exists(out: Path) -> bool:
 
 def read(out: Path) -> Document:
     path = out / LAUNCH_FILE
-    document = read_versioned(path)
+    document = versions.LAUNCH.read(path)
     kinds = {"benchmark": str, "metric": str, "settings": dict, "shape": dict, "supervisors": list, "jobs": list}
     with contextlib.suppress(KeyError, TypeError):
         if all(isinstance(document[key], kind) for key, kind in kinds.items()):
@@ -69,7 +72,7 @@ def read(out: Path) -> Document:
 
 
 def new(**plan: Any) -> Document:
-    return json.loads(json.dumps({"format": FORMAT, **plan, "jobs": [], "supervisors": [], "instances": []}))
+    return json.loads(json.dumps({**plan, "jobs": [], "supervisors": [], "instances": []}))
 
 
 @contextlib.contextmanager
@@ -95,7 +98,7 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def write(out: Path, document: Document) -> None:
-    files.write_json(out / LAUNCH_FILE, document)
+    versions.LAUNCH.write(out / LAUNCH_FILE, document)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 from mlhpc.core import files, notes
 from mlhpc.core.folder import RunFolder
+from mlhpc.core.reasons import StopReason
 from mlhpc.launch.ledger import ABORTED, FAILED, SUCCESS, Instance
 from mlhpc.launch.orders import RunFiles
 from mlhpc.launch.settings import THROUGHPUT
@@ -34,10 +35,7 @@ def _clock_records(log: Path) -> dict[str, Any]:
 
 def epochs(out: Path, index: int) -> list[dict[str, Any]]:
     """The lines of a run's metrics so far."""
-    try:
-        return list(map(json.loads, RunFolder(RunFiles(out, index).folder).metrics.read_text().splitlines()))
-    except (OSError, ValueError):
-        return []
+    return RunFolder(RunFiles(out, index).folder).read_metrics()
 
 
 def last_words(output: Path) -> tuple[str | None, str | None]:
@@ -101,14 +99,16 @@ def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) ->
         instance.seconds = (clock["run_stop"]["time_ms"] - clock["run_start"]["time_ms"]) / 1000
         if result.get("resumed"):
             instance.seconds = result["seconds"]  # on the clock in all attempts
-        instance.ran_its_course = "signal" not in result["reason"]
+        instance.ran_its_course = StopReason(result["stop_reason"]).is_finished
     if instance.ran_its_course:
         instance.status, instance.reason = result["status"], result["reason"]
+        instance.stop_reason = result["stop_reason"]
     elif status == ABORTED and not notes.read(run.fault):
         instance.status, instance.reason = ABORTED, verdict or result["reason"]
-        instance.interrupted = True
+        instance.stop_reason, instance.interrupted = StopReason.SIGNAL.value, True
     else:
         instance.status, instance.reason = FAILED, verdict or _cause(run, result, otherwise)
+        instance.stop_reason = StopReason.ERROR.value
 
 
 def settle(out: Path, metric: str, instance: Instance, verdict: str | None, otherwise: str) -> None:

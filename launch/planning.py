@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlhpc.core import reasons
+from mlhpc.core.reasons import Reason
 from mlhpc.core.settings import plan_batches
 from mlhpc.launch import (
     campaign,
@@ -33,7 +35,7 @@ class Plan:
     machine: Machine
     layout: Layout
     runs: int
-    trial_because: list[str]
+    deviations: list[Reason]  # what makes it a trial
     is_sweep: bool = False  # one job for all points, or for all sizes and laid out for the largest
     points: tuple["Plan", ...] = ()  # of a grid
     seeds: tuple[int, ...] = ()  # of each of those
@@ -85,8 +87,8 @@ def check_site(request: Request, machine: Machine, layout: Layout, say: Say) -> 
             say("warning: only a batch script applies site.modules and site.setup; here the shell must have done so")
 
 
-def plan(request: Request, machine: Machine, say: Say) -> Plan:
-    """Changes no file."""
+def plan(request: Request, machine: Machine, say: Say, is_smaller_size: bool = False) -> Plan:
+    """Changes no file. The smaller sizes of a sweep are bound to leave nodes idle."""
     layout = machines.lay_out(request, machine)
     before = campaign.earlier(request, layout)
     runs = campaign.runs_to_make(request, before)
@@ -94,10 +96,16 @@ def plan(request: Request, machine: Machine, say: Say) -> Plan:
     counted = request.metric != THROUGHPUT and (in_array(request) or slurm.restarts())
     total = None if counted else runs + campaign.logged(before, request.out)
     check_site(request, machine, layout, say)
-    reasons = preflight.review(request, machine, layout, total, lambda text: say(f"warning: {text}"))
-    if reasons:
-        say(f"this is a trial, which gives no official result: {'; '.join(reasons)}")
-    return Plan(request, machine, layout, runs, reasons)
+
+    def warn(text: str) -> None:
+        say(f"warning: {text}")
+
+    if not is_smaller_size:
+        preflight.warn_of_idle_nodes(request, machine, layout, warn)
+    deviations = preflight.review(request, machine, layout, total, warn)
+    if deviations:
+        say(f"this is a trial, which gives no official result: {'; '.join(reasons.texts(deviations))}")
+    return Plan(request, machine, layout, runs, deviations)
 
 
 def in_folder(plan: Plan, say: Say, in_job: bool) -> tuple[Plan, bool]:
@@ -108,7 +116,8 @@ def in_folder(plan: Plan, say: Say, in_job: bool) -> tuple[Plan, bool]:
         plan = dataclasses.replace(plan, request=request.with_values(out=str(out)))
     with ledger.editing(out) as document:
         if "trial" not in document or not (in_array(request) or slurm.restarts()):
-            document |= {"trial": bool(plan.trial_because), "trial_because": plan.trial_because}
+            document |= {"trial": bool(plan.deviations), "trial_because": reasons.texts(plan.deviations)}
+            document["deviations"] = reasons.documents(plan.deviations)
         batching = plan_batches(request.settings, request.ranks, request.description.batch_size)
         document |= {"global_batch_size": batching.effective}
         document.setdefault("system", system.planned(request, plan.layout))

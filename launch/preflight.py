@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from mlhpc import rules
 from mlhpc.core import files, standing
-from mlhpc.core.datasets import GENERATED, open_data
+from mlhpc.core.datasets import open_data
+from mlhpc.core.reasons import GENERATED, Deviation, Reason, texts
 from mlhpc.core.settings import UNSPECIFIED, Batching, plan_batches
 from mlhpc.errors import InputError, MlhpcError, RunError
 from mlhpc.launch.layout import Layout, Machine
@@ -20,7 +21,7 @@ from mlhpc.submission import has_convergence_point
 class Survey(NamedTuple):
     """What is known of the data before a run has opened it."""
 
-    departures: list[str]
+    deviations: list[Reason]
     validation: int | None  # samples
 
 
@@ -32,7 +33,7 @@ def _probe(request: Request, batching: Batching, answer: Connection) -> None:
         if data.train.count % batching.effective:
             with contextlib.suppress(ImportError):  # only the benchmark knows if that matters, and it needs torch
                 description.benchmark().order.check(data.train.count, batching)
-        answer.send(Survey(standing.data_departures(description, data), data.validation.count))
+        answer.send(Survey(standing.data_deviations(description, data), data.validation.count))
     except MlhpcError as error:
         answer.send(error)
     except OSError as error:
@@ -87,14 +88,12 @@ def _refuse_backend(request: Request) -> None:
 
 
 def _check_shape(request: Request, machine: Machine, layout: Layout, warn: Callable[[str], None]) -> None:
-    site, settings = request.site, request.settings
+    settings = request.settings
     if (settings.device == "cuda" or settings.backend == "nccl") and not machine.gpus:
         key = "device=cuda" if settings.device == "cuda" else "backend=nccl"
         raise InputError(f"{key}, but no GPU is known in {machine.origin}; set site.gpus_per_node if there are some")
     if machine.cpus and layout.lanes * layout.depth > machine.cpus:
         warn(f"{layout.lanes * layout.depth} ranks share a node's {machine.cpus} core(s), so their times mean little")
-    if site.kind == "slurm" and (machine.hosts or site.nodes) and (machine.nodes or 0) > layout.nodes:
-        warn(f"the runs use only {layout.nodes} of {machine.nodes} nodes")
     if request.metric == THROUGHPUT and layout.slots < request.count:
         warn(
             f"only {layout.slots} of {request.count} instances fit at once, so the rest initialise on the clock; "
@@ -102,9 +101,15 @@ def _check_shape(request: Request, machine: Machine, layout: Layout, warn: Calla
         )
 
 
+def warn_of_idle_nodes(request: Request, machine: Machine, layout: Layout, warn: Callable[[str], None]) -> None:
+    site = request.site
+    if site.kind == "slurm" and (machine.hosts or site.nodes) and (machine.nodes or 0) > layout.nodes:
+        warn(f"the runs use only {layout.nodes} of {machine.nodes} nodes")
+
+
 def runnable(
     request: Request, machine: Machine, layout: Layout, warn: Callable[[str], None], surveys: Surveys
-) -> list[str]:
+) -> list[Reason]:
     """Refuses what could not run. Returns why its runs will be unofficial, if they will."""
     description, settings = request.description, request.settings
     files.check_writable(request.out, "out")
@@ -115,12 +120,12 @@ def runnable(
     _check_shape(request, machine, layout, warn)
     if settings.weights is not None and not settings.weights.is_file():
         raise InputError(f"weights {settings.weights} is not a file")
-    return standing.settings_departures(description, settings) + surveys.of(request).departures
+    return standing.settings_deviations(description, settings) + surveys.of(request).deviations
 
 
 def review(
     request: Request, machine: Machine, layout: Layout, total: int | None, warn: Callable[[str], None]
-) -> list[str]:
+) -> list[Reason]:
     """Returns why this is only a trial, if it is. `total` is the runs that the result will have, where known."""
     description, settings = request.description, request.settings
     reasons = runnable(request, machine, layout, warn, Surveys())
@@ -134,19 +139,24 @@ def review(
         warn("the closed division wants seeds from the clock or the system's entropy; leave seed out")
 
     if request.launch.requeues:
-        reasons.append("launch.requeues resumes runs, which then have no valid time")
+        reasons.append(Reason(Deviation.RESUMED, "launch.requeues resumes runs, which then have no valid time"))
     unnamed = [f"submission.{key}" for key, value in vars(settings.submission).items() if value == UNSPECIFIED]
     if unnamed and request.description.official:  # a plug-in's runs go into a research bundle, which needs neither
-        (reasons.append if closed else warn)(f"`mlhpc package` refuses logs without {' and '.join(unnamed)}")
+        text = f"`mlhpc package` refuses logs without {' and '.join(unnamed)}"
+        if closed:
+            reasons.append(Reason(Deviation.UNNAMED_SUBMITTER, text))
+        else:
+            warn(text)
     if not settings.cache.flush:
-        reasons.append("cache.flush is off")
+        reasons.append(Reason(Deviation.CACHE_NOT_FLUSHED, "cache.flush is off"))
     meant_seriously = closed or not reasons
     if total is not None and total < needed:
         kind = "instances" if request.metric == THROUGHPUT else "runs"
-        reasons.append(f"too few {kind}: {total}, and {description.name} needs {needed}")
+        text = f"too few {kind}: {total}, and {description.name} needs {needed}"
+        reasons.append(Reason(Deviation.TOO_FEW_RUNS, text))
     if reasons and meant_seriously and not request.launch.trial:
         raise InputError(
-            f"this launch could not be submitted: {'; '.join(reasons)}. Mend that, or add launch.trial=true"
+            f"this launch could not be submitted: {'; '.join(texts(reasons))}. Mend that, or add launch.trial=true"
         )
     if not reasons and request.metric == THROUGHPUT and request.count == needed:
         warn(f"{needed} instances are the fewest allowed, so one failure leaves no score")

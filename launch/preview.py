@@ -32,7 +32,7 @@ def text(plan: Plan) -> str:
     request, layout = plan.request, plan.layout
     if request.metric == THROUGHPUT:
         request = request.with_values(out=str(campaign.next_folder(request)))
-        plan = Plan(request, plan.machine, layout, plan.runs, plan.trial_because)
+        plan = Plan(request, plan.machine, layout, plan.runs, plan.deviations)
     starter = starters.choose(request, plan.machine, layout)
     lines = [f"# {plan}."]
     for slot in range(min(layout.slots, _SHOWN)):

@@ -77,8 +77,8 @@ def epochs_of(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, fl
     most, limit = float(settings.max_epochs), "max_epochs"
     if settings.max_steps and settings.max_steps * batching.per_step < most * train_samples:
         most, limit = settings.max_steps * batching.per_step / train_samples, "max_steps"
-    is_official = description.rules == OFFICIAL.get(description.name) and not settings.model_departures()
-    is_official &= not survey.departures and settings.target in (None, description.rules.target.value)
+    is_official = description.rules == OFFICIAL.get(description.name) and not settings.model_deviations()
+    is_official &= not survey.deviations and settings.target in (None, description.rules.target.value)
     if is_official and settings.rules in description.rules.rule_sets:
         # Not the convergence test's points: it keeps only the quickest, by which a reservation could be half too short.
         runs = convergence.reference_runs(description.name, settings.rules)

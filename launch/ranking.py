@@ -8,18 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import files
+from mlhpc.core import versions
 from mlhpc.errors import InputError
 from mlhpc.launch import campaign, ledger, outcome
 from mlhpc.launch.campaign import SWEEP_FILE
 from mlhpc.launch.ledger import SKIPPED, SUCCESS, Document, Instance
-from mlhpc.submission.documents import read_versioned
 
 Row = dict[str, Any]
 
 
 def read_index(out: Path) -> Document:
-    index = read_versioned(out / SWEEP_FILE)
+    index = versions.SWEEP.read(out / SWEEP_FILE)
     kinds = {"benchmark": str, "quality": dict, "seeds": list, "jobs": list, "points": list}
     with contextlib.suppress(KeyError, TypeError):
         if (
@@ -38,7 +37,7 @@ def editing_index(out: Path) -> Iterator[Document]:
     with ledger.locked(out):
         index = read_index(out)
         yield index
-        files.write_json(out / SWEEP_FILE, index)
+        versions.SWEEP.write(out / SWEEP_FILE, index)
 
 
 def _runs(folder: Path) -> list[Instance]:

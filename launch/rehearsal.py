@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import files
+from mlhpc.core import files, versions
 from mlhpc.core.settings import plan_batches
 from mlhpc.errors import InputError, MlhpcError
 from mlhpc.launch import campaign, grid, launching, ledger, preflight, projection, slurm, submitting
@@ -18,7 +18,6 @@ from mlhpc.launch.planning import Plan, Say
 from mlhpc.launch.request import Request
 from mlhpc.launch.settings import THROUGHPUT
 from mlhpc.launch.supervisor import Stop
-from mlhpc.submission.documents import FORMAT, read_versioned
 
 FILE = "rehearsal.json"
 _SCRATCH = ".runs-"
@@ -43,7 +42,7 @@ def _was_killed(scratch: Path) -> bool:
 
 
 def read(folder: Path) -> Document:
-    document = read_versioned(folder / FILE)
+    document = versions.REHEARSAL.read(folder / FILE)
     if not (isinstance(document.get("state"), str) and isinstance(document.get("parts"), list)):
         raise InputError(f"{folder / FILE} is damaged; rehearse again")
     if document["state"] == "running" and any(map(_was_killed, folder.glob(f"{_SCRATCH}*"))):
@@ -53,8 +52,8 @@ def read(folder: Path) -> Document:
 
 def _write(request: Request, folder: Path, state: str, **findings: Any) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    head = {"format": FORMAT, "benchmark": request.description.name, "metric": "rehearsal", "state": state}
-    files.write_json(folder / FILE, {**head, "parts": [], **findings})
+    head = {"benchmark": request.description.name, "metric": "rehearsal", "state": state}
+    versions.REHEARSAL.write(folder / FILE, {**head, "parts": [], **findings})
 
 
 def record_refusal(request: Request, error: MlhpcError) -> None:

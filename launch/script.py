@@ -10,7 +10,7 @@ import jinja2
 import yaml
 
 from mlhpc import __version__
-from mlhpc.core import config
+from mlhpc.core import versions
 from mlhpc.launch import requeue
 from mlhpc.launch.layout import Layout, Machine
 from mlhpc.launch.request import Request, Values
@@ -59,7 +59,7 @@ def _directives(request: Request, machine: Machine, layout: Layout, array: int |
 
 
 def settings_text(benchmark: str, values: Values) -> str:
-    document = {"format": config.FORMAT, "benchmark": benchmark, **values}
+    document = versions.CONFIG.stamped({"benchmark": benchmark, **values})
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=sys.maxsize)
 
 

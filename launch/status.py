@@ -7,13 +7,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import notes
+from mlhpc.core import notes, versions
 from mlhpc.errors import InputError
 from mlhpc.launch import campaign, ledger, outcome, ranking, rehearsal, sweep
 from mlhpc.launch.ledger import RUNNING, Document, Instance
 from mlhpc.launch.orders import RunFiles
 from mlhpc.launch.quorum import STARTING
-from mlhpc.submission.documents import FORMAT
 
 ONGOING = ("submitted", "running", "silent", "requeued")
 _SILENT_SECONDS = 30
@@ -60,9 +59,9 @@ def _refusal(document: Document) -> Document | None:
 
 def of_launch(out: Path) -> dict[str, Any]:
     document = campaign.as_it_stands(out)
-    kept = ("benchmark", "metric", "trial", "trial_because", "jobs", "gate", "doctor", "score")
+    kept = ("benchmark", "metric", "trial", "trial_because", "deviations", "jobs", "gate", "doctor", "score")
     return {
-        "format": FORMAT,
+        "format": versions.ANSWER.version,
         "out": str(out),
         "state": _state(out, document),
         **{key: document.get(key) for key in kept},
@@ -89,7 +88,7 @@ def of_grid(out: Path) -> dict[str, Any]:
     ]
     doctors = [document["doctor"] for document in documents.values() if "doctor" in document]
     return {
-        "format": FORMAT,
+        "format": versions.ANSWER.version,
         "out": str(out),
         "state": _state(out, whole),
         "metric": "sweep",
@@ -156,4 +155,4 @@ def read(out: Path) -> dict[str, Any]:
         for name in ("running", "silent", "refused", "requeued", "killed", "stopped", "submitted", "finished")
         if name in states
     )
-    return {"format": FORMAT, "out": str(out), "state": state, "metric": "sweep", "sizes": rows}
+    return {"format": versions.ANSWER.version, "out": str(out), "state": state, "metric": "sweep", "sizes": rows}

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 from mlhpc.core import gate, notes
+from mlhpc.core.reasons import StopReason
 from mlhpc.errors import MlhpcError
 from mlhpc.launch import commands, ledger, outcome, processes
 from mlhpc.launch.layout import Layout
@@ -169,6 +170,7 @@ class Supervisor:
             self._say(f"{self._unenrolled} run(s) were not started: {reason}")
         for instance in self._queue:
             instance.status, instance.reason = ABORTED if instance.run_start else SKIPPED, reason
+            instance.stop_reason = StopReason.SIGNAL.value if instance.run_start else None
             self._unsaved[instance.index] = instance
         self._queue.clear()
         self._unenrolled = 0
@@ -292,6 +294,7 @@ class Supervisor:
             handle = self._starter.start(self._orders, run, instance.index, instance.seed, slot)
         except OSError as error:
             instance.status, instance.reason = FAILED, f"it could not be started: {error}"
+            instance.stop_reason = StopReason.ERROR.value
             self._release(slot, instance, abandoned=False, misplaced=True)
         else:
             self._live.append(Watch(instance, slot, run, handle, self._now, self._now, self._starter.overlaps))

@@ -6,20 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import files
+from mlhpc.core import versions
 from mlhpc.errors import InputError
 from mlhpc.launch import ledger, machines, planning
 from mlhpc.launch.campaign import SWEEP_FILE
 from mlhpc.launch.layout import Machine
 from mlhpc.launch.planning import Plan, Say
 from mlhpc.launch.request import Request
-from mlhpc.submission.documents import FORMAT, read_versioned
 
 GRID = "grid"  # the `kind` of the other sweep's index
 
 
 def is_grid(out: Path) -> bool:
-    return (out / SWEEP_FILE).exists() and read_versioned(out / SWEEP_FILE).get("kind") == GRID
+    return (out / SWEEP_FILE).exists() and versions.SWEEP.read(out / SWEEP_FILE).get("kind") == GRID
 
 
 def _folder(out: Path, ranks: int) -> Path:
@@ -33,19 +32,13 @@ def plans(request: Request, machine: Machine, say: Say) -> list[Plan]:
     if is_grid(request.out):
         raise InputError(f"{request.out} holds a grid; give its settings as lists again, or choose another out")
     site = {"ranks_per_node": machines.lay_out(request, machine).ranks_per_node}
-
-    @planning.once
-    def once(text: str) -> None:
-        if "use only" not in text:  # the smaller sizes are bound to leave nodes idle
-            say(text)
-
-    made = []
+    say, made = planning.once(say), []
     for ranks in sorted(request.launch.ranks):
         sized = request.with_values(out=str(_folder(request.out, ranks)), launch={"ranks": [ranks]}, site=site)
         if request.launch.separate_jobs:  # each job asks only for its own nodes
             sized = sized.with_values(site={"nodes": None})
         try:
-            made.append(planning.plan(sized, machine, once))
+            made.append(planning.plan(sized, machine, say, is_smaller_size=ranks < request.ranks))
         except InputError as error:
             raise InputError(f"at {ranks} rank(s): {error}") from None
     return made
@@ -56,7 +49,7 @@ def as_one_job(request: Request, sized: Sequence[Plan]) -> Plan:
 
 
 def sizes(out: Path) -> list[int]:
-    found = read_versioned(out / SWEEP_FILE).get("ranks")
+    found = versions.SWEEP.read(out / SWEEP_FILE).get("ranks")
     if not isinstance(found, list) or not all(isinstance(size, int) and size > 0 for size in found):
         raise InputError(f"{out / SWEEP_FILE} is damaged; launch the sweep again")
     return found
@@ -66,7 +59,7 @@ def announce(request: Request) -> None:
     out = request.out
     out.mkdir(parents=True, exist_ok=True)
     known = sizes(out) if (out / SWEEP_FILE).exists() else []
-    files.write_json(out / SWEEP_FILE, {"format": FORMAT, "ranks": sorted({*known, *request.launch.ranks})})
+    versions.SWEEP.write(out / SWEEP_FILE, {"ranks": sorted({*known, *request.launch.ranks})})
 
 
 def _row(out: Path, ranks: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from mlhpc.core import config as configuration
 from mlhpc.core import launcher, registry
+from mlhpc.core.reasons import StopReason
 from mlhpc.core.registry import Description
 from mlhpc.core.signals import STOP_SIGNALS
 from mlhpc.errors import InputError
@@ -85,11 +86,10 @@ def train(
     chosen = configuration.load(description, file, values=[settings or {}, more])
 
     from mlhpc.core import train as training
-    from mlhpc.core.loop import Ending
 
     with _borrowing_the_process(), _meeting_apart():
         result = training.train(description, chosen)
-    if result["reason"] == Ending.SIGNAL.value:
+    if result["stop_reason"] == StopReason.SIGNAL:
         raise KeyboardInterrupt(f"the run was stopped; continue it with out={result['out']!r}, resume=True")
     return result
 

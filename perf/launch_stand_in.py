@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from mlhpc.core import gate
+from mlhpc.core.reasons import StopReason
 
 _HEADER = {
     "submission_benchmark": "cosmoflow",
@@ -94,10 +95,9 @@ class StandIn:
             supervision.wait(name, self.step, None)
         supervision.enter(gate.TRAINING)
         met = not self.stopped and self.train()
-        reason = (
-            "a signal asked it to stop" if self.stopped else "the target was met" if met else "it missed the target"
-        )
-        (self.out / "result.json").write_text(json.dumps({"status": "success" if met else "aborted", "reason": reason}))
+        ending = StopReason.SIGNAL if self.stopped else StopReason.TARGET if met else StopReason.MAX_EPOCHS
+        result = {"status": ending.status, "stop_reason": ending.value, "reason": ending.text}
+        (self.out / "result.json").write_text(json.dumps({"format": 2, **result}))
 
     def run(self):
         cpus = sorted(os.sched_getaffinity(0))

@@ -92,13 +92,13 @@ class Settings(settings.Settings):
     data: DataSettings = field(default_factory=DataSettings)
     hparams: Hyperparameters = field(default_factory=Hyperparameters)
 
-    def model_departures(self) -> list[str]:
+    def model_deviations(self) -> list[str]:
         names = ("apply_log", "conv_size", "kernel_size", "n_conv_layers", "fc1_size", "fc2_size")
         return [
             f"hparams.{name} is not the reference's {usual}" for name, usual in schema.changed(self.hparams, *names)
         ]
 
-    def closed_departures(self) -> list[str]:
+    def closed_deviations(self) -> list[str]:
         demands = [f"fixes hparams.{name} at {usual}" for name, usual in schema.changed(self.hparams, "momentum")]
         decays = self.hparams.lr_schedule.decay_schedule
         if not all(boundary > 0 and 0 < factor < 1 for boundary, factor in decays.items()):

@@ -87,10 +87,10 @@ class Settings(settings.Settings):
     data: DataSettings = field(default_factory=DataSettings)
     hparams: Hyperparameters = field(default_factory=Hyperparameters)
 
-    def model_departures(self) -> list[str]:
+    def model_deviations(self) -> list[str]:
         return ["hparams.channels is not the reference's 0 to 15" for _ in schema.changed(self.hparams, "channels")]
 
-    def closed_departures(self) -> list[str]:
+    def closed_deviations(self) -> list[str]:
         schedule, demands = self.hparams.lr_schedule, []
         if schedule is None:
             demands.append("needs hparams.lr_schedule")

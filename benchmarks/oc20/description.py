@@ -71,11 +71,11 @@ class Settings(settings.Settings):
     data: DataSettings = field(default_factory=DataSettings)
     hparams: Hyperparameters = field(default_factory=Hyperparameters)
 
-    def model_departures(self) -> list[str]:
+    def model_deviations(self) -> list[str]:
         changed = schema.changed(self.hparams, *_MODEL, *_MODEL_DEPTH)
         return [f"hparams.{name} is not the reference's {usual}" for name, usual in changed]
 
-    def closed_departures(self) -> list[str]:
+    def closed_deviations(self) -> list[str]:
         changed = schema.changed(self.hparams, "weight_decay", "force_coefficient", "grad_target_std")
         return [f"fixes hparams.{name} at {usual}" for name, usual in changed]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlhpc.cli import options
 from mlhpc.cli.output import Output
-from mlhpc.core import files, registry
+from mlhpc.core import files, registry, versions
 from mlhpc.launch import request as requests
 from mlhpc.launch import slurm
 from mlhpc.launch.request import Request
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
     answer = request.out / verdict.FILE
     if for_script:
         submitting.submit_and_wait(request, machine, layout, answer, _say)
-        document = files.read_json(answer)
+        document = versions.ASSESSMENT.read(answer)
     else:
         found = starting.measure(request, machine, layout, _say)
         found.write(request.out / measurements.FILE)

@@ -11,7 +11,7 @@ from typing import Any
 from mlhpc.cli import options, submissions
 from mlhpc.cli.output import Output
 from mlhpc.cli.status import as_text
-from mlhpc.core import registry, schema
+from mlhpc.core import reasons, registry, schema, versions
 from mlhpc.errors import InputError, MlhpcError
 from mlhpc.launch import (
     campaign,
@@ -66,13 +66,18 @@ def _dry_run(jobs: Sequence[Plan], output: Output) -> int:
         texts = list(map(preview.text, jobs))
     out = campaign.next_folder(request) if request.metric == THROUGHPUT else request.out
     plans = [
-        {"runs": plan.runs, "nodes": plan.layout.nodes, **vars(plan.layout), "trial_because": plan.trial_because}
+        {
+            "runs": plan.runs,
+            "nodes": plan.layout.nodes,
+            **vars(plan.layout),
+            "trial_because": reasons.texts(plan.deviations),
+        }
         for plan in jobs
     ]
     text = "\n\n".join(texts)
     if not output.wants_json and text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding) != text:
         raise InputError(f"the script has characters that {sys.stdout.encoding} lacks; set PYTHONIOENCODING=utf-8")
-    output.answer({"format": ledger.FORMAT, "out": str(out), "plans": plans, "script": f"{text}\n"}, text)
+    output.answer({"format": versions.ANSWER.version, "out": str(out), "plans": plans, "script": f"{text}\n"}, text)
     return 0
 
 
@@ -100,7 +105,7 @@ def _submit(request: Request, jobs: Sequence[Plan], is_sweep: bool, output: Outp
             f"warning: the launch in {folder} was {state} already, and these runs come on top of its own; "
             f"`scancel {' '.join(ids)}` takes them back"
         )
-    document = {"format": ledger.FORMAT, "out": str(out), "state": "submitted", "jobs": ids}
+    document = {"format": versions.ANSWER.version, "out": str(out), "state": "submitted", "jobs": ids}
     output.answer(document, f"submitted job {', '.join(ids)}; `mlhpc status` follows it in {out}")
     return 0
 

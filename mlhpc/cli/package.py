@@ -6,10 +6,10 @@ from pathlib import Path
 
 from mlhpc.cli import submissions
 from mlhpc.cli.output import Output
+from mlhpc.core import versions
 from mlhpc.errors import InputError
 from mlhpc.rules import DIVISIONS
 from mlhpc.submission import packaging
-from mlhpc.submission.documents import FORMAT
 from mlhpc.submission.results import UNVERIFIED
 
 EXAMPLE = """mlhpc package runs/tts runs/night --system system.json --out submission
@@ -45,7 +45,7 @@ def _bundle(args: argparse.Namespace, output: Output) -> int:
     _refuse_flags(args, ["system", "code", "rcp_bypass"], "is not for research; the metadata names hardware and code")
     if args.template:
         text = research.template(args.paths, args.metric, args.rules)
-        output.answer({"format": FORMAT, "template": text}, text)
+        output.answer({"format": versions.ANSWER.version, "template": text}, text)
         return 0
     if args.metadata is None:
         raise InputError(
@@ -63,7 +63,7 @@ def _bundle(args: argparse.Namespace, output: Output) -> int:
         f"Wrote and checked {bundle.root}.",
     ]
     document: dict[str, object] = {
-        "format": FORMAT,
+        "format": versions.ANSWER.version,
         "notice": UNVERIFIED,
         "package": str(bundle.root),
         "division": _RESEARCH,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mlhpc.cli import submissions
 from mlhpc.cli.output import Output
+from mlhpc.core import versions
 from mlhpc.submission import moving, pruning
-from mlhpc.submission.documents import FORMAT
 from mlhpc.submission.results import UNVERIFIED
 
 EXAMPLE = "mlhpc prune runs/night --apply"
@@ -32,7 +32,7 @@ def _listing(moves: Sequence[pruning.Move]) -> str:
 def run(args: argparse.Namespace, output: Output) -> int:
     if args.undo:
         moves = moving.undo(pruning.only_folder(args.path, args.rules).path)
-        output.answer({"format": FORMAT, "moves": [move._asdict() for move in moves]}, _listing(moves))
+        output.answer({"format": versions.ANSWER.version, "moves": [move._asdict() for move in moves]}, _listing(moves))
         return 0
     submissions.mind_launches([args.path], is_final=args.apply)
     plan = pruning.plan(args.path, args.rules, args.at_least, args.rcp_bypass)
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
         moving.apply(plan.result.folder.path, plan.moves)
     unofficial = plan.result.unofficial_because
     document = {
-        "format": FORMAT,
+        "format": versions.ANSWER.version,
         "applied": args.apply,
         "notice": UNVERIFIED,
         "unofficial_because": unofficial,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mlhpc.cli import submissions
 from mlhpc.cli.output import Output
-from mlhpc.submission.documents import FORMAT
+from mlhpc.core import versions
 
 EXAMPLE = "mlhpc report runs/before runs/after --out comparison.html"
 
@@ -43,6 +43,6 @@ def run(args: argparse.Namespace, output: Output) -> int:
         for entry in material.entries
     ]
     studies = [str(study.file) for _, study in material.studies]
-    document = {"format": FORMAT, "out": str(args.out), "results": results, "studies": studies}
+    document = {"format": versions.ANSWER.version, "out": str(args.out), "results": results, "studies": studies}
     output.answer(document, submissions.printable(f"wrote {args.out}"))
     return 0

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlhpc.core import versions
 from mlhpc.errors import InputError
 from mlhpc.rules import LATEST_RULES, RULE_SETS
-from mlhpc.submission.documents import FORMAT
 from mlhpc.submission.findings import Finding
 from mlhpc.submission.folders import PLACES, SINGLE
 from mlhpc.submission.results import UNVERIFIED, Result, Throughput, TimeToSolution
@@ -141,7 +141,7 @@ def scores_text(results: Sequence[Result], estimates: bool = False) -> str:
 
 def document(results: Sequence[Result]) -> dict[str, Any]:
     return {
-        "format": FORMAT,
+        "format": versions.ANSWER.version,
         "passed": all(result.passed for result in results),
         "notice": UNVERIFIED,
         "results": [result.document() for result in results],

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from mlhpc.cli import submissions
 from mlhpc.cli.output import Output
-from mlhpc.core import files
+from mlhpc.core import files, versions
 from mlhpc.errors import InputError
 from mlhpc.submission import description, entries
-from mlhpc.submission.documents import FORMAT
 from mlhpc.submission.survey import survey
 
 EXAMPLE = "mlhpc system --out system.json --partition gpu submitter=ACME cooling=air"
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
             files.write_json(args.out, system)
         except OSError as error:
             raise InputError(f"cannot write {args.out}: {error.strerror}; give another --out") from None
-    document = {"format": FORMAT, "system": system, "unanswered": blank, "note": note}
+    document = {"format": versions.ANSWER.version, "system": system, "unanswered": blank, "note": note}
     output.answer(document, f"Wrote {args.out}.\n{summary}" if args.out else json.dumps(system, indent=2))
     if not args.out:
         print(summary)  # to standard error, so that the description can be redirected

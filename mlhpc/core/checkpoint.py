@@ -10,17 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mlhpc.core import versions
 from mlhpc.core.benchmark import Benchmark
-from mlhpc.core.files import check_format, replacing
+from mlhpc.core.files import replacing
 from mlhpc.errors import InputError, RunError
-
-FORMAT = 1
 
 
 def save(path: Path, benchmark: str, content: Mapping[str, Any]) -> None:
     try:
         with replacing(path) as aside, aside.open("wb") as stream:
-            torch.save({"format": FORMAT, "benchmark": benchmark, **content}, stream)
+            torch.save(versions.CHECKPOINT.stamped({"benchmark": benchmark, **content}), stream)
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise RunError(f"cannot write {path} ({cause}); any earlier checkpoint is intact") from None
@@ -57,8 +56,7 @@ def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
         return None
     if content["benchmark"] != benchmark:
         raise InputError(f"{path} is a checkpoint of {content['benchmark']}, not of {benchmark}")
-    check_format(path, content["format"], FORMAT)
-    return content
+    return versions.CHECKPOINT.upgraded(content, path)
 
 
 def unwrapped_state(path: Path, key: str) -> tuple[dict[str, Tensor], Mapping[str, Any]]:

@@ -7,12 +7,11 @@ from typing import Any
 
 import yaml
 
-from mlhpc.core import files, schema, yaml_text
+from mlhpc.core import schema, versions, yaml_text
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Settings
 from mlhpc.errors import InputError, suggest
 
-FORMAT = 1
 CONFIG_FILE = "config.yaml"
 # What a resumed run must keep, or it would not be the same run.
 _FIXED_ON_RESUME = (
@@ -66,8 +65,8 @@ def read_file(
     description: Description, path: Path, check: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 ) -> dict[str, Any]:
     """A file of settings. `check` stands in for the benchmark's schema where the file may hold more."""
-    values = dict(yaml_text.read_mapping(path))
-    files.check_format(path, values.pop("format", FORMAT), FORMAT)
+    values = versions.CONFIG.upgraded(yaml_text.read_mapping(path), path)
+    del values["format"]
     try:
         benchmark = values.pop("benchmark", description.name)
         if benchmark not in (description.name, description.base or description.name):
@@ -171,4 +170,5 @@ def load(
 def dump(benchmark: str, settings: Settings) -> str:
     """The text of `config.yaml`: all that repeats the run in another folder."""
     values = {key: value for key, value in schema.plain(settings).items() if key not in ("out", "resume")}
-    return yaml.safe_dump({"format": FORMAT, "benchmark": benchmark, **values}, sort_keys=False, allow_unicode=True)
+    document = versions.CONFIG.stamped({"benchmark": benchmark, **values})
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)

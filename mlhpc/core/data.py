@@ -10,8 +10,10 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from mlhpc.core import versions
 from mlhpc.core.files import write_json
 from mlhpc.core.jobs import Job, Stages, refuse_unfinished
+from mlhpc.core.reasons import Deviation, Reason
 from mlhpc.core.settings import Generate
 from mlhpc.errors import InputError
 
@@ -20,7 +22,6 @@ Sample = dict[str, np.ndarray]
 Complain = Callable[[InputError], None]  # about one file; if it returns, the work goes on without that file
 SPLITS = ("train", "validation")
 GENERATED_MARK = "generated.json"
-GENERATED_FORMAT = 1
 
 
 class Source(ABC):
@@ -92,7 +93,7 @@ class SourceInParts(Source):
 @dataclass
 class Traits:
     facts: dict[str, Any] = field(default_factory=dict)  # shapes and statistics that the model needs, as plain JSON
-    departures: list[str] = field(default_factory=list)  # how the data differs from the official set, counts aside
+    deviations: list[Reason] = field(default_factory=list)  # how the data differs from the official set, counts aside
 
 
 @dataclass
@@ -100,7 +101,7 @@ class Data:
     train: Source | None  # absent when only validating
     validation: Source
     facts: dict[str, Any]
-    departures: list[str]
+    deviations: list[Reason]
 
     @property
     def sources(self) -> list[Source]:
@@ -142,8 +143,8 @@ def usual(probe: Callable[[int], T], count: int) -> T:
 
 def shaped(shape: tuple[int, ...], official: tuple[int, ...], **facts: Any) -> Traits:
     """The traits of data whose samples all have one shape."""
-    departures = [] if shape == official else [f"samples have the shape {shape}, not {official}"]
-    return Traits({"shape": list(shape), **facts}, departures)
+    deviation = Reason(Deviation.SAMPLE_SHAPE, f"samples have the shape {shape}, not {official}", shape)
+    return Traits({"shape": list(shape), **facts}, [] if shape == official else [deviation])
 
 
 def sample_random(seed: int, split: str, index: int) -> np.random.RandomState:
@@ -180,5 +181,5 @@ def split_folder(root: Path, *choices: str) -> Path:
 
 def generation(data_format: DataFormat, root: Path, recipe: Generate) -> Stages:
     """The jobs that write a data set, marked so that no run on it passes for official."""
-    mark = Job(root / GENERATED_MARK, write_json, ({"format": GENERATED_FORMAT, **vars(recipe)},))
+    mark = Job(root / GENERATED_MARK, write_json, (versions.GENERATED.stamped(vars(recipe)),))
     return [[mark], *data_format.generate(root, recipe)]

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import packed
+from mlhpc.core import packed, reasons, versions
 from mlhpc.core.data import GENERATED_MARK, Complain, Data, DataFormat, Source, Traits, damaged, refuse
-from mlhpc.core.files import check_format, read_json
+from mlhpc.core.files import read_json
 from mlhpc.core.jobs import refuse_unfinished
+from mlhpc.core.reasons import GENERATED, Reason
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import DataSettings
 from mlhpc.errors import InputError
 
 MANIFEST = "packed.json"
-GENERATED = "the data is generated"
 
 
 def is_packed(root: Path | None) -> bool:
@@ -25,18 +25,18 @@ def is_packed(root: Path | None) -> bool:
 def _packed_format(description: Description, root: Path) -> DataFormat:
     refuse_unfinished(root)
     path = root / MANIFEST
-    manifest = read_json(path)
-    check_format(path, manifest.get("format"), packed.FORMAT)
+    stored = read_json(path)
+    manifest = versions.PACKED_MANIFEST.upgraded(stored, path)
     if manifest.get("benchmark") not in (description.name, description.base or description.name):
         raise InputError(f"{root} holds data of {manifest.get('benchmark')}, not of {description.name}")
-    if manifest.pop("checksum", None) != packed.digest(manifest):
+    if stored.pop("checksum", None) != packed.digest(stored):
         raise damaged(path, "fails its checksum")
 
     def split(settings: Any, name: str, complain: Complain) -> Source:
         return packed.Packed(root, manifest["splits"][name])
 
     def probe(settings: Any, sources: Sequence[Source]) -> Traits:
-        return Traits(manifest["facts"], list(manifest["departures"]))
+        return Traits(manifest["facts"], reasons.read_all(manifest["deviations"]))
 
     return dataclasses.replace(description.data_format(), split=split, probe=probe, companions=())
 
@@ -45,10 +45,10 @@ def format_of(description: Description, root: Path | None) -> DataFormat:
     return _packed_format(description, root) if root and is_packed(root) else description.data_format()
 
 
-def departures_of(traits: Traits, settings: DataSettings, sources: Sequence[Source]) -> list[str]:
+def deviations_of(traits: Traits, settings: DataSettings, sources: Sequence[Source]) -> list[Reason]:
     roots = {settings.dir, *(source.path(0).parent.parent for source in sources)}
     generated = any(root is not None and os.path.exists(root / GENERATED_MARK) for root in roots)
-    return list(dict.fromkeys([GENERATED] * generated + traits.departures))
+    return list(dict.fromkeys([GENERATED, *traits.deviations] if generated else traits.deviations))
 
 
 def open_data(description: Description, settings: DataSettings, with_train: bool = True) -> Data:
@@ -57,7 +57,7 @@ def open_data(description: Description, settings: DataSettings, with_train: bool
     train = data_format.split(settings, "train", refuse) if with_train else None
     data = Data(train, data_format.split(settings, "validation", refuse), {}, [])
     traits = data_format.probe(settings, data.sources)
-    data.facts, data.departures = traits.facts, departures_of(traits, settings, data.sources)
+    data.facts, data.deviations = traits.facts, deviations_of(traits, settings, data.sources)
     for key, source in (("train_samples", data.train), ("eval_samples", data.validation)):
         if source is not None:
             source.release()  # mapped pages could not be flushed from the cache

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import standing
+from mlhpc.core import reasons, standing
 from mlhpc.core.loading import Loader
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Settings
@@ -41,6 +41,7 @@ def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None
         assert quality is not None
         if not math.isfinite(quality.loss):
             raise world.agreed(RunError("the validation loss is not finite; the weights or the data hold such values"))
+    deviations = standing.data_deviations(description, data) + standing.model_deviations(settings)
     figures = {
         "benchmark": description.name,
         "eval_loss": quality.loss,
@@ -48,6 +49,8 @@ def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None
         "eval_samples": data.validation.count,
         "target": setup.target.value,
         "target_met": setup.target.met_by(quality.metric),
-        "unofficial_because": standing.data_departures(description, data) + settings.model_departures(),
+        "unofficial_because": reasons.texts(deviations),
+        "deviations": reasons.documents(deviations),
+        "official": not deviations,
     }
-    return {**figures, "official": not figures["unofficial_because"]} if world.is_root else None
+    return figures if world.is_root else None

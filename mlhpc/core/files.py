@@ -83,12 +83,6 @@ def check_exists(path: Path, remedy: str) -> None:
         raise InputError("; ".join(filter(None, [f"{path}: no such file or folder", remedy, hint_for_absent(path)])))
 
 
-def check_format(path: Path, found: object, known: int) -> None:
-    """Refuse a stored file of another version. A person or another program may have spelt 1 as "1" or 1.0."""
-    if str(found) not in (str(known), f"{known}.0"):
-        raise InputError(f"{path}: it has format {found}, and this mlhpc reads format {known}; upgrade mlhpc")
-
-
 def try_lock(stream: IO[Any], kind: int) -> bool:
     """False if another holds the file. A file system without locks counts as granting them."""
     try:

@@ -10,11 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from mlhpc.core import files
+from mlhpc.core import files, versions
 from mlhpc.core.config import CONFIG_FILE
 from mlhpc.errors import InputError
-
-FORMAT = 1  # of result.json, and of each line of metrics.jsonl
 
 
 def fresh_name(benchmark: str) -> str:
@@ -67,13 +65,23 @@ class RunFolder:
             self.result.rename(self.path / f"result.{len(list(self.path.glob('result.*.json'))) + 1}.json")
 
     def read_result(self) -> dict[str, Any] | None:
+        """Return the run's result, or None if it has no whole one."""
         try:
-            return json.loads(self.result.read_text(encoding="utf-8"))
-        except (OSError, ValueError):
+            stored = files.read_json(self.result)
+        except InputError:
             return None
+        return versions.RESULT.upgraded(stored, self.result)
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Return a line for each epoch so far, or none if the file is absent or damaged."""
+        try:
+            lines = self.metrics.read_bytes().splitlines()
+            return [versions.METRICS.upgraded(json.loads(line), self.metrics) for line in lines]
+        except (OSError, ValueError, TypeError):
+            return []
 
     def write_result(self, result: Mapping[str, Any]) -> None:
         files.write_json(self.result, result)
 
     def write_metrics(self, epochs: Sequence[Mapping[str, Any]]) -> None:
-        files.write_text(self.metrics, "".join(json.dumps({**epoch, "format": FORMAT}) + "\n" for epoch in epochs))
+        files.write_text(self.metrics, "".join(json.dumps(versions.METRICS.stamped(epoch)) + "\n" for epoch in epochs))

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core.files import read_json, write_json
+from mlhpc.core import versions
 from mlhpc.errors import InputError
 
-MAKING_FORMAT = 1
 MAKING = "making.json"  # how the data set in a folder is being, or was, made
 SCRATCH = ".scratch"  # under the root: what one stage leaves for the next
 
@@ -60,8 +59,8 @@ def find_making(root: Path, recipe: Mapping[str, Any], expected: Collection[str]
         if any(not name.startswith(".") and name not in ("lost+found", *expected) for name in names):
             raise InputError(f"{root} is not empty; choose an empty folder, or a new one")
         return False
-    found = read_json(root / MAKING)
-    for key, value in {"format": MAKING_FORMAT, **recipe}.items():
+    found = versions.MAKING.read(root / MAKING)
+    for key, value in recipe.items():
         if found.get(key) != value:
             raise InputError(
                 f"{root} holds data that was made otherwise ({key} was {found.get(key)}, and is now {value}); "
@@ -71,11 +70,11 @@ def find_making(root: Path, recipe: Mapping[str, Any], expected: Collection[str]
 
 
 def mark_making(root: Path, recipe: Mapping[str, Any], complete: bool) -> None:
-    write_json(root / MAKING, {"format": MAKING_FORMAT, **recipe, "complete": complete})
+    versions.MAKING.write(root / MAKING, {**recipe, "complete": complete})
 
 
 def refuse_unfinished(folder: Path) -> None:
     """A part of a data set would train without complaint, to a wrong result. The folder is a root or a split."""
     for root in (folder, folder.parent):
-        if os.path.isfile(root / MAKING) and not (making := read_json(root / MAKING)).get("complete"):
+        if os.path.isfile(root / MAKING) and not (making := versions.MAKING.read(root / MAKING)).get("complete"):
             raise InputError(f"{root} is unfinished; run `mlhpc data {making.get('command')}` again to complete it")

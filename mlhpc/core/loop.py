@@ -1,7 +1,6 @@
 """The one training loop: the timed region from `run_start` to `run_stop`."""
 
 import dataclasses
-import enum
 import math
 import time
 from collections.abc import Callable
@@ -19,18 +18,13 @@ from mlhpc.core.meters import Meters
 from mlhpc.core.mllog import RunLog
 from mlhpc.core.order import Remainder
 from mlhpc.core.progress import Progress
+from mlhpc.core.reasons import StopReason
 from mlhpc.core.setup import Setup
 from mlhpc.core.signals import StopRequest
 from mlhpc.core.tracing import Tracer
 from mlhpc.core.validation import Quality, validate
+from mlhpc.core.versions import from_fields
 from mlhpc.errors import RunError
-
-
-class Ending(enum.Enum):
-    TARGET = "the target was met"
-    EPOCHS = "max_epochs was reached"
-    STEPS = "max_steps was reached"
-    SIGNAL = "a signal asked it to stop"
 
 
 @dataclass
@@ -58,16 +52,16 @@ class Position:
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Position":
-        return cls(**{**saved, "epoch": EpochMeters(**saved["epoch"])})
+        return from_fields(cls, {**saved, "epoch": from_fields(EpochMeters, saved["epoch"])})
 
-    def ending(self, setup: Setup) -> Ending | None:
+    def ending(self, setup: Setup) -> StopReason | None:
         settings = setup.settings
         if self.history and setup.target.met_by(self.history[-1]["eval_metric"]):
-            return Ending.TARGET
+            return StopReason.TARGET
         if self.epochs >= settings.max_epochs:
-            return Ending.EPOCHS
+            return StopReason.MAX_EPOCHS
         validated = bool(self.history) and self.history[-1]["steps"] == self.steps
-        return Ending.STEPS if validated and self.steps >= (settings.max_steps or math.inf) else None
+        return StopReason.MAX_STEPS if validated and self.steps >= (settings.max_steps or math.inf) else None
 
 
 @dataclass
@@ -95,12 +89,12 @@ class Loop:
         self._tracer = Tracer(self._settings.profile, self._world, self.folder.traces, self.progress.say)
         self.meters = Meters(self._world.hardware.device, reads_node=self._world.local_rank == 0)
 
-    def run(self, stage: Callable[[], bool]) -> Ending:
+    def run(self, stage: Callable[[], bool]) -> StopReason:
         """`stage` does the staging that belongs on the clock, and returns False if a signal stopped it."""
         log, position = self.log, self.position
         self._world.group.barrier()
         self._start_clock()
-        ending = position.ending(self.setup) if stage() else Ending.SIGNAL
+        ending = position.ending(self.setup) if stage() else StopReason.SIGNAL
         if self._settings.data.balance:
             self._order = self._order.balanced(balance.stored_sizes(self._train, self._world.group), self._batching)
         while ending is None:
@@ -108,7 +102,7 @@ class Loop:
             quality = self._validate() if self._train_epoch() else None
             log.end("epoch_stop", **self._where())
             if quality is None:
-                ending = Ending.SIGNAL
+                ending = StopReason.SIGNAL
             else:
                 self._close_epoch(quality)
                 ending = position.ending(self.setup)
@@ -116,7 +110,7 @@ class Loop:
             if ending is None and every and position.epochs % every == 0:
                 self.save()
 
-        self.stop_clock("success" if ending is Ending.TARGET else "aborted")
+        self.stop_clock("success" if ending is StopReason.TARGET else "aborted")
         return ending
 
     def _where(self) -> dict[str, int]:

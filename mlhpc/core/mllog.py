@@ -11,12 +11,13 @@ from typing import Any, TextIO
 from mlperf_logging.mllog.mllog import MLLogger
 
 from mlhpc import __version__
+from mlhpc.core import reasons, versions
+from mlhpc.core.reasons import Reason
 from mlhpc.core.usage import Usage
 from mlhpc.rules import BenchmarkRules
 
-FORMAT = 1
 # Our own records. The RCP checker picks lines by substring, so their text avoids the official keys.
-RUN_RECORD = "mlhpc_run"  # {"format", "version", "official", "reasons"}, and a plug-in's "rules"
+RUN_RECORD = "mlhpc_run"  # {"format", "version", "official", "reasons", "deviations"}, and a plug-in's "rules"
 RESUMED_RECORD = "mlhpc_resumed"  # {"epoch", "step"}; the log is then unofficial and has no valid time
 USAGE_RECORD = "mlhpc_usage"  # {"format"} and the fields of `Usage`; follows run_stop
 EFFECTIVE_BATCH_RECORD = "effective_batch_size"  # samples per optimiser update, over all ranks
@@ -57,12 +58,13 @@ class RunLog:
         for key, value in records.items():
             self._write("event", key, value, None, metadata)
 
-    def standing(self, reasons: Sequence[str], plug_in: BenchmarkRules | None = None) -> None:
+    def standing(self, deviations: Sequence[Reason], plug_in: BenchmarkRules | None = None) -> None:
         """Say whether the run is official, and why not. With its rules, a plug-in's log can be scored anywhere."""
-        value = {"format": FORMAT, "version": __version__, "official": not reasons, "reasons": list(reasons)}
+        value = versions.RUN_RECORD.stamped({"version": __version__, "official": not deviations})
+        value |= {"reasons": reasons.texts(deviations), "deviations": reasons.documents(deviations)}
         if plug_in is not None:
             value["rules"] = {"target": dataclasses.asdict(plug_in.target), "runs": plug_in.runs}
         self._write("event", RUN_RECORD, value, None, {})
 
     def usage(self, usage: Usage) -> None:
-        self._write("event", USAGE_RECORD, {"format": FORMAT, **usage.document()}, None, {})
+        self._write("event", USAGE_RECORD, versions.USAGE_RECORD.stamped(usage.document()), None, {})

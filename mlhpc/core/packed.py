@@ -24,11 +24,11 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+from mlhpc.core import versions
 from mlhpc.core.data import Sample, Source, SourceInParts, damaged
-from mlhpc.core.files import check_format, replacing
+from mlhpc.core.files import replacing
 from mlhpc.errors import InputError
 
-FORMAT = 1
 SUFFIX = ".pack"
 MAX_RECORD_BYTES = 2**31
 _MAX_INDEX_BYTES = 2**30
@@ -76,7 +76,8 @@ def write(path: Path, samples: Iterable[Sample], label: str) -> None:
             index += struct.pack("<QII", start, stream.tell() - start, checksum)
         notes = json.dumps({"arrays": arrays, "label": label}).encode()
         tail = bytes(index) + notes
-        footer = _FOOTER.pack(len(index) // _ENTRY.itemsize, len(notes), google_crc32c.value(tail), FORMAT, _MAGIC)
+        count, version = len(index) // _ENTRY.itemsize, versions.PACKED_FILE.version
+        footer = _FOOTER.pack(count, len(notes), google_crc32c.value(tail), version, _MAGIC)
         stream.write(tail + footer)
 
 
@@ -108,7 +109,7 @@ class PackedFile:
         count, notes, checksum, version, magic = _FOOTER.unpack(self._bytes(max(end, 0), _FOOTER.size).data)
         if magic != _MAGIC:
             raise damaged(self.path, "is cut short, or not a packed file")
-        check_format(self.path, version, FORMAT)
+        versions.PACKED_FILE.check(version, self.path)
         length = count * _ENTRY.itemsize + notes
         if (
             length > min(end, _MAX_INDEX_BYTES)

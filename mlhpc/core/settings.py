@@ -161,11 +161,11 @@ class Settings:
     data: DataSettings = field(default_factory=DataSettings)
     hparams: Hyperparameters = field(default_factory=Hyperparameters)
 
-    def model_departures(self) -> list[str]:
+    def model_deviations(self) -> list[str]:
         """How the model or its input differs from the reference's, which neither division allows."""
         return []
 
-    def closed_departures(self) -> list[str]:
+    def closed_deviations(self) -> list[str]:
         """What else the closed division does not allow."""
         return []
 

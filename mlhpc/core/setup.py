@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from mlhpc.core import checkpoint, contract, jobs
+from mlhpc.core import checkpoint, contract, jobs, versions
 from mlhpc.core.benchmark import Benchmark
 from mlhpc.core.data import GENERATED_MARK, Data, generation
 from mlhpc.core.datasets import open_data
-from mlhpc.core.files import read_json
 from mlhpc.core.progress import Progress
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Batching, Settings, plan_batches
@@ -71,7 +70,7 @@ def find_data(
         if not (scratch / GENERATED_MARK).exists():
             if scratch.exists() and any(scratch.glob("[!.]*")):
                 raise InputError(f"{scratch} is in the way of the generated data; choose another out")
-        elif edited or not vars(recipe).items() <= read_json(scratch / GENERATED_MARK).items():
+        elif edited or not vars(recipe).items() <= versions.GENERATED.read(scratch / GENERATED_MARK).items():
             shutil.rmtree(scratch)  # from a refused start. Equal data stays: a live run may be reading it
         for _ in jobs.run_here(scratch, generation(data_format, scratch, recipe)):
             world.watchdog.progress()

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from mlhpc import rules
-from mlhpc.core import files, packed, page_cache, shares
+from mlhpc.core import files, packed, page_cache, shares, versions
 from mlhpc.core.data import SPLITS, Data
 from mlhpc.core.order import Order, seeded_permutation, validation_share
 from mlhpc.core.parallel import in_parallel
@@ -62,7 +62,7 @@ class Staging:
         def identify() -> tuple[str, list[int]]:
             origins = [(str(source.path(0).resolve()), source.count) for source in self._origins]
             sizes = list(map(packed.record_bytes, self._origins))
-            key = packed.digest([origins, sizes, settings.data.stage_seed, os.getuid(), packed.FORMAT])
+            key = packed.digest([origins, sizes, settings.data.stage_seed, os.getuid(), versions.PACKED_FILE.version])
             return secrets.token_hex(12) if self.private else key, sizes
 
         key, self._sizes = world.from_root(identify)
@@ -77,7 +77,7 @@ class Staging:
             shares.Staged(origin, [part for part in on_node if part.source == which])
             for which, origin in enumerate(self._origins)
         )
-        self.data = Data(train, validation, data.facts, data.departures)
+        self.data = Data(train, validation, data.facts, data.deviations)
 
         shares.clean(root, f"*{shares.PRIVATE}")  # left by runs that were killed
         self._room = self._check_room(on_node)

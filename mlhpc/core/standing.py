@@ -1,33 +1,40 @@
 """Whether a run is official, and if not, why."""
 
 from mlhpc.core.data import Data
+from mlhpc.core.reasons import Deviation, Reason
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Settings
 
 
-def settings_departures(description: Description, settings: Settings) -> list[str]:
-    """What is known before the data is opened."""
-    reasons = settings.model_departures()
+def model_deviations(settings: Settings) -> list[Reason]:
+    return [Reason(Deviation.MODEL, text) for text in settings.model_deviations()]
+
+
+def settings_deviations(description: Description, settings: Settings) -> list[Reason]:
+    """Return the deviations that are known before the data is opened."""
+    found, official_target = model_deviations(settings), description.rules.target.value
     if not description.official:
-        reasons.append(f"{description.name} is not an MLPerf HPC benchmark")
-    if settings.target not in (None, description.rules.target.value):
-        reasons.append(f"the target is {settings.target:g}, not {description.rules.target.value:g}")
+        found.append(Reason(Deviation.NOT_MLPERF, f"{description.name} is not an MLPerf HPC benchmark"))
+    if settings.target not in (None, official_target):
+        text = f"the target is {settings.target:g}, not {official_target:g}"
+        found.append(Reason(Deviation.TARGET, text, settings.target))
     if settings.weights is not None:
-        reasons.append("it starts from given weights")
+        found.append(Reason(Deviation.GIVEN_WEIGHTS, "it starts from given weights"))
     if settings.max_steps is not None:
-        reasons.append("max_steps can cut an epoch short")
+        found.append(Reason(Deviation.MAX_STEPS, "max_steps can cut an epoch short"))
     if settings.resume:
-        reasons.append("it was resumed")
+        found.append(Reason(Deviation.RESUMED, "it was resumed"))
     if settings.submission.division == "closed":
-        reasons += [f"the closed division {demand}" for demand in settings.closed_departures()]
-    return reasons
+        for demand in settings.closed_deviations():
+            found.append(Reason(Deviation.CLOSED_DIVISION, f"the closed division {demand}"))
+    return found
 
 
-def data_departures(description: Description, data: Data) -> list[str]:
-    reasons = list(data.departures)
-    official = description.rules
+def data_deviations(description: Description, data: Data) -> list[Reason]:
+    found, official = list(data.deviations), description.rules
     splits = [("training", data.train, official.train_samples), ("validation", data.validation, official.eval_samples)]
     for name, source, count in splits:
         if source is not None and count not in (None, source.count):
-            reasons.append(f"{source.count:,} {name} samples, not {count:,}")
-    return reasons
+            text = f"{source.count:,} {name} samples, not {count:,}"
+            found.append(Reason(Deviation.SAMPLE_COUNT, text, source.count))
+    return found

@@ -8,12 +8,26 @@ import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from mlhpc.core import config, files, gate, launcher, meters, mllog, page_cache, provenance, resuming, standing
-from mlhpc.core.folder import FORMAT, RunFolder, fresh_name
+from mlhpc.core import (
+    config,
+    files,
+    gate,
+    launcher,
+    meters,
+    mllog,
+    page_cache,
+    provenance,
+    reasons,
+    resuming,
+    standing,
+    versions,
+)
+from mlhpc.core.folder import RunFolder, fresh_name
 from mlhpc.core.learner import Learner, warm_up
 from mlhpc.core.loading import Loader
-from mlhpc.core.loop import Ending, Loop, Position
+from mlhpc.core.loop import Loop, Position
 from mlhpc.core.progress import Progress
+from mlhpc.core.reasons import Deviation, Reason, StopReason
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Settings
 from mlhpc.core.setup import Setup, build, find_data, settle
@@ -66,8 +80,8 @@ class _Run:
         self._setup, self._folder, self._announce, self._supervision = setup, folder, announce, supervision
         self._progress = Progress(setup.world.is_root)
         self._position = Position()
-        self._reasons = standing.data_departures(setup.description, setup.data)
-        self._reasons += standing.settings_departures(setup.description, setup.settings)
+        self._reasons = standing.data_deviations(setup.description, setup.data)
+        self._reasons += standing.settings_deviations(setup.description, setup.settings)
         self._versions = provenance.versions() if setup.world.is_root else {}
         self._loop: Loop | None = None
         self._result: Result | None = None
@@ -124,13 +138,13 @@ class _Run:
             self._supervision.enter(gate.FLUSHING)
             flushed = _flush_caches(setup, progress)
             if not flushed:
-                self._reasons.append("caches were not flushed")
+                self._reasons.append(Reason(Deviation.CACHE_NOT_FLUSHED, "caches were not flushed"))
             log.event("cache_clear", flushed)
             log.standing(self._reasons, None if setup.description.name in OFFICIAL else setup.description.rules)
             self._wait(gate.READY, stop, untimed_since)
             # A run that starts its clock stays in a time to solution for good, so one that must stop does not.
             if self._supervision.in_launch and world.group.count(stop.raised):
-                return self._record("aborted", Ending.SIGNAL.value)
+                return self._record(StopReason.SIGNAL)
             self._supervision.enter(gate.TRAINING)
             self._loop = Loop(setup, learner, loader, self._position, folder, log, progress, stop)
             ending = self._loop.run(lambda: proceed if staged_early else self._stage(log, stop))
@@ -141,10 +155,10 @@ class _Run:
             assert self._loop.meters.reading is not None
             self._account(meters.gathered(self._loop.meters.reading, world.group))
             log.usage(self._usage)
-            if ending is Ending.SIGNAL or not settings.checkpoint.never:
+            if ending is StopReason.SIGNAL or not settings.checkpoint.never:
                 self._loop.save()
         finally:  # the result stands even if there is no room for the checkpoint
-            result = self._record("success" if ending is Ending.TARGET else "aborted", ending.value)
+            result = self._record(ending)
         return result
 
     def _wait(self, phase: str, stop: StopRequest, untimed_since: float | None) -> None:
@@ -195,7 +209,7 @@ class _Run:
         if self._position.steps:
             say(f"resuming after step {self._position.steps}")
         if self._reasons:
-            say(f"unofficial: {'; '.join(self._reasons)}")
+            say(f"unofficial: {'; '.join(reasons.texts(self._reasons))}")
 
     def _warn_of_missed_traces(self) -> None:
         last = self._position.steps
@@ -205,16 +219,18 @@ class _Run:
     def _account(self, ranks: list[meters.Reading]) -> None:
         self._usage = Usage.of_all([*self._earlier_usage, meters.usage_of(ranks, len(self._setup.world.nodes))])
 
-    def _record(self, status: str, reason: str) -> Result:
+    def _record(self, stop_reason: StopReason, error: MlhpcError | None = None) -> Result:
         setup, position = self._setup, self._position
         last = position.history[-1] if position.history else {}
         self._result = {
-            "format": FORMAT,
+            "format": versions.RESULT.version,
             "benchmark": setup.description.name,
-            "status": status,
-            "reason": reason,
+            "status": stop_reason.status,
+            "stop_reason": stop_reason.value,
+            "reason": str(error or stop_reason.text),
             "official": not self._reasons,
-            "unofficial_because": self._reasons,
+            "unofficial_because": reasons.texts(self._reasons),
+            "deviations": reasons.documents(self._reasons),
             "eval_metric": last.get("eval_metric"),
             "eval_loss": last.get("eval_loss"),
             "target": setup.target.value,
@@ -248,7 +264,7 @@ class _Run:
                         self._account([self._loop.meters.reading])
                         mllog.RunLog(self._stream).usage(self._usage)
             with contextlib.suppress(OSError):
-                self._record("failed", str(error))
+                self._record(StopReason.ERROR, error)
 
 
 def _prepare(description: Description, asked: Settings, world: World) -> tuple[Setup, RunFolder]:

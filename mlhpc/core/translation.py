@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mlhpc.core import config, schema
+from mlhpc.core import config, schema, versions
 from mlhpc.core.registry import Description
 from mlhpc.errors import InputError
 
@@ -134,7 +134,7 @@ class Translation:
             config.combine(self.description, [schema.checked(self.description.settings, sections)])
         except InputError as error:
             raise InputError(f"cannot translate: {error}") from None
-        return {"format": config.FORMAT, "benchmark": self.description.name, **sections}
+        return {"format": versions.CONFIG.version, "benchmark": self.description.name, **sections}
 
 
 @dataclass(frozen=True)

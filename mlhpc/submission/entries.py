@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlhpc.core.files import read_json
 from mlhpc.errors import InputError
 from mlhpc.submission import description
-from mlhpc.submission.documents import read_object
 from mlhpc.submission.logs import count
 from mlhpc.submission.results import Result
 from mlhpc.submission.scoring import commonest
@@ -27,7 +27,7 @@ def file_name(text: str) -> str:
 
 
 def read_description(path: Path) -> dict[str, Any]:
-    document = read_object(path)
+    document = read_json(path, "mend the file")
     if not document.keys() & description.FIELDS.keys():
         raise InputError(f"{path}: this is no system description; write one with `mlhpc system --out FILE`")
     return document

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import files
+from mlhpc.core import files, versions
 from mlhpc.errors import InputError, suggest
 from mlhpc.rules import LATEST_RULES, RULE_SETS
 from mlhpc.submission.description import units
-from mlhpc.submission.documents import read_object, read_versioned
 from mlhpc.submission.findings import Finding, warning
 from mlhpc.submission.logs import count
 
@@ -107,8 +106,9 @@ def _organisation(location: Path) -> Path | None:
 
 def _implied_rule_set(location: Path, launch_file: Path | None) -> str:
     organisation = _organisation(location)
-    for file in (launch_file, organisation and organisation / PACKAGE_FILE):
-        if file and file.is_file() and (stated := read_versioned(file).get("rules")) is not None:
+    package_file = organisation and organisation / PACKAGE_FILE
+    for file, stored_format in ((launch_file, versions.LAUNCH), (package_file, versions.PACKAGE)):
+        if file and file.is_file() and (stated := stored_format.read(file).get("rules")) is not None:
             return rule_set_named(str(stated), f"{file}: ")
     inner = organisation or location  # a system's name may end in its framework's version
     for folder in (inner, *inner.parents):
@@ -124,7 +124,7 @@ def _attach_system(folder: Folder, location: Path, launch: dict[str, Any]) -> No
     if folder.organisation:
         folder.system_file = folder.spelt(folder.organisation / "systems" / f"{location.parents[1].name}.json")
         try:
-            folder.system = read_object(folder.system_file)
+            folder.system = files.read_json(folder.system_file, "mend the file")
         except InputError as error:
             cause = str(error).removeprefix(f"{folder.system_file}: ")
             folder.faults.append(warning("system-invalid", f"the sizes are unknown: {cause}", folder.system_file))
@@ -154,7 +154,7 @@ def _overlooked(folder: Folder, launch: dict[str, Any]) -> Iterator[Finding]:
 
 def _results_folder(path: Path, label: str, logs: list[str], metric: str | None, rule_set: str | None) -> Folder:
     location = _location(path)
-    launch = read_versioned(path / LAUNCH_FILE) if (path / LAUNCH_FILE).exists() else {}
+    launch = versions.LAUNCH.read(path / LAUNCH_FILE) if (path / LAUNCH_FILE).exists() else {}
     stated = _METRICS.get(location.parent.name) or next((m for m in PLACES if m == launch.get("metric")), None)
     rule_set = rule_set or _implied_rule_set(location, path / LAUNCH_FILE)
     folder = Folder(path, label, stated or metric, rule_set, logs, _pruned_logs(path))

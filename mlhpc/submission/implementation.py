@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from mlhpc import __version__
 from mlhpc.core import files
+from mlhpc.core.versions import IMPLEMENTATION
 from mlhpc.submission import source
-from mlhpc.submission.documents import FORMAT
 from mlhpc.submission.entries import file_name
 from mlhpc.submission.findings import Finding, warning
 from mlhpc.submission.folders import LAUNCH_FILE, PLACES
@@ -192,6 +192,6 @@ def write(root: Path, system: str, results: Sequence[Placed], code: Path | None)
     else:
         files.write_text(home / "README.md", f"# {benchmark} on {system}\n\nThe code is in `../{name}`. {remarks}\n")
     distinct = [own for index, own in enumerate(environments) if own not in environments[:index]]
-    summary = {"format": FORMAT, "implementation": name, "origin": origin, "versions": distinct}
-    files.write_json(home / f"{system}_{name}.json", summary)
+    summary = {"implementation": name, "origin": origin, "versions": distinct}
+    IMPLEMENTATION.write(home / f"{system}_{name}.json", summary)
     return notes

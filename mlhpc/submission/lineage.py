@@ -6,20 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlhpc.core import yaml_text
+from mlhpc.core import reasons, versions
 from mlhpc.core.data import GENERATED_MARK
-from mlhpc.core.datasets import GENERATED
 from mlhpc.core.folder import RunFolder
+from mlhpc.core.reasons import Deviation
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL
-from mlhpc.submission.documents import read_object
 from mlhpc.submission.logs import count
-from mlhpc.submission.records import CONFIG, RunRecord
+from mlhpc.submission.records import RunRecord
 from mlhpc.submission.runs import Run
 
 OFFICIAL_DATA = "official data"
 OTHER_DATA = "other data"
-_OTHER_SHAPE = "samples have the shape"
 
 
 class Lineage(NamedTuple):
@@ -35,7 +33,7 @@ def digest(value: object) -> str:
 
 def _data_settings(record: RunRecord | None) -> Mapping[str, Any]:
     with contextlib.suppress(InputError):
-        if record and isinstance(data := yaml_text.read_mapping(record.folder / CONFIG).get("data"), Mapping):
+        if record and isinstance(data := record.settings().get("data"), Mapping):
             return data
     return {}
 
@@ -50,20 +48,22 @@ def _recipe(record: RunRecord | None) -> Mapping[str, Any] | None:
         return None
     for folder in (RunFolder(record.folder).generated_data, *map(Path, _places(data))):
         with contextlib.suppress(InputError):
-            return {key: value for key, value in read_object(folder / GENERATED_MARK).items() if key != "format"}
+            mark = versions.GENERATED.read(folder / GENERATED_MARK)
+            return {key: value for key, value in mark.items() if key != "format"}
     return data["generate"] if not _places(data) and isinstance(data.get("generate"), Mapping) else None
 
 
 def recipe_of(run: Run, record: RunRecord | None) -> Mapping[str, Any] | None:
     """The settings that generated a run's data, where it was generated and they can still be found."""
-    return _recipe(record) if GENERATED in run.unofficial_because else None
+    return _recipe(record) if reasons.find(run.deviations, Deviation.GENERATED_DATA) else None
 
 
 def of(run: Run, record: RunRecord | None, benchmark: str, fallback: str) -> Lineage:
     """The data is that of `benchmark`. `fallback` is the origin of unofficial data that nothing else identifies."""
     counts = {"train": count(run.value("train_samples")), "validation": count(run.value("eval_samples"))}
-    shapes = [reason.partition(", not ")[0] for reason in run.unofficial_because if reason.startswith(_OTHER_SHAPE)]
-    generated, rules = GENERATED in run.unofficial_because, OFFICIAL.get(benchmark)
+    other_shape = reasons.find(run.deviations, Deviation.SAMPLE_SHAPE)
+    shapes = [f"samples have the shape {other_shape.value}"] if other_shape else []
+    generated, rules = reasons.find(run.deviations, Deviation.GENERATED_DATA), OFFICIAL.get(benchmark)
     if rules and not generated and not shapes:
         wholes = (rules.train_samples, rules.eval_samples)
         if all(

@@ -5,9 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from mlhpc.core import files
+from mlhpc.core import versions
 from mlhpc.errors import InputError
-from mlhpc.submission.documents import FORMAT, read_versioned
 from mlhpc.submission.folders import FAILED, PRUNED
 from mlhpc.submission.pruning import Move
 
@@ -24,7 +23,8 @@ def _read_journal(folder: Path) -> list[list[Move]]:
     if not path.exists():
         return []
     with contextlib.suppress(KeyError, TypeError):
-        rounds = [[Move(**move) for move in moves] for moves in read_versioned(path)["applied"]]
+        applied = versions.PRUNING.read(path)["applied"]
+        rounds = [[Move._make(move[name] for name in Move._fields) for move in moves] for moves in applied]
         if all(_is_a_logs_place(name) for moves in rounds for move in moves for name in move[:2]):
             return rounds
     raise InputError(f"{path}: this is not a record of moves within the folder; restore or remove the file")
@@ -33,7 +33,7 @@ def _read_journal(folder: Path) -> list[list[Move]]:
 def _write_journal(folder: Path, rounds: Sequence[Sequence[Move]]) -> None:
     if rounds:
         applied = [[move._asdict() for move in moves] for moves in rounds]
-        files.write_json(folder / JOURNAL, {"format": FORMAT, "applied": applied})
+        versions.PRUNING.write(folder / JOURNAL, {"applied": applied})
     else:
         (folder / JOURNAL).unlink()
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlhpc.core import registry
+from mlhpc.core import reasons, registry
 from mlhpc.core.mllog import RESUMED_RECORD
+from mlhpc.core.reasons import Deviation
 from mlhpc.core.usage import Usage
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, Target
@@ -20,7 +21,6 @@ from mlhpc.submission.runs import Run
 
 FEW = "few"  # a sweep's point, or another launch of fewer runs than a time to solution needs
 POWER_LOGS = "MLPerf Power logs"
-_GIVEN_WEIGHTS = "it starts from given weights"
 _LEAVE_QUALITY = {"not-converged", "resumed", "noncompliant"}  # the faults that cast no doubt on it
 
 
@@ -88,7 +88,7 @@ def _quality(run: Run, record: RunRecord | None, target: Target) -> float | None
 def _target(run: Run, record: RunRecord | None, usual: float) -> float:
     if not run.unofficial_because:
         return usual
-    said = [reason.split()[3].rstrip(",") for reason in run.unofficial_because if reason.startswith("the target is ")]
+    said = [reason.value for reason in run.deviations if reason.code is Deviation.TARGET]
     stated = [record and record.result.get("target"), run.value("target_accuracy_reached"), *said]
     return next((value for value in map(number, stated) if value is not None), usual)
 
@@ -181,7 +181,7 @@ def of(result: Result, base: str | None = None) -> Outcome:
         data=data.label,
         measure=FEW if few else folder.metric,
         data_origin=data.origin,
-        given_weights=any(_GIVEN_WEIGHTS in run.unofficial_because for run in finished),
+        given_weights=any(reasons.find(run.deviations, Deviation.GIVEN_WEIGHTS) for run in finished),
         accelerated=bool(logs.count((folder.system or {}).get("accelerators_per_node")))
         or bool(logs.count(finished[0].value("accelerators_per_node"))),
         units=result.system_units or finished[0].units,

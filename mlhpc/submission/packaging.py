@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlhpc import __version__
-from mlhpc.core import files
+from mlhpc.core import files, versions
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL
 from mlhpc.submission import checking, description, entries, folders, implementation, scoring, source
-from mlhpc.submission.documents import FORMAT
 from mlhpc.submission.findings import Finding, errors_in, regraded, warning
 from mlhpc.submission.folders import FAILED, PLACES, POWER, PRUNED, SCALING_FILE
 from mlhpc.submission.implementation import Placed
@@ -126,7 +125,7 @@ def _build(root: Path, results: Sequence[Result], code: Path | None) -> list[Fin
         sources[place] = result.folder.path
         files.write_json(root / "systems" / f"{system}.json", result.folder.system)
         groups[system, result.benchmark].append(_write_result(result, root / place))
-    manifest = {"format": FORMAT, "mlhpc": __version__, "rules": results[0].folder.rule_set}
+    manifest = {"format": versions.PACKAGE.version, "mlhpc": __version__, "rules": results[0].folder.rule_set}
     files.write_json(root / folders.PACKAGE_FILE, manifest)
     return [note for (system, _), placed in groups.items() for note in implementation.write(root, system, placed, code)]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlhpc.core import versions, yaml_text
 from mlhpc.errors import InputError
-from mlhpc.submission.documents import read_object
 from mlhpc.submission.runs import Run
 
 CONFIG, RESULT = "config.yaml", "result.json"
@@ -22,6 +22,10 @@ class RunRecord:
         value = self.result.get(name)
         return value if isinstance(value, dict) else {}
 
+    def settings(self) -> dict[str, Any]:
+        """Return the run's config.yaml, unchecked and with every value as text."""
+        return versions.CONFIG.upgraded(yaml_text.read_mapping(self.folder / CONFIG), self.folder / CONFIG)
+
 
 def record_of(run: Run, results_folder: Path) -> RunRecord | None:
     """The folder that holds the log, or a launch's runs/<i>/. Its seed must show that it is the same run."""
@@ -30,7 +34,7 @@ def record_of(run: Run, results_folder: Path) -> RunRecord | None:
         homes += [results_folder / "runs" / name for name in (index[1], str(int(index[1])))]
     for home in homes:
         with contextlib.suppress(InputError):
-            result = read_object(home / RESULT)
+            result = versions.RESULT.read(home / RESULT)
             if result.get("seed") == run.seed and (home / CONFIG).is_file():
                 return RunRecord(home, result)
     return None

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlhpc import __version__
-from mlhpc.core import files, yaml_text
+from mlhpc.core import files, versions, yaml_text
 from mlhpc.core.config import nested
-from mlhpc.core.data import GENERATED_FORMAT, GENERATED_MARK
+from mlhpc.core.data import GENERATED_MARK
 from mlhpc.core.folder import RunFolder
 from mlhpc.errors import InputError
 from mlhpc.submission import discovery, folders, lineage, metadata, outcomes, packaging, source, write_up
 from mlhpc.submission.discovery import BUNDLE_FILE
-from mlhpc.submission.documents import FORMAT, read_versioned
 from mlhpc.submission.folders import LAUNCH_FILE, POWER, PRUNED, RUN_LOG, SCALING_FILE
 from mlhpc.submission.metadata import Metadata
 from mlhpc.submission.outcomes import Outcome
@@ -125,7 +124,7 @@ def _copy_run(run: Run, result: Result, log: Path, home: Path) -> None:
             shutil.copyfile(path, home / path.name)
     if (recipe := lineage.recipe_of(run, record)) is not None:
         copy.generated_data.mkdir(exist_ok=True)
-        files.write_json(copy.generated_data / GENERATED_MARK, {"format": GENERATED_FORMAT, **recipe})
+        versions.GENERATED.write(copy.generated_data / GENERATED_MARK, recipe)
 
 
 def _copy_result(result: Result, target: Path) -> None:
@@ -140,8 +139,8 @@ def _copy_result(result: Result, target: Path) -> None:
         if run.path.is_file():
             index = re.sub(r"^result_|\.txt$", "", Path(names[run.name]).name)
             _copy_run(run, result, target / names[run.name], target / "runs" / index)
-    plan = {"format": FORMAT, "benchmark": result.benchmark, "metric": folder.metric, "rules": folder.rule_set}
-    files.write_json(target / LAUNCH_FILE, {**plan, "system": folder.system, "instances": []})
+    plan = {"benchmark": result.benchmark, "metric": folder.metric, "rules": folder.rule_set}
+    versions.LAUNCH.write(target / LAUNCH_FILE, {**plan, "system": folder.system, "instances": []})
     if (folder.path / SCALING_FILE).is_file():
         shutil.copyfile(folder.path / SCALING_FILE, target / SCALING_FILE)
     if (folder.path / POWER).is_dir():
@@ -169,8 +168,8 @@ def _write(root: Path, said: Metadata, text: str, images: Mapping[str, Path], me
         outcome = outcomes.of(_scored(root / place, member.outcome.rules))
         listed.append({"name": member.name, "folder": place, "outcome": dataclasses.asdict(outcome)})
     described = dataclasses.asdict(dataclasses.replace(said, write_up=_WRITE_UP))
-    header = {"format": FORMAT, "mlhpc": __version__, "division": "research"}
-    files.write_json(root / BUNDLE_FILE, {**header, "metadata": described, "images": pictures, "results": listed})
+    header = {"mlhpc": __version__, "division": "research"}
+    versions.BUNDLE.write(root / BUNDLE_FILE, {**header, "metadata": described, "images": pictures, "results": listed})
 
 
 def package(
@@ -231,7 +230,7 @@ def read(root: Path) -> Bundle:
     """The metadata is checked again, and the figures come from the logs."""
     _refuse_links(root)
     file = root / BUNDLE_FILE
-    document = read_versioned(file)
+    document = versions.BUNDLE.read(file)
     described, pictures, listed = (document.get(key) for key in ("metadata", "images", "results"))
     if not (isinstance(described, dict) and isinstance(pictures, dict) and isinstance(listed, list)):
         raise InputError(f"{file}: metadata, images or results is missing; package the entry again")

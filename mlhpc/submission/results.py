@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlhpc.core import reasons
+from mlhpc.core.reasons import Reason
 from mlhpc.core.usage import Usage
 from mlhpc.rules import OFFICIAL, BenchmarkRules
 from mlhpc.submission import description
@@ -80,8 +82,12 @@ class Result:
         return self.has_score and not errors_in(self.findings)
 
     @property
+    def deviations(self) -> list[Reason]:
+        return list(dict.fromkeys(reason for run in self.runs + self.pruned for reason in run.deviations))
+
+    @property
     def unofficial_because(self) -> list[str]:
-        return list(dict.fromkeys(reason for run in self.runs + self.pruned for reason in run.unofficial_because))
+        return reasons.texts(self.deviations)
 
     @property
     def shares_cpu_nodes(self) -> bool:
@@ -100,6 +106,7 @@ class Result:
             "passed": self.passed,
             "unofficial": bool(self.unofficial_because),
             "unofficial_because": self.unofficial_because,
+            "deviations": reasons.documents(self.deviations),
             "global_batch_size": next((run.logged_batch for run in self.runs if run.logged_batch), None),
             "scored_logs": len(self.runs),
             "noncompliant_scored_logs": sorted(

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import registry
+from mlhpc.core import reasons, registry, versions
 from mlhpc.core.mllog import EFFECTIVE_BATCH_RECORD, RESUMED_RECORD, RUN_RECORD, USAGE_RECORD
+from mlhpc.core.reasons import Deviation, Reason
 from mlhpc.core.usage import Usage
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, BenchmarkRules, Target
@@ -46,6 +47,11 @@ def _stated_rules(stated: Any) -> BenchmarkRules | None:
             higher = target["higher_is_better"] is True
             return BenchmarkRules(Target(str(target["key"]), str(target["metric"]), value, higher), runs)
     return None
+
+
+def own_record(value: Any, log: Path, stored_format: versions.Format = versions.RUN_RECORD) -> dict[str, Any]:
+    """Return the value of one of this suite's records in its current version, or nothing if it is damaged."""
+    return stored_format.upgraded(value, log) if isinstance(value, dict) and value else {}
 
 
 @dataclass
@@ -132,11 +138,10 @@ class Run:
         nodes, accelerators = count(self.value("number_of_nodes")), count(self.value("accelerators_per_node"))
         return nodes * max(1, accelerators) if nodes and accelerators is not None else None
 
-    @property
+    @functools.cached_property
     def standing(self) -> dict[str, Any]:
         """This suite's own record; empty in other people's logs."""
-        value = self.value(RUN_RECORD)
-        return value if isinstance(value, dict) else {}
+        return own_record(self.value(RUN_RECORD), self.path)
 
     @property
     def rules(self) -> BenchmarkRules | None:
@@ -144,16 +149,19 @@ class Run:
         return None if self.benchmark is None else rules_of(self.benchmark) or _stated_rules(self.standing.get("rules"))
 
     @property
-    def unofficial_because(self) -> list[str]:
-        reasons = []
-        if self.standing and self.standing.get("official") is not True:
-            given = self.standing.get("reasons")
-            reasons = [str(reason) for reason in given] if isinstance(given, list) and given else ["its log says so"]
+    def deviations(self) -> list[Reason]:
+        found, standing = [], self.standing
+        if standing and standing.get("official") is not True:
+            found = reasons.read_all(standing.get("deviations")) or [Reason(Deviation.OTHER, "its log says so")]
         if RESUMED_RECORD in self.first:
-            reasons.append("the run was resumed")
-        if not reasons and self.benchmark is not None and self.benchmark not in OFFICIAL:
-            reasons.append("it is not an MLPerf HPC benchmark")
-        return reasons
+            found.append(Reason(Deviation.RESUMED, "the run was resumed"))
+        if not found and self.benchmark is not None and self.benchmark not in OFFICIAL:
+            found.append(Reason(Deviation.NOT_MLPERF, "it is not an MLPerf HPC benchmark"))
+        return found
+
+    @property
+    def unofficial_because(self) -> list[str]:
+        return reasons.texts(self.deviations)
 
     def document(self) -> dict[str, Any]:
         return {
@@ -209,7 +217,7 @@ def read_run(path: Path, name: str, rule_set: str) -> Run:
     run.fingerprint = hashlib.blake2b(repr((run.seed, events)).encode(), digest_size=16).digest()
     # That of a resumed run's last attempt covers them all.
     latest = next((record for record in reversed(records) if record.key in (USAGE_RECORD, "run_start")), None)
-    run.usage = Usage.read(latest and latest.value)
+    run.usage = Usage.read(own_record(latest and latest.value, path, versions.USAGE_RECORD))
     if fault := timeline.fault(records, run.first, path):
         run.faults.append(fault)
 

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from mlhpc.core.files import read_json
 from mlhpc.errors import InputError
-from mlhpc.submission import arithmetic, consumption, convergence, description, documents, folders
+from mlhpc.submission import arithmetic, consumption, convergence, description, folders
 from mlhpc.submission.convergence import Verdict
 from mlhpc.submission.findings import Finding, Severity, errors_in, regraded, warning
 from mlhpc.submission.folders import SCALING_FILE, Folder
@@ -174,7 +175,7 @@ def _apply_factors(result: Result, figures: TimeToSolution) -> None:
         figures.tts_rcp_normalised_minutes = raw * computed
     if file.exists():
         try:
-            stored = number(documents.read_object(file).get("scaling_factor"))
+            stored = number(read_json(file, "mend the file").get("scaling_factor"))
         except InputError:
             stored = None
         if stored is None or not 0 < stored < 1e9:

@@ -415,7 +415,7 @@ def test_every_published_result_can_be_borrowed(translate, refusal, tmp_path):
         batch, borrowed = settings.global_batch_size, settings.hparams
         assert batch == values["global_batch_size"]
         assert settings.max_epochs >= sum(record.key == "epoch_stop" for record in records)
-        assert settings.submission.division == values["submission_division"] and not settings.closed_departures()
+        assert settings.submission.division == values["submission_division"] and not settings.closed_deviations()
         if folder.name == "deepcam":
             assert borrowed.start_lr == approx(values["opt_lr"], rel=1e-7)
             assert borrowed.lr_schedule.milestones == values.get("scheduler_milestones")

@@ -72,7 +72,7 @@ def test_presets_survive_saving_and_hold_their_batch(benchmark, preset, tmp_path
     (tmp_path / "config.yaml").write_text(config.dump(benchmark, settings))
     assert config.load(description, tmp_path / "config.yaml") == settings
     if preset.startswith("rcp"):
-        assert (settings.submission.division, settings.closed_departures(), settings.model_departures()) == (
+        assert (settings.submission.division, settings.closed_deviations(), settings.model_deviations()) == (
             "closed",
             [],
             [],

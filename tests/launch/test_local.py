@@ -44,7 +44,7 @@ def test_every_kind_of_fault_is_named_and_the_rest_are_scored(out):
     assert outcomes(out) == ["success", *["failed"] * 6, "aborted", *["success"] * 9]
     causes = ["still starting 6 s later", "the stand-in refuses", "still staging 6 s later", "killed by SIGKILL"]
     for index, cause in enumerate(
-        [*causes, "no sign of life", "no progress", "missed", "still staging at the gate"], 1
+        [*causes, "no sign of life", "no progress", "max_epochs", "still staging at the gate"], 1
     ):
         assert cause in reason(out, index)
     assert "rank 1 (on " in reason(out, 4)

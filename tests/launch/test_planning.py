@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from mlhpc import configs
 from mlhpc.core import config, gate, notes
+from mlhpc.core.reasons import texts
 from mlhpc.errors import InputError
 from mlhpc.launch import (
     commands,
@@ -130,14 +131,15 @@ def test_what_is_known_to_fail_is_refused_and_nothing_is_written(words, said, tm
 
 
 def test_data_is_opened_before_the_launch(data):
-    assert "12 training samples, not 524,288" in planned(f"data.dir={data}").trial_because
+    assert "12 training samples, not 524,288" in texts(planned(f"data.dir={data}").deviations)
     with pytest.raises(InputError, match="12 training samples do not divide into global batches of 8"):
         planned(f"data.dir={data}", "launch.ranks=2")
 
 
 def test_a_trial_may_break_the_rules_and_a_batch_without_a_convergence_point_is_warned_of():
     assert (
-        "too few" in planned("submission.division=closed", "launch.instances=2", "launch.trial=true").trial_because[-1]
+        planned("submission.division=closed", "launch.instances=2", "launch.trial=true").deviations[-1].code
+        == "too-few-runs"
     )
     for batch, warned in ((1024, False), (2048, True)):
         planned(f"batch_size={batch}", warnings=(warnings := []))
@@ -280,7 +282,7 @@ def test_a_launch_of_format_1_is_still_read(tmp_path):
     assert (found["state"], [run["status"] for run in found["instances"]]) == ("finished", ["success", "failed"])
     assert state(SAMPLES / "sweep-1")["sizes"][0]["converged"] == 1
     assert "holds no launch" in here("status", tmp_path, status=2).stderr
-    (tmp_path / "launch.json").write_text('{"format": 2}')
+    (tmp_path / "launch.json").write_text('{"format": 99}')
     assert "upgrade mlhpc" in here("status", tmp_path, status=2).stderr
 
 

@@ -5,7 +5,9 @@ import json
 
 import yaml
 
+from mlhpc.core import versions
 from mlhpc.core.mllog import RunLog
+from mlhpc.core.reasons import read_all
 from mlhpc.core.usage import Usage
 from mlhpc.submission import research
 from tests.submission.writing import log_text
@@ -36,7 +38,8 @@ def write_run(
     """As `mlhpc train cosmoflow` leaves it. `data` is that section of its settings, and `used` is for `usage_text`."""
     logged = {"benchmark": "cosmoflow", **CPU, "train_samples": 128, "eval_samples": 32, **logged}
     standing = io.StringIO()  # of two such records, the first counts
-    RunLog(standing).standing(reasons, plug_in)
+    coded = versions.RUN_RECORD.upgraded({"reasons": list(reasons)}, folder)["deviations"]
+    RunLog(standing).standing(read_all(coded), plug_in)
     folder.mkdir(parents=True)
     (folder / "mllog.txt").write_text(standing.getvalue() + log_text(seed=seed, **logged) + usage_text(*used))
     data = {"dir": None, "generate": {"train": 128, "validation": 32, "seed": 0, "side": 32}, **(data or {})}

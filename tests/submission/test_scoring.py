@@ -202,7 +202,7 @@ def test_bad_input_names_its_cause(tmp_path, cli, words, cause):
     assert cause in cli("score", write_launch(tmp_path, "tts") / words[0], *words[1:], status=2).err
 
 
-@pytest.mark.parametrize("content", ["{", "[]", '{"format": 2}', '{"metric": [1]}', '{"metric": "tts", "rules": 7}'])
+@pytest.mark.parametrize("content", ["{", "[]", '{"format": 99}', '{"metric": [1]}', '{"metric": "tts", "rules": 7}'])
 def test_a_broken_launch_file_is_bad_input(tmp_path, cli, content):
     (write_runs(tmp_path) / "launch.json").write_text(content)
     assert str(tmp_path) in cli("score", tmp_path, status=2).err

@@ -31,6 +31,11 @@ BENCHMARKS = {
 }  # fmt: skip
 
 
+def run_record(reasons):
+    """As the first release wrote it, with sentences and no codes."""
+    return {"format": 1, "version": "0.1.0", "official": not reasons, "reasons": list(reasons)}
+
+
 def log_text(
     benchmark="deepcam", start=0, minutes=10, epochs=None, quality=None, status="success", reasons=(), init=1, **header
 ):
@@ -56,7 +61,7 @@ def log_text(
     for name, value in records.items():
         if value is not None:
             log.event(name, value, time_ms=began - 1000)
-    log.standing(reasons)
+    log.event("mlhpc_run", run_record(reasons))
     log.end("init_stop", time_ms=began - (init - 1) * 60_000)
     log.start("run_start", time_ms=began)
     for epoch in range(1, epochs + 1):

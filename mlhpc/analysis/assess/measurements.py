@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlhpc.core import files
+from mlhpc.core.versions import MEASUREMENTS, from_fields
 from mlhpc.errors import InputError
 
-FORMAT = 1
 FILE = "measurements.json"
 
 
@@ -87,19 +87,19 @@ class Measurements:
     network: Network | None
 
     def write(self, path: Path) -> None:
-        files.write_text(path, json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, allow_nan=False) + "\n")
+        files.write_text(path, json.dumps(MEASUREMENTS.stamped(dataclasses.asdict(self)), allow_nan=False) + "\n")
 
 
 def rank_from(entry: dict) -> Rank:
-    return Rank(**{**entry, "seat": Seat(**entry["seat"]), "updates": Updates(**entry["updates"])})
+    parts = {"seat": from_fields(Seat, entry["seat"]), "updates": from_fields(Updates, entry["updates"])}
+    return from_fields(Rank, entry | parts)
 
 
 def read(path: Path) -> Measurements:
-    document = files.read_json(path)
-    if (version := document.pop("format", None)) != FORMAT:
-        raise InputError(f"{path} has format {version}, and this mlhpc reads {FORMAT}; install the same on all nodes")
+    document = MEASUREMENTS.read(path)
     try:
-        document["ranks"], document["lone"] = list(map(rank_from, document["ranks"])), Lone(**document["lone"])
-        return Measurements(**{**document, "network": document["network"] and Network(**document["network"])})
+        parts = {"ranks": list(map(rank_from, document["ranks"])), "lone": from_fields(Lone, document["lone"])}
+        parts["network"] = document["network"] and from_fields(Network, document["network"])
+        return from_fields(Measurements, document | parts)
     except (KeyError, TypeError):
         raise InputError(f"{path} is damaged; run the assessment again") from None

@@ -7,8 +7,8 @@ from typing import Any
 from mlhpc.analysis.assess import tree
 from mlhpc.analysis.assess.figures import Figures, derive
 from mlhpc.analysis.assess.measurements import Measurements
+from mlhpc.core import versions
 
-FORMAT = 1
 FILE = "assessment.json"
 Document = dict[str, Any]
 _Score = tuple[float | None, str]  # with what it rests on, or why there is none
@@ -99,7 +99,7 @@ def assess(found: Measurements, out: Path) -> Document:
     scaling["parallel_efficiency"] = scaling["load_balance"] * scaling["communication_efficiency"]
     scaling["global_efficiency"] = scaling["parallel_efficiency"] * scaling["computation_scaling"]
     return {
-        "format": FORMAT,
+        "format": versions.ASSESSMENT.version,
         "benchmark": found.benchmark,
         "out": str(out),
         "run": {**run, "samples_per_second": float(f"{figures['samples_per_second']:.4g}")},

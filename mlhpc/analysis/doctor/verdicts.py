@@ -6,9 +6,9 @@ from mlhpc.analysis.doctor.links import Message
 from mlhpc.analysis.doctor.panel import Panel
 from mlhpc.analysis.doctor.plan import Plan
 from mlhpc.analysis.doctor.remarks import FAIL, SKIP, STATUSES, Case, Remark
+from mlhpc.core import versions
 from mlhpc.core.launcher import Placement
 
-FORMAT = 1
 _CHECKS = (
     setup_checks.ranks,
     setup_checks.versions,
@@ -35,7 +35,7 @@ def conclude(plan: Plan, place: Placement, panel: Panel, found: Findings) -> Mes
         checks.append({"name": check.__name__, "status": shown[0].status, "detail": detail, "remedy": remedy})
     rates = {rank: answer["flops"] for rank, answer in good(found.compute).items()}
     return {
-        "format": FORMAT,
+        "format": versions.ANSWER.version,
         "ok": all(check["status"] != FAIL for check in checks),
         "exclude": sorted(exclude),
         "clock_skew_seconds": measured_checks.skew(case),

@@ -18,13 +18,14 @@ import torch
 from mlhpc.analysis.feed import search
 from mlhpc.analysis.feed.emulation import Accelerators, Window, run_pass, wave
 from mlhpc.analysis.feed.settings import Accelerator, Feed
-from mlhpc.core import datasets, files, page_cache
+from mlhpc.core import datasets, files, page_cache, versions
 from mlhpc.core.collectives import Group
 from mlhpc.core.data import Data, refuse
 from mlhpc.core.files import in_units
 from mlhpc.core.folder import fresh_name
 from mlhpc.core.hardware import Hardware
 from mlhpc.core.progress import Progress
+from mlhpc.core.reasons import GENERATED, texts
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Batching, DataSettings, Settings
 from mlhpc.core.setup import find_data
@@ -32,7 +33,6 @@ from mlhpc.core.world import RUNS, World, join
 from mlhpc.errors import InputError
 
 Document = dict[str, Any]
-FORMAT = 1
 FILE = "feed.json"
 _FEWEST_ROUNDS = 3  # of its loaders, in an accelerator's share of the data
 _PASSES = 3  # over data that is too small to last a trial
@@ -99,7 +99,7 @@ class _Measurement:
         elif bounds["data"] * world.size < least:
             problem = (
                 f"{self._source.count} training samples are too few for {least} accelerator(s), which need {needed} "
-                f"each; use more data{' (data.generate.train)' * (datasets.GENERATED in self._data.departures)}, "
+                f"each; use more data{' (data.generate.train)' * (GENERATED in self._data.deviations)}, "
                 "or lower batch_size or data.workers"
             )
         elif bounds["memory"] * world.size < least:
@@ -174,7 +174,7 @@ class _Measurement:
         best, size = held[-1] if held else failed[0], round(self._sample_bytes * source.count)
         memory = round(sum(self._of_each(psutil.virtual_memory().total * (world.local_rank == 0))))
         dropped = not world.group.count(self._obstacle is not None)
-        generated = datasets.GENERATED in self._data.departures
+        generated = GENERATED in self._data.deviations
         warnings = {
             f"the data ({in_units(size)}) would fit in memory ({in_units(memory)}), so caches of the storage or of a "
             "hypervisor may have served it": size <= memory,
@@ -184,8 +184,8 @@ class _Measurement:
                 source.count < _STEPS_EACH * emulated.batch_size * best["accelerators"]
             ),
             f"the page cache was not emptied: {self._obstacle or 'not on every node'}": not dropped,
-            f"a published rate is for the official samples, but {' and '.join(self._data.departures)}": (
-                emulated.name is not None and bool(self._data.departures)
+            f"a published rate is for the official samples, but {' and '.join(texts(self._data.deviations))}": (
+                emulated.name is not None and bool(self._data.deviations)
             ),
             "the ranks need over half a step just to keep in step, which lowers the result; raise batch_size": (
                 self._meeting_seconds() > emulated.step_seconds / 2
@@ -195,7 +195,7 @@ class _Measurement:
             ),
         }
         return {
-            "format": FORMAT,
+            "format": versions.FEED.version,
             "benchmark": self._name,
             "accelerators": best["accelerators"] if held else 0,
             "limited_by": limit,

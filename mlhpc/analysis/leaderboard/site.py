@@ -12,10 +12,9 @@ from mlhpc.analysis import pages
 from mlhpc.analysis.leaderboard import boards, curves, entries
 from mlhpc.analysis.leaderboard.boards import Board
 from mlhpc.analysis.leaderboard.entries import Entry, LeftOut
-from mlhpc.core import files
+from mlhpc.core import files, versions
 from mlhpc.errors import InputError
 from mlhpc.submission import folders, outcomes
-from mlhpc.submission.documents import FORMAT
 from mlhpc.submission.results import UNVERIFIED
 
 INDEX, _ENTRIES = "index.html", "entries"
@@ -134,5 +133,5 @@ def build(
             raise InputError("\n  ".join([f"there is nothing to list in {', '.join(map(str, paths))}", *causes]))
         ranked = boards.boards(listed)
         _write(out, _pages(title, listed, ranked, left_out))
-    header = {"format": FORMAT, "notice": UNVERIFIED, "index": str(out / INDEX)}
+    header = {"format": versions.ANSWER.version, "notice": UNVERIFIED, "index": str(out / INDEX)}
     return {**header, **_document(listed, ranked), "left_out": [fault._asdict() for fault in left_out]}

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
-import re
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,17 +11,18 @@ from typing import Any
 
 from mlhpc.analysis.report import traces
 from mlhpc.analysis.report.traces import Trace
-from mlhpc.core import yaml_text
+from mlhpc.core import reasons, versions
+from mlhpc.core.folder import RunFolder
 from mlhpc.core.mllog import RESUMED_RECORD, RUN_RECORD
+from mlhpc.core.reasons import DATA_DEVIATIONS, Deviation
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, Target
 from mlhpc.submission import Result, description, logs
-from mlhpc.submission.documents import read_object
 from mlhpc.submission.folders import LAUNCH_FILE
 from mlhpc.submission.logs import Record, count, number
-from mlhpc.submission.records import CONFIG, RunRecord, record_of
+from mlhpc.submission.records import RunRecord, record_of
 from mlhpc.submission.results import Throughput
-from mlhpc.submission.runs import Run
+from mlhpc.submission.runs import Run, own_record
 from mlhpc.submission.scoring import commonest
 
 _METRICS = {"tts": "time to solution", "throughput": "throughput", "run": "single run", None: "runs"}
@@ -106,11 +105,10 @@ class Member:
 
     @property
     def data_wait_seconds(self) -> float | None:
-        if self.record is None or not (file := self.record.folder / "metrics.jsonl").is_file():
-            return None
+        epochs = RunFolder(self.record.folder).read_metrics() if self.record else []
         try:
-            return number(sum(json.loads(line)["data_wait_seconds"] for line in file.read_bytes().splitlines()))
-        except (OSError, ValueError, KeyError, TypeError):
+            return number(sum(epoch["data_wait_seconds"] for epoch in epochs)) if epochs else None
+        except (KeyError, TypeError):
             return None
 
 
@@ -227,27 +225,26 @@ class Entry:
     @property
     def label(self) -> str:
         """What goes beside the result wherever it appears, if it is not official."""
-        if any("is generated" in reason for reason in self.unofficial_because):
+        if reasons.find(self.result.deviations, Deviation.GENERATED_DATA):
             return "generated data"
         return "unofficial" if self.unofficial_because else ""
 
     @property
-    def data_departures(self) -> tuple[str, ...]:
-        about_data = re.compile(r"the data |samples |[0-9,]+ \w+ samples")
-        return tuple(filter(about_data.match, self.unofficial_because))
+    def data_deviations(self) -> tuple[tuple[Deviation, object], ...]:
+        return tuple((reason.code, reason.value) for reason in self.result.deviations if reason.code in DATA_DEVIATIONS)
 
     @property
     def has_official_task(self) -> bool:
         """Whether its data and target are the reference's, so that their epochs can be compared."""
         rules = OFFICIAL.get(self.result.benchmark or "")
-        return rules is not None and self.target == rules.target and not self.data_departures
+        return rules is not None and self.target == rules.target and not self.data_deviations
 
     @cached_property
     def config(self) -> dict[str, str]:
         """The settings of one of our own runs, by their keys."""
         if self.record:
             with contextlib.suppress(InputError):
-                return dict(_flat(yaml_text.read_mapping(self.record.folder / CONFIG)))
+                return dict(_flat(self.record.settings()))
         return {}
 
 
@@ -255,18 +252,18 @@ def _target(run: Run, records: Sequence[Record]) -> Target | None:
     """An unofficial run may have its own, and change it when resumed. Its log says so among the reasons."""
     if run.rules is None:
         return None
-    standing = next((record.value for record in reversed(records) if record.key == RUN_RECORD), None)
-    stated = re.search(r"the target is ([^,]+), not", str(standing))
+    latest = next((record.value for record in reversed(records) if record.key == RUN_RECORD), None)
+    stated = reasons.find(reasons.read_all(own_record(latest, run.path).get("deviations")), Deviation.TARGET)
     return (
         dataclasses.replace(run.rules.target, value=own)
-        if stated and (own := number(stated[1])) is not None
+        if stated and (own := number(stated.value)) is not None
         else run.rules.target
     )
 
 
 def _instances(result: Result) -> list[dict[str, Any]]:
     file = result.folder.path / LAUNCH_FILE
-    listed = read_object(file).get("instances") if file.is_file() and not result.folder.is_one_log else None
+    listed = versions.LAUNCH.read(file).get("instances") if file.is_file() and not result.folder.is_one_log else None
     return [instance for instance in listed if isinstance(instance, dict)] if isinstance(listed, list) else []
 
 

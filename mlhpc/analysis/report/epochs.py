@@ -72,7 +72,7 @@ def _own_range(entry: Entry) -> str:
 def _incomparable(entry: Entry) -> Words:
     if entry.result.benchmark not in OFFICIAL:
         headline = "This benchmark has no reference runs."
-    elif entry.data_departures:
+    elif entry.data_deviations:
         headline = "Not comparable with the reference, which trains on the official data."
     elif not entry.has_official_task:
         headline = "Not comparable with the reference, which trains to the official target."

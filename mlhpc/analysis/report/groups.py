@@ -70,7 +70,7 @@ class Group:
 
     @property
     def tasks_differ(self) -> bool:
-        return len({(entry.data_departures, entry.target) for entry in self.entries if entry.members}) > 1
+        return len({(entry.data_deviations, entry.target) for entry in self.entries if entry.members}) > 1
 
 
 def by_benchmark(entries: Sequence[Entry]) -> list[Group]:

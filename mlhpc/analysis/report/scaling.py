@@ -32,7 +32,7 @@ class Series(NamedTuple):
 def _family(entry: Entry) -> tuple[str, Hashable]:
     """A name, and what else results have in common if they differ in size alone."""
     folder = entry.result.folder
-    task = (entry.benchmark, entry.size[1], entry.data_departures, entry.target, entry.result.division, folder.rule_set)
+    task = (entry.benchmark, entry.size[1], entry.data_deviations, entry.target, entry.result.division, folder.rule_set)
     if (folder.location.parent / SWEEP_FILE).is_file():
         return folder.location.parent.name, (task, folder.location.parent)
     hparams = frozenset(item for item in entry.config.items() if item[0].startswith(("hparams.", "precision")))

@@ -11,8 +11,8 @@ from mlhpc.analysis.report import charts
 from mlhpc.analysis.report.charts import Plot, Rows
 from mlhpc.analysis.report.entries import benchmark_title
 from mlhpc.analysis.report.summary import Tile
+from mlhpc.core import versions
 from mlhpc.errors import InputError
-from mlhpc.submission.documents import read_versioned
 from mlhpc.submission.logs import number
 
 _GRADES = {"green": ("good", "good"), "yellow": ("fair", "warn"), "red": ("poor", "bad")}
@@ -175,13 +175,14 @@ def _feed(file: Path, document: dict[str, Any]) -> Feed:
     )
 
 
-READERS = {"assessment.json": _assessment, "feed.json": _feed}
+READERS = {"assessment.json": (versions.ASSESSMENT, _assessment), "feed.json": (versions.FEED, _feed)}
 
 
 def read(file: Path) -> Study:
-    document = read_versioned(file)
+    stored_format, reader = READERS[file.name]
+    document = stored_format.read(file)
     try:
-        return READERS[file.name](file, document)
+        return reader(file, document)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else "a value is not of its kind"
         raise InputError(f"{file} is damaged: {cause}; restore it, or measure again") from None

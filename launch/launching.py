@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mlhpc.core import config, files, notes
+from mlhpc.core.folder import CONFIG_FILE
 from mlhpc.errors import InputError
 from mlhpc.launch import (
     campaign,
@@ -42,7 +43,7 @@ def _orders(plan: Plan, name: str, starter: starters.Starter, entered: Entered) 
     configs = {}
     for part in plan.points or (plan,):
         prefix = f"{part.request.out.name}-" * bool(plan.points)
-        file = control_folder(request.out, name) / f"{prefix}{config.CONFIG_FILE}"
+        file = control_folder(request.out, name) / f"{prefix}{CONFIG_FILE}"
         files.write_text(file, config.dump(request.description.name, part.request.settings))
         configs[part.request.out] = ["--config", str(file)]
     words = {

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.core import versions
+from mlhpc.core.folder import LAUNCH_FILE
 from mlhpc.errors import InputError
-from mlhpc.submission.folders import LAUNCH_FILE
 
 Document = dict[str, Any]
 QUEUED, RUNNING = "queued", "running"

@@ -82,9 +82,9 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 
 
 def cores() -> int:
-    from mlhpc.core import cores
+    from mlhpc.core.cores import available
 
-    return cores.available()
+    return available()
 
 
 def _lines(document: dict[str, Any], indent: str = "") -> Iterator[str]:

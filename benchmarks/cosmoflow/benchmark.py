@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from mlhpc.benchmarks.cosmoflow import keras_weights
 from mlhpc.benchmarks.cosmoflow.data import TARGETS
-from mlhpc.benchmarks.cosmoflow.description import Settings
 from mlhpc.benchmarks.cosmoflow.model import CosmoFlowNet, normalised
 from mlhpc.benchmarks.cosmoflow.optimizer import KerasSGD
+from mlhpc.benchmarks.cosmoflow.settings import Settings
 from mlhpc.core.benchmark import Batch, Benchmark, Loss, Totals
 from mlhpc.core.data import Sample
 from mlhpc.core.order import Order, Remainder

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlhpc.benchmarks.cosmoflow import tfrecord
-from mlhpc.benchmarks.cosmoflow.description import OFFICIAL_SHAPE, DataSettings
+from mlhpc.benchmarks.cosmoflow.settings import OFFICIAL_SHAPE, DataSettings
 from mlhpc.core.data import Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
 from mlhpc.core.files import replacing
 from mlhpc.errors import InputError

@@ -1,109 +1,15 @@
-"""CosmoFlow's settings and its entry in the registry."""
+"""CosmoFlow's entry in the registry."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from mlhpc import configs, rules
-from mlhpc.core import schema, settings
+from mlhpc.benchmarks.cosmoflow.settings import Settings
 from mlhpc.core.registry import Description
-from mlhpc.core.schema import setting
-from mlhpc.errors import InputError
 
 if TYPE_CHECKING:
     from mlhpc.benchmarks.cosmoflow.benchmark import CosmoFlow
     from mlhpc.core.data import DataFormat
     from mlhpc.core.translation import Translator
-
-OFFICIAL_SHAPE = (128, 128, 128, 4)
-
-
-@dataclass
-class Generate(settings.Generate):
-    OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"side": OFFICIAL_SHAPE[0]}
-
-    side: int = setting(32, "side of a generated cube; the official one is 128", at_least=2, at_most=256)
-
-    @property
-    def sample_bytes(self) -> int:
-        return 2 * self.side**3
-
-
-@dataclass
-class DataSettings(settings.DataSettings):
-    generate: Generate = field(default_factory=Generate)
-    sample_shape: list[int] | None = setting(
-        None, "the files do not store it; by default a cube with 4 channels", at_least=1
-    )
-
-    def __post_init__(self) -> None:
-        if self.sample_shape is not None and len(self.sample_shape) != 4:
-            raise InputError(f"data.sample_shape takes three sides and the channels, not {self.sample_shape}")
-
-
-@dataclass
-class Schedule:
-    base_lr: float = setting(0.001, "the rate at which warm-up starts", at_least=0)
-    scaling: str | None = setting(
-        "linear", "how the peak rate grows with the global batch", choices=("linear", "sqrt", "none")
-    )
-    base_batch_size: int | None = setting(64, "the global batch at which the peak is base_lr", at_least=1)
-    n_warmup_epochs: int = setting(4, "epochs from base_lr to the peak", at_least=0)
-    decay_schedule: dict[int, float] = setting(
-        {32: 0.25, 64: 0.125}, "boundary: factor of the peak; boundary b first acts in epoch b + 2", at_least=0
-    )
-
-    def __post_init__(self) -> None:
-        if self.scaling in ("linear", "sqrt") and self.base_batch_size is None:
-            raise InputError(f"hparams.lr_schedule.scaling={self.scaling} needs hparams.lr_schedule.base_batch_size")
-        if min(self.decay_schedule, default=0) < 0:
-            raise InputError("the boundaries of hparams.lr_schedule.decay_schedule are epochs, and cannot be negative")
-
-    def scale(self, global_batch: int) -> float:
-        """The peak rate over `base_lr`."""
-        if self.scaling not in ("linear", "sqrt") or self.base_batch_size is None:
-            return 1.0
-        return (global_batch / self.base_batch_size) ** (1 if self.scaling == "linear" else 0.5)
-
-    def rate(self, global_batch: int, epoch: int) -> float:
-        """The rate of an epoch, counted from 0."""
-        peak = self.base_lr * self.scale(global_batch)
-        if epoch < self.n_warmup_epochs:
-            return self.base_lr + (peak - self.base_lr) * epoch / self.n_warmup_epochs
-        passed = [boundary for boundary in self.decay_schedule if boundary < epoch]
-        return peak * self.decay_schedule[max(passed)] if passed else peak
-
-
-@dataclass
-class Hyperparameters(settings.Hyperparameters):
-    l2: float = setting(0.0, "weight of the squared kernels of the two hidden dense layers in the loss", at_least=0)
-    dropout: float = setting(0.5, "after each hidden dense layer", at_least=0, below=1)
-    momentum: float = setting(0.9, "of SGD", at_least=0, below=1)
-    lr_schedule: Schedule = field(default_factory=Schedule)
-    apply_log: bool = setting(True, "feed ln(1 + count), and not the count over the sample's mean")
-    conv_size: int = setting(32, "channels of the first convolution; each next one doubles them", at_least=1)
-    kernel_size: int = setting(3, "side of a convolution's kernel", at_least=1)
-    n_conv_layers: int = setting(5, "convolutions, each with its pooling", at_least=1, at_most=10)
-    fc1_size: int = setting(128, "width of the first dense layer", at_least=1)
-    fc2_size: int = setting(64, "width of the second", at_least=1)
-
-
-@dataclass
-class Settings(settings.Settings):
-    data: DataSettings = field(default_factory=DataSettings)
-    hparams: Hyperparameters = field(default_factory=Hyperparameters)
-
-    def model_deviations(self) -> list[str]:
-        names = ("apply_log", "conv_size", "kernel_size", "n_conv_layers", "fc1_size", "fc2_size")
-        return [
-            f"hparams.{name} is not the reference's {usual}" for name, usual in schema.changed(self.hparams, *names)
-        ]
-
-    def closed_deviations(self) -> list[str]:
-        demands = [f"fixes hparams.{name} at {usual}" for name, usual in schema.changed(self.hparams, "momentum")]
-        decays = self.hparams.lr_schedule.decay_schedule
-        if not all(boundary > 0 and 0 < factor < 1 for boundary, factor in decays.items()):
-            demands.append("wants boundaries above 0 and factors between 0 and 1 in hparams.lr_schedule.decay_schedule")
-        return demands
 
 
 def _data_format() -> "DataFormat":

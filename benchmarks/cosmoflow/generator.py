@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from mlhpc.benchmarks.cosmoflow.data import SUFFIX, TARGETS, write_file
-from mlhpc.benchmarks.cosmoflow.description import Generate
+from mlhpc.benchmarks.cosmoflow.settings import Generate
 from mlhpc.core.data import sample_random
 from mlhpc.core.jobs import Job, Stages
 

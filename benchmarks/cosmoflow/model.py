@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mlhpc.benchmarks.cosmoflow.data import TARGETS
-from mlhpc.benchmarks.cosmoflow.description import Hyperparameters
 from mlhpc.benchmarks.cosmoflow.pooling import pool, pooled_in_slabs, slab_depth
+from mlhpc.benchmarks.cosmoflow.settings import Hyperparameters
 from mlhpc.core.hardware import full_precision
 from mlhpc.core.kernels.convolution import convolve
 from mlhpc.errors import InputError

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.core import config, schema, yaml_text
+from mlhpc.core.folder import CONFIG_FILE
 from mlhpc.core.translation import (
     LAUNCHING,
     OWN,
@@ -196,7 +197,7 @@ def _resume(translation: Translation) -> None:
         for path in (Path(out).glob("checkpoint-*.h5") if out else ())
         if (match := re.fullmatch(r"checkpoint-([0-9]+)\.h5", path.name))
     }
-    if out and os.path.isfile(Path(out, config.CONFIG_FILE)) and os.path.isfile(Path(out, "mllog.txt")):
+    if out and os.path.isfile(Path(out, CONFIG_FILE)) and os.path.isfile(Path(out, "mllog.txt")):
         translation.values["resume"] = True
     elif saved:
         translation.set("weights", saved[max(saved)], "--resume")

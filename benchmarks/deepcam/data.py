@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from mlhpc.benchmarks.deepcam.description import OFFICIAL_SHAPE, DataSettings
+from mlhpc.benchmarks.deepcam.settings import OFFICIAL_SHAPE, DataSettings
 from mlhpc.core.data import SPLITS, Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
 from mlhpc.core.files import replacing
 from mlhpc.errors import InputError

@@ -1,125 +1,15 @@
-"""DeepCAM's settings and its entry in the registry."""
+"""DeepCAM's entry in the registry."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from mlhpc import configs, rules
-from mlhpc.core import schema, settings
+from mlhpc.benchmarks.deepcam.settings import Settings
 from mlhpc.core.registry import Description
-from mlhpc.core.schema import setting
-from mlhpc.errors import InputError
 
 if TYPE_CHECKING:
     from mlhpc.benchmarks.deepcam.benchmark import DeepCam
     from mlhpc.core.data import DataFormat
     from mlhpc.core.translation import Translator
-
-OFFICIAL_SHAPE = (768, 1152, 16)
-OUTPUT_STRIDE = 16
-_SCHEDULE_NEEDS = {"multistep": ("milestones", "decay_rate"), "cosine_annealing": ("t_max",)}
-# Samples that shared batch statistics when a convergence point was made. Only this one names its ranks.
-_KNOWN_SPANS = {128: 4}
-
-
-@dataclass
-class Generate(settings.Generate):
-    OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"height": OFFICIAL_SHAPE[0], "width": OFFICIAL_SHAPE[1]}
-
-    height: int = setting(32, "rows of a generated sample; the official ones have 768", at_least=16, at_most=4096)
-    width: int = setting(48, "its columns; the official ones have 1152", at_least=16, at_most=4096)
-
-    def __post_init__(self) -> None:
-        for name, size in (("height", self.height), ("width", self.width)):
-            if size % OUTPUT_STRIDE:
-                raise InputError(f"data.generate.{name} must be a multiple of {OUTPUT_STRIDE}, not {size}")
-
-    @property
-    def sample_bytes(self) -> int:
-        return 72 * self.height * self.width
-
-
-@dataclass
-class DataSettings(settings.DataSettings):
-    generate: Generate = field(default_factory=Generate)
-
-
-@dataclass
-class Schedule:
-    type: str | None = setting(None, "the kind of schedule", choices=tuple(_SCHEDULE_NEEDS))
-    milestones: list[int] | None = setting(None, "multistep: updates after warm-up at which to decay", at_least=0)
-    decay_rate: float | None = setting(None, "multistep: the factor at each milestone", at_least=0)
-    t_max: int | None = setting(None, "cosine_annealing: updates from the peak to eta_min", at_least=1)
-    eta_min: float = setting(0.0, "cosine_annealing: the lowest rate", at_least=0)
-
-    def __post_init__(self) -> None:
-        if self.type is None:
-            raise InputError(f"hparams.lr_schedule needs a type: {' or '.join(_SCHEDULE_NEEDS)}")
-        for kind, names in _SCHEDULE_NEEDS.items():
-            for name in names:
-                if (getattr(self, name) is None) == (kind == self.type):
-                    fault = f"needs {name}" if kind == self.type else f"has no {name}; for that, give type {kind}"
-                    raise InputError(f"hparams.lr_schedule of type {self.type} {fault}")
-
-
-@dataclass
-class Hyperparameters(settings.Hyperparameters):
-    optimizer: str = setting("Adam", "the optimiser", choices=("Adam", "AdamW", "LAMB"))
-    start_lr: float = setting(0.001, "the learning rate, before the warm-up factor", at_least=0)
-    optimizer_betas: list[float] = setting([0.9, 0.999], "decay of the two moments", at_least=0, below=1)
-    weight_decay: float = setting(1e-6, "on every parameter", at_least=0)
-    lr_schedule: Schedule | None = None
-    lr_warmup_steps: int = setting(0, "updates of warm-up; needs a schedule", at_least=0)
-    lr_warmup_factor: float = setting(
-        1.0, "1: ramp from 0 to start_lr; above: from start_lr to this multiple", at_least=1
-    )
-    batchnorm_group_size: int = setting(1, "consecutive ranks that pool their batch statistics", at_least=1)
-    channels: list[int] = setting(list(range(16)), "the input channels to use", at_least=0)
-
-    def __post_init__(self) -> None:
-        if len(self.optimizer_betas) != 2:
-            raise InputError(f"hparams.optimizer_betas takes two numbers, not {self.optimizer_betas}")
-        if not self.channels:
-            raise InputError("hparams.channels is empty; name at least one")
-
-
-@dataclass
-class Settings(settings.Settings):
-    data: DataSettings = field(default_factory=DataSettings)
-    hparams: Hyperparameters = field(default_factory=Hyperparameters)
-
-    def model_deviations(self) -> list[str]:
-        return ["hparams.channels is not the reference's 0 to 15" for _ in schema.changed(self.hparams, "channels")]
-
-    def closed_deviations(self) -> list[str]:
-        schedule, demands = self.hparams.lr_schedule, []
-        if schedule is None:
-            demands.append("needs hparams.lr_schedule")
-        elif (schedule.decay_rate or 0) > 1:
-            demands.append("wants hparams.lr_schedule.decay_rate at 1 or below")
-        if self.hparams.start_lr == 0:
-            demands.append("wants hparams.start_lr above 0")
-        return demands
-
-    def review(self, batching: settings.Batching) -> list[str]:
-        hparams, group, warnings = self.hparams, self.hparams.batchnorm_group_size, []
-        if batching.ranks % group:
-            fitting = [str(size) for size in range(1, batching.ranks + 1) if batching.ranks % size == 0]
-            raise InputError(
-                f"hparams.batchnorm_group_size {group} does not divide {batching.ranks} rank(s); "
-                f"choose from {', '.join(fitting)}"
-            )
-        if hparams.lr_warmup_steps and hparams.lr_schedule is None:
-            warnings.append("as in the reference, hparams.lr_warmup_steps does nothing without hparams.lr_schedule")
-        span, known = group * batching.size, _KNOWN_SPANS.get(batching.effective)
-        spans = f"batch norm spans {span} sample(s) (batch_size x hparams.batchnorm_group_size)"
-        if self.preset.startswith("rcp") and known not in (None, span):
-            warnings.append(f"{spans}, but {known} at this convergence point; the epochs to target may differ")
-        elif self.preset.startswith("rcp") and (span == 1 or batching.accumulation > 1) and known is None:
-            warnings.append(
-                f"{spans}; this convergence point was made without accumulation, on a number of ranks that is not "
-                "published, and published runs span 2 or more; the epochs to target may differ"
-            )
-        return warnings
 
 
 def _data_format() -> "DataFormat":

@@ -6,7 +6,7 @@ import numpy as np
 
 from mlhpc.benchmarks.deepcam import statistics
 from mlhpc.benchmarks.deepcam.data import SUFFIX, write_group
-from mlhpc.benchmarks.deepcam.description import Generate
+from mlhpc.benchmarks.deepcam.settings import Generate
 from mlhpc.core.data import Sample, sample_random
 from mlhpc.core.jobs import Job, Stages
 

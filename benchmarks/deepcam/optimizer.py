@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from mlhpc.benchmarks.deepcam.description import Hyperparameters
+from mlhpc.benchmarks.deepcam.settings import Hyperparameters
 
 EPS = 1e-6
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from mlhpc.benchmarks.oc20 import activation, generator, graph
 from mlhpc.benchmarks.oc20.data import to_sample
-from mlhpc.benchmarks.oc20.description import CUTOFF, Hyperparameters, Settings
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
+from mlhpc.benchmarks.oc20.settings import CUTOFF, Hyperparameters, Settings
 from mlhpc.core.benchmark import Batch, Benchmark, Loss, Totals
-from mlhpc.core.checkpoint import unwrapped_state
 from mlhpc.core.data import Sample
+from mlhpc.core.weights import unwrapped_state
 from mlhpc.errors import InputError
 
 _EDGES_PER_THREAD = 1500  # in a piece of a batch, on a CPU

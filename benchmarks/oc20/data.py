@@ -13,8 +13,8 @@ import lmdb
 import numpy as np
 
 from mlhpc.benchmarks.oc20 import records
-from mlhpc.benchmarks.oc20.description import CUTOFF, DataSettings
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET, find_edges
+from mlhpc.benchmarks.oc20.settings import CUTOFF, DataSettings
 from mlhpc.core.data import (
     Complain,
     Sample,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mlhpc.benchmarks.oc20.data import frame_fields, write_database
-from mlhpc.benchmarks.oc20.description import CUTOFF, Generate
 from mlhpc.benchmarks.oc20.graph import find_edges
+from mlhpc.benchmarks.oc20.settings import CUTOFF, Generate
 from mlhpc.core.data import sample_random
 from mlhpc.core.jobs import Job, Stages
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlhpc.benchmarks.oc20.description import CUTOFF
+from mlhpc.benchmarks.oc20.settings import CUTOFF
 from mlhpc.core.data import Sample
 
 MAX_NEIGHBOURS = 50

@@ -20,8 +20,8 @@ from mlhpc.benchmarks.oc20.activation import silu
 from mlhpc.benchmarks.oc20.basis import Bases
 from mlhpc.benchmarks.oc20.data import ELEMENTS
 from mlhpc.benchmarks.oc20.dense import Dense
-from mlhpc.benchmarks.oc20.description import Hyperparameters
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET
+from mlhpc.benchmarks.oc20.settings import Hyperparameters
 from mlhpc.core.benchmark import Batch
 from mlhpc.core.hardware import autocast_type, full_precision
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.benchmarks.oc20.description import CUTOFF
+from mlhpc.benchmarks.oc20.settings import CUTOFF
 from mlhpc.core import yaml_text
 from mlhpc.core.translation import (
     LAUNCHING,

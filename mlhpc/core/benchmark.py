@@ -15,10 +15,11 @@ from mlhpc.core import schema
 from mlhpc.core.collectives import Group
 from mlhpc.core.data import Sample
 from mlhpc.core.hardware import Hardware
+from mlhpc.core.loading import Batch
 from mlhpc.core.order import Order
 from mlhpc.core.settings import Batching, Settings
+from mlhpc.core.weights import unwrapped_state
 
-Batch = dict[str, Tensor]
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
@@ -81,8 +82,6 @@ class Benchmark(ABC, Generic[SettingsT]):
 
     def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
         """The model's state from a checkpoint that is not ours."""
-        from mlhpc.core.checkpoint import unwrapped_state  # which imports this module
-
         return unwrapped_state(path, "model")[0]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:

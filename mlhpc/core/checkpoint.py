@@ -1,7 +1,5 @@
 """`checkpoint.pt`, and weights from any checkpoint. Reading one never runs code."""
 
-import pickle
-import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 from mlhpc.core import versions
 from mlhpc.core.benchmark import Benchmark
 from mlhpc.core.files import replacing
+from mlhpc.core.weights import read_torch_file
 from mlhpc.errors import InputError, RunError
 
 
@@ -23,21 +22,6 @@ def save(path: Path, benchmark: str, content: Mapping[str, Any]) -> None:
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise RunError(f"cannot write {path} ({cause}); any earlier checkpoint is intact") from None
-
-
-def read_torch_file(path: Path) -> Mapping[str, Any]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        cause = "it asks to run code" if "GLOBAL" in str(error) else "it is not a PyTorch file"
-        raise InputError(f"cannot load {path}: {cause}; is it a checkpoint of this benchmark?") from None
-    except Exception:  # a damaged archive can raise nearly anything
-        raise InputError(f"cannot load {path}: it is damaged, or not a PyTorch checkpoint") from None
-    if not isinstance(content, Mapping):
-        raise InputError(f"{path} is a PyTorch file, but not a checkpoint")
-    return content
 
 
 def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
@@ -57,19 +41,6 @@ def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
     if content["benchmark"] != benchmark:
         raise InputError(f"{path} is a checkpoint of {content['benchmark']}, not of {benchmark}")
     return versions.CHECKPOINT.upgraded(content, path)
-
-
-def unwrapped_state(path: Path, key: str) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
-    """The tensors under `key` (or at the top) without the prefixes of parallel wrappers, and the whole file."""
-    content = read_torch_file(path)
-    entries = content[key] if isinstance(content.get(key), Mapping) else content
-    state = {}
-    for name, value in entries.items():
-        if isinstance(value, Tensor):
-            while str(name).startswith("module."):
-                name = name.removeprefix("module.")
-            state[name] = value
-    return state, content
 
 
 def check_fit(state: Mapping[str, Tensor], model: nn.Module, path: Path, benchmark: str) -> None:

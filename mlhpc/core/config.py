@@ -8,11 +8,11 @@ from typing import Any
 import yaml
 
 from mlhpc.core import schema, versions, yaml_text
+from mlhpc.core.folder import CONFIG_FILE
 from mlhpc.core.registry import Description
 from mlhpc.core.settings import Settings
 from mlhpc.errors import InputError, suggest
 
-CONFIG_FILE = "config.yaml"
 # What a resumed run must keep, or it would not be the same run.
 _FIXED_ON_RESUME = (
     "seed",

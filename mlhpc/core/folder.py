@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mlhpc.core import files, versions
-from mlhpc.core.config import CONFIG_FILE
 from mlhpc.errors import InputError
+
+CONFIG_FILE = "config.yaml"
+LAUNCH_FILE = "launch.json"
 
 
 def fresh_name(benchmark: str) -> str:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from mlhpc.core.benchmark import Batch
 from mlhpc.core.data import Sample, Source
 from mlhpc.core.hardware import Hardware
 from mlhpc.core.parallel import die_with
 from mlhpc.errors import MlhpcError
 
+Batch = dict[str, torch.Tensor]
 _Request = tuple[int, list[int]]  # (which source, which of its samples)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import profiler
 
 from mlhpc.core import files
-from mlhpc.core.benchmark import Batch
+from mlhpc.core.loading import Batch
 from mlhpc.core.settings import ProfileSettings
 from mlhpc.core.world import World
 

@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from mlhpc.core.values import count
 from mlhpc.errors import InputError, suggest
-from mlhpc.submission.logs import count
 from mlhpc.submission.programs import lines_of
 
 _COLUMNS = "%N|%n|%P|%X|%Y|%c|%m|%G"

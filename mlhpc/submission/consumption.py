@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from mlhpc.core.mllog import USAGE_RECORD
 from mlhpc.core.usage import Usage
+from mlhpc.core.values import count
 from mlhpc.submission import arithmetic, folders, power
 from mlhpc.submission.findings import warning
-from mlhpc.submission.logs import count
 from mlhpc.submission.results import Result, Throughput
 from mlhpc.submission.runs import Run, one_for_all
 

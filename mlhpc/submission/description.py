@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mlhpc.core.values import count
 from mlhpc.rules import DIVISIONS
 from mlhpc.submission.findings import Finding, warning
-from mlhpc.submission.logs import count
 
 # The rules want a real answer where there is a star.
 _LISTING = """

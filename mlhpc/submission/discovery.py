@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlhpc.core import files
+from mlhpc.core.folder import LAUNCH_FILE
 from mlhpc.submission import folders
-from mlhpc.submission.folders import LAUNCH_FILE, LOG_PATTERN, PLACES, PRUNED, RUN_LOG, Folder
+from mlhpc.submission.folders import LOG_PATTERN, PLACES, PRUNED, RUN_LOG, Folder
 
 BUNDLE_FILE = "bundle.json"
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".7z", ".rar")

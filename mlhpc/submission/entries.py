@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.core.files import read_json
+from mlhpc.core.values import count
 from mlhpc.errors import InputError
 from mlhpc.submission import description
-from mlhpc.submission.logs import count
 from mlhpc.submission.results import Result
 from mlhpc.submission.scoring import commonest
 

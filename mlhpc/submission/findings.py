@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from mlhpc.submission.logs import Damage
+
 Severity = Literal["error", "warning"]
 
 # Code: (rule, what to do).
@@ -215,3 +217,9 @@ def codes_by_severity(findings: Collection[Finding]) -> dict[str, list[str]]:
         f"{severity}s": sorted({found.code for found in findings if found.severity == severity})
         for severity in ("error", "warning")
     }
+
+
+def of_damage(damage: Iterable[Damage], log: Path) -> list[Finding]:
+    """A record that another has swallowed is only a warning, since MLCommons' parser reads on."""
+    found = [Finding(fault.code, fault.message, log, fault.line) for fault in damage]
+    return regraded(found, "warning", {"records-merged"})

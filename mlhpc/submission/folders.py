@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.core import files, versions
+from mlhpc.core.folder import LAUNCH_FILE
+from mlhpc.core.values import count
 from mlhpc.errors import InputError, suggest
 from mlhpc.rules import LATEST_RULES, RULE_SETS
 from mlhpc.submission.description import units
 from mlhpc.submission.findings import Finding, warning
-from mlhpc.submission.logs import count
 
 LOG_PATTERN = "result_*.txt"
 RUN_LOG = "mllog.txt"
 PRUNED = "pruned_results"
 FAILED = "failed_runs"
 POWER = "power"
-LAUNCH_FILE = "launch.json"
 PACKAGE_FILE = "mlhpc_package.json"
 SCALING_FILE = "scaling.json"
 PLACES = {"tts": "strong", "throughput": "weak"}  # metric: its folder in a submission

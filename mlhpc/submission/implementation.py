@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from mlhpc import __version__
 from mlhpc.core import files
+from mlhpc.core.folder import LAUNCH_FILE
+from mlhpc.core.values import count
 from mlhpc.core.versions import IMPLEMENTATION
 from mlhpc.submission import source
 from mlhpc.submission.entries import file_name
 from mlhpc.submission.findings import Finding, warning
-from mlhpc.submission.folders import LAUNCH_FILE, PLACES
-from mlhpc.submission.logs import count
+from mlhpc.submission.folders import PLACES
 from mlhpc.submission.records import CONFIG, RESULT, RunRecord, record_of
 from mlhpc.submission.results import Result
 from mlhpc.submission.runs import Run

@@ -10,9 +10,9 @@ from mlhpc.core import reasons, versions
 from mlhpc.core.data import GENERATED_MARK
 from mlhpc.core.folder import RunFolder
 from mlhpc.core.reasons import Deviation
+from mlhpc.core.values import count
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL
-from mlhpc.submission.logs import count
 from mlhpc.submission.records import RunRecord
 from mlhpc.submission.runs import Run
 

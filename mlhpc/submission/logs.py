@@ -1,12 +1,11 @@
 """Reading MLLOG: the records that MLCommons' parser would see, with their true line numbers."""
 
 import json
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlhpc.submission.findings import Finding, warning
+from mlhpc.core.values import number
 
 MARKER = b":::MLLOG "
 _FIELDS = ("time_ms", "key", "value", "metadata")
@@ -24,20 +23,12 @@ class Record(NamedTuple):
         return self.metadata.get(name) if isinstance(self.metadata, dict) else None
 
 
-def number(value: Any) -> float | None:
-    """A finite number, which logs and system descriptions may spell as a string."""
-    if isinstance(value, bool):
-        return None
-    try:
-        parsed = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return parsed if math.isfinite(parsed) else None
+class Damage(NamedTuple):
+    """Something wrong with a log as a file. The codes are among those of the findings."""
 
-
-def count(value: Any) -> int | None:
-    parsed = number(value)
-    return int(parsed) if parsed is not None and 0 <= parsed < 2**53 and parsed.is_integer() else None
+    code: str
+    message: str
+    line: int | None = None
 
 
 def _record(order: int, line: int, text: bytes) -> Record:
@@ -59,7 +50,7 @@ def _record(order: int, line: int, text: bytes) -> Record:
     return Record(order, line, time_ms, key, value, metadata)
 
 
-def parse(lines: Iterable[bytes], path: Path) -> tuple[list[Record], list[Finding]]:
+def parse(lines: Iterable[bytes]) -> tuple[list[Record], list[Damage]]:
     """The whole records in file order, and what is wrong with the others."""
     records: list[Record] = []
     faults = []
@@ -71,22 +62,22 @@ def parse(lines: Iterable[bytes], path: Path) -> tuple[list[Record], list[Findin
             if not marker:
                 continue
             if MARKER in before:
-                faults.append(warning("records-merged", "two records share this line; the first is lost", path, index))
+                faults.append(Damage("records-merged", "two records share this line; the first is lost", index))
             try:
                 records.append(_record(len(records), index, text))
             except ValueError as error:
-                faults.append(Finding("record-damaged", str(error), path, index))
+                faults.append(Damage("record-damaged", str(error), index))
     return records, faults
 
 
-def read(path: Path) -> tuple[list[Record], list[Finding]]:
+def read(path: Path) -> tuple[list[Record], list[Damage]]:
     try:
         if not path.is_file():  # a pipe would block for ever
-            return [], [Finding("unreadable", "this is not a regular file, or a link to one", path)]
+            return [], [Damage("unreadable", "this is not a regular file, or a link to one")]
         with path.open("rb") as lines:
-            records, faults = parse(lines, path)
+            records, faults = parse(lines)
     except OSError as error:
-        return [], [Finding("unreadable", f"cannot read the log: {error.strerror}", path)]
+        return [], [Damage("unreadable", f"cannot read the log: {error.strerror}")]
     if not records and not faults:
-        faults.append(Finding("no-records", "the file holds no MLLOG record", path))
+        faults.append(Damage("no-records", "the file holds no MLLOG record"))
     return records, faults

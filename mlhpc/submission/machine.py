@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from mlhpc import __version__
-from mlhpc.submission.logs import count, number
+from mlhpc.core.values import count, number
 from mlhpc.submission.programs import lines_of
 
 _SYS = Path("/sys")

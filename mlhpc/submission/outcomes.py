@@ -9,12 +9,12 @@ from mlhpc.core import reasons, registry
 from mlhpc.core.mllog import RESUMED_RECORD
 from mlhpc.core.reasons import Deviation
 from mlhpc.core.usage import Usage
+from mlhpc.core.values import count, number
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, Target
 from mlhpc.submission import lineage, logs
 from mlhpc.submission.findings import errors_in
 from mlhpc.submission.folders import PLACES
-from mlhpc.submission.logs import number
 from mlhpc.submission.records import RunRecord, record_of
 from mlhpc.submission.results import Result, Throughput
 from mlhpc.submission.runs import Run
@@ -182,8 +182,8 @@ def of(result: Result, base: str | None = None) -> Outcome:
         measure=FEW if few else folder.metric,
         data_origin=data.origin,
         given_weights=any(reasons.find(run.deviations, Deviation.GIVEN_WEIGHTS) for run in finished),
-        accelerated=bool(logs.count((folder.system or {}).get("accelerators_per_node")))
-        or bool(logs.count(finished[0].value("accelerators_per_node"))),
+        accelerated=bool(count((folder.system or {}).get("accelerators_per_node")))
+        or bool(count(finished[0].value("accelerators_per_node"))),
         units=result.system_units or finished[0].units,
         unofficial_because=result.unofficial_because,
         runs=list(runs.values()),

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from mlhpc.core.values import number
 from mlhpc.submission import logs
-from mlhpc.submission.findings import Finding, errors_in, warning
-from mlhpc.submission.logs import Record, number
+from mlhpc.submission.findings import Finding, errors_in, of_damage, warning
+from mlhpc.submission.logs import Record
 
 _START, _READING, _STOP = "power_measurement_start", "power_reading", "power_measurement_stop"
 _EFFICIENCY, _SWITCH = "conversion_eff", "interconnect_power_est"
@@ -28,7 +29,7 @@ class Measured(NamedTuple):
 
 def _records(path: Path) -> list[Record]:
     records, damage = logs.read(path)
-    if faults := errors_in(damage):
+    if faults := errors_in(of_damage(damage, path)):
         raise Unusable(faults[0].message, path, faults[0].line)
     return records
 

@@ -14,11 +14,11 @@ from mlhpc import __version__
 from mlhpc.core import files, versions, yaml_text
 from mlhpc.core.config import nested
 from mlhpc.core.data import GENERATED_MARK
-from mlhpc.core.folder import RunFolder
+from mlhpc.core.folder import LAUNCH_FILE, RunFolder
 from mlhpc.errors import InputError
 from mlhpc.submission import discovery, folders, lineage, metadata, outcomes, packaging, source, write_up
 from mlhpc.submission.discovery import BUNDLE_FILE
-from mlhpc.submission.folders import LAUNCH_FILE, POWER, PRUNED, RUN_LOG, SCALING_FILE
+from mlhpc.submission.folders import POWER, PRUNED, RUN_LOG, SCALING_FILE
 from mlhpc.submission.metadata import Metadata
 from mlhpc.submission.outcomes import Outcome
 from mlhpc.submission.records import record_of

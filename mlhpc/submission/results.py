@@ -7,12 +7,12 @@ from typing import Any
 from mlhpc.core import reasons
 from mlhpc.core.reasons import Reason
 from mlhpc.core.usage import Usage
+from mlhpc.core.values import count
 from mlhpc.rules import OFFICIAL, BenchmarkRules
 from mlhpc.submission import description
 from mlhpc.submission.convergence import Verdict
 from mlhpc.submission.findings import Finding, codes_by_severity, errors_in
 from mlhpc.submission.folders import Folder
-from mlhpc.submission.logs import count
 from mlhpc.submission.runs import Run
 
 UNVERIFIED = "Unverified: MLCommons has not verified these figures. MLPerf is a trademark of MLCommons."

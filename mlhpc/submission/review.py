@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from mlhpc.core.values import count
 from mlhpc.rules import OFFICIAL
 from mlhpc.submission import description
 from mlhpc.submission.findings import Finding, Severity, regraded, warning
 from mlhpc.submission.folders import PRUNED
-from mlhpc.submission.logs import count
 from mlhpc.submission.results import Result
 from mlhpc.submission.runs import Run, one_for_all
 from mlhpc.submission.scoring import commonest

@@ -14,11 +14,12 @@ from mlhpc.core import reasons, registry, versions
 from mlhpc.core.mllog import EFFECTIVE_BATCH_RECORD, RESUMED_RECORD, RUN_RECORD, USAGE_RECORD
 from mlhpc.core.reasons import Deviation, Reason
 from mlhpc.core.usage import Usage
+from mlhpc.core.values import count, number
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, BenchmarkRules, Target
 from mlhpc.submission import logs, official, timeline
-from mlhpc.submission.findings import Finding, Severity, errors_in, regraded
-from mlhpc.submission.logs import Record, count, number
+from mlhpc.submission.findings import Finding, Severity, errors_in, of_damage, regraded
+from mlhpc.submission.logs import Record
 
 _SETTING = re.compile(
     r"(sgd_)?opt_(?!step$)|scheduler_|gradient_accum|dropout$|batchnorm_|(global|effective)_batch_size"
@@ -209,7 +210,8 @@ def _target(run: Run, rules: BenchmarkRules) -> Target:
 
 
 def read_run(path: Path, name: str, rule_set: str) -> Run:
-    records, damage = logs.read(path)
+    records, faults = logs.read(path)
+    damage = of_damage(faults, path)
     run = Run(path, name, {record.key: record for record in reversed(records)}, list(damage))
     if not records:
         return run

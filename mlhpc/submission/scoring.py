@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlhpc.core.files import read_json
+from mlhpc.core.values import count, number
 from mlhpc.errors import InputError
 from mlhpc.submission import arithmetic, consumption, convergence, description, folders
 from mlhpc.submission.convergence import Verdict
 from mlhpc.submission.findings import Finding, Severity, errors_in, regraded, warning
 from mlhpc.submission.folders import SCALING_FILE, Folder
-from mlhpc.submission.logs import count, number
 from mlhpc.submission.results import Result, Throughput, TimeToSolution
 from mlhpc.submission.runs import Run, one_for_all, read_run
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mlhpc.core.mllog import RESUMED_RECORD
+from mlhpc.core.values import number
 from mlhpc.submission.findings import Finding, warning
-from mlhpc.submission.logs import Record, number
+from mlhpc.submission.logs import Record
 
 _MILESTONES = frozenset({"run_start", "epoch_start", "epoch_stop", "eval_start", "eval_stop", "run_stop"})
 _QUALITY = frozenset({"eval_error", "eval_accuracy"})

@@ -11,6 +11,7 @@ from pathlib import Path
 from mlhpc.analysis.assess import measurements
 from mlhpc.analysis.assess.measurements import Measurements
 from mlhpc.core import config, files, notes
+from mlhpc.core.folder import CONFIG_FILE
 from mlhpc.errors import InputError, RunError
 from mlhpc.launch import commands, machines, outcome, planning, preflight, processes, starters
 from mlhpc.launch.layout import Layout, Machine
@@ -43,7 +44,7 @@ def plan(request: Request, for_script: bool, say: Say) -> tuple[Request, Machine
 
 def _orders(request: Request, machine: Machine, layout: Layout, starter: starters.Starter, scratch: Path) -> Orders:
     site, settings, name = request.site, request.settings, request.description.name
-    file = control_folder(scratch, _NAME) / config.CONFIG_FILE
+    file = control_folder(scratch, _NAME) / CONFIG_FILE
     file.parent.mkdir(parents=True)
     files.write_text(file, config.dump(name, settings))
     # A keeper would lower this variable to the rank's share, and so hide what it does to `mlhpc train`.

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from mlhpc.submission import logs
+from mlhpc.core import values
 
 ABSENT = "\N{EN DASH}"
 FILTERS = ("number", "duration", "percent", "size", "energy", "counted")
@@ -19,7 +19,7 @@ def legible(text: str) -> str:
 
 def number(value: Any, digits: int = 4) -> str:
     """At least `digits` significant digits, less trailing zeros: 0.1235, 495.7, 82,944."""
-    known = logs.number(value)
+    known = values.number(value)
     if known is None:
         return ABSENT
     if known == 0:
@@ -32,7 +32,7 @@ def number(value: Any, digits: int = 4) -> str:
 
 def _in_units(value: Any, units: dict[str, float], digits: int, switch: float = 0.9995) -> str:
     """In the largest unit of which there are `switch` or more."""
-    known = logs.number(value)
+    known = values.number(value)
     if known is None:
         return ABSENT
     unit = max((name for name in units if abs(known) >= switch * units[name]), key=units.__getitem__, default=None)
@@ -41,7 +41,7 @@ def _in_units(value: Any, units: dict[str, float], digits: int, switch: float = 
 
 
 def duration(seconds: Any, digits: int = 3) -> str:
-    if 0 < abs(logs.number(seconds) or 0) < 0.9995:
+    if 0 < abs(values.number(seconds) or 0) < 0.9995:
         return _in_units(seconds, {"ms": 1e-3}, digits)
     return _in_units(seconds, {"s": 1, "min": 60, "h": 3600}, digits, switch=2)
 
@@ -57,7 +57,7 @@ def energy(joules: Any, digits: int = 3) -> str:
 
 def percent(share: Any) -> str:
     """Of a share of 1."""
-    known = logs.number(share)
+    known = values.number(share)
     if known is None:
         return ABSENT
     return f"{known:.1%}" if 0 < abs(known) < 0.0995 or 0.995 <= known < 1 else f"{known:,.0%}"

@@ -12,14 +12,14 @@ from typing import Any
 from mlhpc.analysis.report import traces
 from mlhpc.analysis.report.traces import Trace
 from mlhpc.core import reasons, versions
-from mlhpc.core.folder import RunFolder
+from mlhpc.core.folder import LAUNCH_FILE, RunFolder
 from mlhpc.core.mllog import RESUMED_RECORD, RUN_RECORD
 from mlhpc.core.reasons import DATA_DEVIATIONS, Deviation
+from mlhpc.core.values import count, number
 from mlhpc.errors import InputError
 from mlhpc.rules import OFFICIAL, Target
 from mlhpc.submission import Result, description, logs
-from mlhpc.submission.folders import LAUNCH_FILE
-from mlhpc.submission.logs import Record, count, number
+from mlhpc.submission.logs import Record
 from mlhpc.submission.records import RunRecord, record_of
 from mlhpc.submission.results import Throughput
 from mlhpc.submission.runs import Run, own_record

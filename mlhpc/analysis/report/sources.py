@@ -10,11 +10,12 @@ from mlhpc.analysis.report.entries import Entry, entry_of
 from mlhpc.analysis.report.grids import Grid
 from mlhpc.analysis.report.studies import Study
 from mlhpc.core import files
+from mlhpc.core.folder import LAUNCH_FILE
 from mlhpc.errors import InputError
 from mlhpc.launch import sweep
 from mlhpc.launch.campaign import SWEEP_FILE
 from mlhpc.submission import checking, folders
-from mlhpc.submission.folders import LAUNCH_FILE, Folder
+from mlhpc.submission.folders import Folder
 from mlhpc.submission.scoring import score_folder
 
 # MLCommons' package and seed checkers read every log several times more. Beyond this many, the page does without.

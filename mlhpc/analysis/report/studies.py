@@ -12,8 +12,8 @@ from mlhpc.analysis.report.charts import Plot, Rows
 from mlhpc.analysis.report.entries import benchmark_title
 from mlhpc.analysis.report.summary import Tile
 from mlhpc.core import versions
+from mlhpc.core.values import number
 from mlhpc.errors import InputError
-from mlhpc.submission.logs import number
 
 _GRADES = {"green": ("good", "good"), "yellow": ("fair", "warn"), "red": ("poor", "bad")}
 _SHARES = {

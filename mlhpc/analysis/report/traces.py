@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mlhpc.core.mllog import RESUMED_RECORD
-from mlhpc.submission.logs import Record, number
+from mlhpc.core.values import number
+from mlhpc.submission.logs import Record
 
 START_UP, EARLY_STAGING, WAITING = "Start-up", "Staging before the clock", "Waiting for other instances"
 STAGING, TRAINING, EVALUATION, SAVING, OTHER = "Staging", "Training", "Evaluation", "Checkpoints", "Other"

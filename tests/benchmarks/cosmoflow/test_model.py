@@ -5,8 +5,8 @@ import torch
 from pytest import approx
 from torch.nn import functional
 
-from mlhpc.benchmarks.cosmoflow.description import Hyperparameters
 from mlhpc.benchmarks.cosmoflow.model import CosmoFlowNet
+from mlhpc.benchmarks.cosmoflow.settings import Hyperparameters
 
 
 def test_fresh_weights_are_glorot_uniform_with_zero_biases():

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from mlhpc.benchmarks.oc20 import generator
 from mlhpc.benchmarks.oc20.activation import silu
 from mlhpc.benchmarks.oc20.data import frame_fields, to_sample
-from mlhpc.benchmarks.oc20.description import Hyperparameters
 from mlhpc.benchmarks.oc20.graph import find_edges, join_frames
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
+from mlhpc.benchmarks.oc20.settings import Hyperparameters
 
 
 @given(st.integers(0, 10**6), st.integers(1, 5))

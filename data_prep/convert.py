@@ -6,16 +6,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import jobs, packed, versions
-from mlhpc.core.data import GENERATED_MARK
-from mlhpc.core.datasets import is_packed, open_data
-from mlhpc.core.files import write_json
-from mlhpc.core.jobs import Job
-from mlhpc.core.registry import Description
-from mlhpc.data_prep import packing, raw_cosmoflow, raw_deepcam, raw_oc20, runner
-from mlhpc.data_prep.options import Conversion
+from mlhpc.benchmarks.cosmoflow import convert as raw_cosmoflow
+from mlhpc.benchmarks.deepcam import convert as raw_deepcam
+from mlhpc.benchmarks.oc20 import convert as raw_oc20
+from mlhpc.core.config.registry import Description
+from mlhpc.core.data import jobs, packed
+from mlhpc.core.data.conversion import Conversion
+from mlhpc.core.data.datasets import is_packed, open_data
+from mlhpc.core.data.jobs import Job
+from mlhpc.core.data.source import GENERATED_MARK
+from mlhpc.data_prep import packing, runner
 from mlhpc.data_prep.runner import Plan
 from mlhpc.errors import InputError
+from mlhpc.formats import versions
+from mlhpc.utils.files import write_json
 
 # Each has find(source), plan(source, files, root, options), and GROWTH, the size of its output over its input's.
 _RAW: dict[str, Any] = {"cosmoflow": raw_cosmoflow, "deepcam": raw_deepcam, "oc20": raw_oc20}

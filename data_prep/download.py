@@ -7,11 +7,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import files, jobs
-from mlhpc.core.progress import Progress
+from mlhpc.core.data import jobs
 from mlhpc.data_prep import fetch, unpack
 from mlhpc.data_prep.catalogue import SETS, Archive, DataSet
 from mlhpc.errors import InputError, suggest
+from mlhpc.utils import files
+from mlhpc.utils.progress import Progress
 
 _WORK = ".download"
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc import __version__
-from mlhpc.core.files import in_units
-from mlhpc.core.progress import Progress
 from mlhpc.errors import InputError, RunError
+from mlhpc.utils.files import in_units
+from mlhpc.utils.progress import Progress
 
 _SILENCE_SECONDS = 60
 _ATTEMPTS = 5  # in a row that get no further

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core.data import generation
-from mlhpc.core.registry import Description
-from mlhpc.core.settings import Generate
+from mlhpc.core.config.registry import Description
+from mlhpc.core.config.settings import Generate
+from mlhpc.core.data.source import generation
 from mlhpc.data_prep import runner
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import psutil
 
-from mlhpc.core import packed, reasons, versions
-from mlhpc.core.data import SPLITS, Data, Source
-from mlhpc.core.datasets import MANIFEST
-from mlhpc.core.files import write_json
-from mlhpc.core.jobs import Job, Stages
+from mlhpc.core.data import packed
+from mlhpc.core.data.datasets import MANIFEST
+from mlhpc.core.data.jobs import Job, Stages
+from mlhpc.core.data.source import SPLITS, Data, Source
+from mlhpc.formats import reasons, versions
+from mlhpc.utils.files import write_json
 
 
 def _pack(output: Path, source: Source, indices: range, label: str) -> None:

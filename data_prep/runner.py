@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import files, jobs
-from mlhpc.core.jobs import SCRATCH, Job, Stages
-from mlhpc.core.parallel import in_parallel
-from mlhpc.core.progress import Progress
-from mlhpc.core.settings import Settings
-from mlhpc.core.world import World, join
+from mlhpc.core.config.settings import Settings
+from mlhpc.core.data import jobs
+from mlhpc.core.data.jobs import SCRATCH, Job, Stages
+from mlhpc.core.distributed.world import World, join
+from mlhpc.utils import files
+from mlhpc.utils.parallel import in_parallel
+from mlhpc.utils.progress import Progress
 
 
 @dataclass(frozen=True)

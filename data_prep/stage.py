@@ -3,13 +3,13 @@
 import contextlib
 import functools
 
-from mlhpc.core.datasets import open_data
-from mlhpc.core.progress import Progress
-from mlhpc.core.registry import Description
-from mlhpc.core.settings import Settings
-from mlhpc.core.staging import Outcome, Staging
-from mlhpc.core.world import join
+from mlhpc.core.config.registry import Description
+from mlhpc.core.config.settings import Settings
+from mlhpc.core.data.datasets import open_data
+from mlhpc.core.data.staging import Outcome, Staging
+from mlhpc.core.distributed.world import join
 from mlhpc.errors import InputError
+from mlhpc.utils.progress import Progress
 
 
 def stage(description: Description, settings: Settings) -> Outcome | None:

@@ -6,10 +6,10 @@ import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from mlhpc.core.data import SPLITS
-from mlhpc.core.files import check_room
-from mlhpc.core.progress import Progress
+from mlhpc.core.data.source import SPLITS
 from mlhpc.errors import InputError
+from mlhpc.utils.files import check_room
+from mlhpc.utils.progress import Progress
 
 _CHECKED_FROM = 2**26  # bytes of a member at which its room is checked first
 

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import cores, reasons
-from mlhpc.core.data import SPLITS, Source, Traits
-from mlhpc.core.datasets import deviations_of, format_of, is_packed
-from mlhpc.core.parallel import in_parallel
-from mlhpc.core.progress import Progress
-from mlhpc.core.reasons import Deviation, Reason
-from mlhpc.core.registry import Description
+from mlhpc.cluster import cpus
+from mlhpc.core.config.registry import Description
+from mlhpc.core.data.datasets import deviations_of, format_of, is_packed
+from mlhpc.core.data.source import SPLITS, Source, Traits
 from mlhpc.errors import InputError
+from mlhpc.formats import reasons
+from mlhpc.formats.reasons import Deviation, Reason
+from mlhpc.utils.parallel import in_parallel
+from mlhpc.utils.progress import Progress
 
 _MOST_PER_FILE = 5  # problems listed; a database may hold thousands of records
 _Problem = tuple[Path | None, str]
@@ -83,7 +84,7 @@ def verify(description: Description, root: Path, quick: bool, official: bool, wo
             problems += [(path, f"{path} is missing; fetch it again") for path in absent]
 
     for name, source in sources.items():
-        problems += _sample_problems(name, source, quick, workers or cores.available())
+        problems += _sample_problems(name, source, quick, workers or cpus.available())
 
     deviations = deviations_of(traits, settings, list(sources.values()))
     wanted = dict(zip(SPLITS, (description.rules.train_samples, description.rules.eval_samples), strict=True))

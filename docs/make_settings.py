@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from mlhpc import rules
-from mlhpc.analysis.feed.settings import Feed
-from mlhpc.core import config, registry, schema
-from mlhpc.core.settings import Settings
-from mlhpc.launch.settings import Launch, Site
+from mlhpc.core.config import loader, registry, schema
+from mlhpc.core.config.settings import Settings
+from mlhpc.diagnose.feed.settings import Feed
+from mlhpc.launch.config.settings import Launch, Site
 
 PAGE = Path(__file__).with_name("settings.md")
 _KINDS = {bool: "true or false", int: "whole number", float: "number", str: "text", Path: "path"}
@@ -64,7 +64,7 @@ def _blocks() -> Iterator[str]:
     for name in sorted(set(registry.names()) & set(rules.OFFICIAL)):
         description = registry.find(name)
         presets = {
-            f"`{preset}`": schema.flat(config.combine(description, [{"preset": preset}]))
+            f"`{preset}`": schema.flat(loader.combine(description, [{"preset": preset}]))
             for preset in ("mini", "reference")
         }
         own = {

@@ -7,12 +7,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import notes, versions
 from mlhpc.errors import InputError
-from mlhpc.launch import campaign, ledger, outcome, ranking, rehearsal, sweep
-from mlhpc.launch.ledger import RUNNING, Document, Instance
-from mlhpc.launch.orders import RunFiles
-from mlhpc.launch.quorum import STARTING
+from mlhpc.formats import launch_record, notes, versions
+from mlhpc.formats.control import RunFiles
+from mlhpc.formats.launch_record import RUNNING, Document, Instance
+from mlhpc.launch.modes import ranking, rehearsal, scaling
+from mlhpc.launch.supervisor import campaign, outcome
+from mlhpc.launch.supervisor.barrier import STARTING
 
 ONGOING = ("submitted", "running", "silent", "requeued")
 _SILENT_SECONDS = 30
@@ -66,13 +67,13 @@ def of_launch(out: Path) -> dict[str, Any]:
         "state": _state(out, document),
         **{key: document.get(key) for key in kept},
         "refusal": _refusal(document),
-        "instances": [_row(out, instance) for instance in ledger.instances(document)],
+        "instances": [_row(out, instance) for instance in launch_record.instances(document)],
     }
 
 
 def of_grid(out: Path) -> dict[str, Any]:
     index = ranking.read_index(out)
-    folders = filter(ledger.exists, (out / entry["folder"] for entry in index["points"]))
+    folders = filter(launch_record.exists, (out / entry["folder"] for entry in index["points"]))
     documents = {folder: campaign.as_it_stands(folder) for folder in folders}
     supervisors = {
         entry["name"]: {**entry, "works_from": "."}
@@ -84,7 +85,7 @@ def of_grid(out: Path) -> dict[str, Any]:
     runs = [
         {**_row(folder, instance), "point": folder.name}
         for folder, document in documents.items()
-        for instance in ledger.instances(document)
+        for instance in launch_record.instances(document)
     ]
     doctors = [document["doctor"] for document in documents.values() if "doctor" in document]
     return {
@@ -104,16 +105,16 @@ def is_being_scored(state: dict[str, Any]) -> bool:
     """A supervisor signs out first, and leaves the score some seconds later. A grid's points get none."""
     if state["state"] not in ("finished", "stopped") or state.get("score", "none is due") is not None:
         return False
-    last = ledger.read(Path(state["out"]))["supervisors"][-1]
+    last = launch_record.read(Path(state["out"]))["supervisors"][-1]
     return "works_from" not in last and abs(time.time() - (last["ended"] or 0)) < _SCORING_SECONDS
 
 
 def unfinished(path: Path) -> dict[Path, str]:
     """The launches in or just below `path` that may yet add logs, with their states."""
     states = {}
-    for file in (path / ledger.LAUNCH_FILE, *sorted(path.glob(f"*/{ledger.LAUNCH_FILE}"))):
+    for file in (path / launch_record.LAUNCH_FILE, *sorted(path.glob(f"*/{launch_record.LAUNCH_FILE}"))):
         with contextlib.suppress(InputError, OSError):  # others' folders may hold a launch.json of their own making
-            if (document := ledger.read(file.parent))["jobs"] or document["supervisors"]:
+            if (document := launch_record.read(file.parent))["jobs"] or document["supervisors"]:
                 states[file.parent] = _state(file.parent, document)
     return {folder: state for folder, state in states.items() if state in ONGOING}
 
@@ -122,7 +123,7 @@ def _hint(out: Path) -> str:
     """The latest launch below `out`, or else the one beside it with the nearest name."""
 
     def within(folder: Path) -> list[Path]:
-        names = (ledger.LAUNCH_FILE, rehearsal.FILE, campaign.SWEEP_FILE)
+        names = (launch_record.LAUNCH_FILE, rehearsal.FILE, campaign.SWEEP_FILE)
         files = (file for name in names for file in folder.glob(f"*/{name}"))
         return [file.parent for file in sorted(files, key=os.path.getmtime)]
 
@@ -137,18 +138,18 @@ def _hint(out: Path) -> str:
 
 
 def read(out: Path) -> dict[str, Any]:
-    if ledger.exists(out):
+    if launch_record.exists(out):
         return of_launch(out)
     if (out / rehearsal.FILE).exists():
         return rehearsal.read(out)
-    if sweep.is_grid(out):
+    if scaling.is_grid(out):
         return of_grid(out)
     if not (out / campaign.SWEEP_FILE).exists():
         raise InputError(f"{out} holds no launch; {_hint(out)}")
-    rows = sweep.table(out)
+    rows = scaling.table(out)
     for row in rows:
         folder = Path(row["folder"])
-        row["state"] = _state(folder, ledger.read(folder)) if ledger.exists(folder) else "submitted"
+        row["state"] = _state(folder, launch_record.read(folder)) if launch_record.exists(folder) else "submitted"
     states = [row["state"] for row in rows]
     state = next(
         name

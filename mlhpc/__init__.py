@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mlhpc.api import score, train
-    from mlhpc.core.benchmark import Benchmark, Loss, Totals
-    from mlhpc.core.plugins import define, derive
-    from mlhpc.core.registry import Description, find
-    from mlhpc.core.schema import setting
+    from mlhpc.core.benchmark.base import Benchmark, Loss, Totals
+    from mlhpc.core.benchmark.plugins import define, derive
+    from mlhpc.core.config.registry import Description, find
+    from mlhpc.core.config.schema import setting
     from mlhpc.errors import InputError, MlhpcError, RunError
 
 __version__ = "0.1.0"
@@ -32,10 +32,10 @@ __all__ = [
 ]
 _HOMES = {
     "api": ("score", "train"),
-    "core.benchmark": ("Benchmark", "Loss", "Totals"),
-    "core.plugins": ("define", "derive"),
-    "core.registry": ("Description", "find"),
-    "core.schema": ("setting",),
+    "core.benchmark.base": ("Benchmark", "Loss", "Totals"),
+    "core.benchmark.plugins": ("define", "derive"),
+    "core.config.registry": ("Description", "find"),
+    "core.config.schema": ("setting",),
     "errors": ("InputError", "MlhpcError", "RunError"),
 }
 

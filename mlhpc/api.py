@@ -9,12 +9,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import config as configuration
-from mlhpc.core import launcher, registry
-from mlhpc.core.reasons import StopReason
-from mlhpc.core.registry import Description
-from mlhpc.core.signals import STOP_SIGNALS
+from mlhpc.cluster import rank_env
+from mlhpc.core.config import loader as configuration
+from mlhpc.core.config import registry
+from mlhpc.core.config.registry import Description
 from mlhpc.errors import InputError
+from mlhpc.formats.reasons import StopReason
+from mlhpc.utils.signals import STOP_SIGNALS
 
 _ATTEMPT = "TORCHELASTIC_RESTART_COUNT"
 _runs = itertools.count()
@@ -29,7 +30,7 @@ def _path(given: Any, argument: str) -> Path:
 @contextlib.contextmanager
 def _meeting_apart() -> Iterator[None]:
     """torchrun's store outlives a run, so each run of a script meets in it as an attempt of its own."""
-    if launcher.discover().launcher != "torchrun":
+    if rank_env.discover().launcher != "torchrun":
         yield
         return
     attempt = os.environ.get(_ATTEMPT, "0")
@@ -45,7 +46,7 @@ def _borrowing_the_process() -> Iterator[None]:
     """A run expects torch's defaults, and changes threads, generator and signals, as a command may."""
     import torch
 
-    if launcher.discover().size > 1 and torch.distributed.is_initialized():
+    if rank_env.discover().size > 1 and torch.distributed.is_initialized():
         raise InputError("mlhpc.train joins the ranks itself; call torch.distributed.destroy_process_group() first")
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     threads, kind = torch.get_num_threads(), torch.get_default_dtype()
@@ -85,7 +86,7 @@ def train(
     file = None if config is None else _path(config, "config")
     chosen = configuration.load(description, file, values=[settings or {}, more])
 
-    from mlhpc.core import train as training
+    from mlhpc.core.training import run as training
 
     with _borrowing_the_process(), _meeting_apart():
         result = training.train(description, chosen)

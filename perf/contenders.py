@@ -21,29 +21,30 @@ class Case(NamedTuple):
 
 def opened(benchmark: str, root: Path, *pairs: str) -> tuple[Any, Any, Any]:
     """The description, the reference's settings, and the data."""
-    from mlhpc.core import config, registry
-    from mlhpc.core.datasets import open_data
+    from mlhpc.core.config import loader, registry
+    from mlhpc.core.data.datasets import open_data
 
     description = registry.find(benchmark)
-    settings = config.load(description, None, ["preset=reference", f"data.dir={root}", *pairs])
+    settings = loader.load(description, None, ["preset=reference", f"data.dir={root}", *pairs])
     return description, settings, open_data(description, settings.data)
 
 
 def plugged(case: Case, *pairs: str) -> tuple[Any, Any]:
     """The benchmark and its training split, as `mlhpc train` would set them up."""
-    from mlhpc.core import collectives, hardware
-    from mlhpc.core.settings import Batching
+    from mlhpc.core.config.settings import Batching
+    from mlhpc.core.distributed import collectives
+    from mlhpc.core.distributed import device as devices
 
     description, settings, data = opened(
         case.benchmark, case.root, f"threads={case.threads}", f"device={case.device}", *pairs
     )
-    chosen = hardware.configure(settings, 0, case.threads)
+    chosen = devices.configure(settings, 0, case.threads)
     group = collectives.Group(device=chosen.device)
     return description.benchmark()(settings, data.facts, Batching(1, case.size, 1), chosen, group), data.train
 
 
 def ours(case: Case, pairs: Sequence[str]) -> Step:
-    from mlhpc.core.learner import Learner, warm_up
+    from mlhpc.core.training.step import Learner, warm_up
 
     benchmark, source = plugged(case, *pairs)
     device = benchmark.hardware.device

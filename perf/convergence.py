@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core.files import read_json
+from mlhpc.utils.files import read_json
 from perf import contenders, harness
 
 

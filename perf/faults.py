@@ -21,10 +21,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.analysis.assess import measurements
-from mlhpc.launch.seating import cpus_of
+from mlhpc.cluster.gpus import cpus_of
+from mlhpc.diagnose.assess import measurements
 from perf import harness
-from tests.launch import cluster
+from tests.support import cluster
 
 Start = tuple[Sequence[object], Sequence[object]]  # the words before `mlhpc assess BENCH`, and those after it
 _DISK_BYTES_PER_SECOND = 1_000_000

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core.files import write_json
+from mlhpc.utils.files import write_json
 from perf import harness, steps
 from perf.contenders import Case
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from tests.launch import cluster
+from tests.support import cluster
 
 _INSTANCE_BYTES = 20e6  # a keeper and a stand-in
 _STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("launch_stand_in.py"))])

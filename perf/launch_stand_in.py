@@ -14,8 +14,8 @@ import sys
 import time
 from pathlib import Path
 
-from mlhpc.core import gate
-from mlhpc.core.reasons import StopReason
+from mlhpc.core.distributed import barrier
+from mlhpc.formats.reasons import StopReason
 
 _HEADER = {
     "submission_benchmark": "cosmoflow",
@@ -80,7 +80,7 @@ class StandIn:
         return met
 
     def lead(self):
-        supervision = gate.Supervision(is_root=True)
+        supervision = barrier.Supervision(is_root=True)
         supervision.progress = lambda: self.steps
         self.log("init_start")
         for key, value in {**_HEADER, "seed": self.seed, "number_of_ranks": self.size}.items():
@@ -88,12 +88,12 @@ class StandIn:
         if self.fault == "refuses":
             sys.exit("mlhpc: error: the stand-in refuses")
         self.log("init_stop")
-        supervision.enter(gate.STAGING)
+        supervision.enter(barrier.STAGING)
         if self.fault in ("stages-for-ever", "stages-late"):
             self.work(0, self.out.parent / ("0/training" if self.fault == "stages-late" else "never"))
-        for name in (gate.STAGED, gate.READY):
+        for name in (barrier.STAGED, barrier.READY):
             supervision.wait(name, self.step, None)
-        supervision.enter(gate.TRAINING)
+        supervision.enter(barrier.TRAINING)
         met = not self.stopped and self.train()
         ending = StopReason.SIGNAL if self.stopped else StopReason.TARGET if met else StopReason.MAX_EPOCHS
         result = {"status": ending.status, "stop_reason": ending.value, "reason": ending.text}

@@ -62,7 +62,7 @@ def _baseline(case: Case) -> Callable[[], None]:
 
 def _cpu_milliseconds(case: Case, contender: str) -> float:
     if contender == "baseline_kept_memory":
-        from mlhpc.core.allocator import keep_freed_memory
+        from mlhpc.core.distributed.allocator import keep_freed_memory
 
         keep_freed_memory()
     load = _baseline(case) if contender.startswith("baseline") else _ours(case)

@@ -29,8 +29,8 @@ def _lay_out_counters(root: Path) -> None:
 def measured(case: Case, scratch: Path, seconds: float, rounds: int) -> dict[str, Any]:
     import torch
 
-    from mlhpc.core import counters, energy
-    from mlhpc.core.meters import Meters
+    from mlhpc.core.metrics import counters, energy
+    from mlhpc.core.metrics.meters import Meters
 
     _lay_out_counters(scratch)
     counters.SYSFS = energy.SHARED_MEMORY = scratch

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlhpc.errors import InputError
-from mlhpc.submission import folders, pruning
-from mlhpc.submission.selection import Candidate, best_subset
+from mlhpc.submission.reading import folders
+from mlhpc.submission.scoring import prune
+from mlhpc.submission.scoring.subset import Candidate, best_subset
 
 
 def gain(folder: folders.Folder) -> str:
     try:
-        options = pruning.plan(folder.path).options
+        options = prune.plan(folder.path).options
     except InputError as error:
         return str(error).removeprefix(f"{folder.path}: ")
     before, after = options[0], options[-1]

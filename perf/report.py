@@ -14,7 +14,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlhpc.submission import folders, machine
+from mlhpc.cluster import node
+from mlhpc.submission.reading import folders
 from perf import harness
 
 
@@ -54,7 +55,7 @@ def main(argv: Sequence[str]) -> None:
             _photograph(page, args.picture)
     logs = sum(len(folder.logs) + len(folder.pruned) for folder in folders.find(args.path))
     times, ratio = [report for report, _ in rounds], statistics.median(report / score for report, score in rounds)
-    print(machine.hardware()["host_processor_model_name"])
+    print(node.hardware()["host_processor_model_name"])
     print(
         f"{logs} logs: {size / 1e6:.2f} MB in {statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f}),"
         f" {ratio:.1f} times as long as `mlhpc score`"

@@ -19,7 +19,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mlhpc.submission import folders, machine
+from mlhpc.cluster import node
+from mlhpc.submission.reading import folders
 
 
 class Cost(NamedTuple):
@@ -88,7 +89,7 @@ def main(argv: Sequence[str]) -> None:
     folder = folders.find(args.folder)[0]
     if folder.organisation is None:
         parser.error(f"{args.folder} is not results/<system>/weak/<benchmark> of a submission tree")
-    print(machine.hardware()["host_processor_model_name"])
+    print(node.hardware()["host_processor_model_name"])
     with tempfile.TemporaryDirectory() as scratch:
         if args.repeats:
             side_by_side(folder, Path(scratch), args.repeats)

@@ -25,7 +25,7 @@ _OC20_MFLOP_PER_EDGE = 12 * (192 * 192 + 3 * (9 * 192 * 192 + 2 * 64 * 192)) / 1
 def timed(case: Case, contender: str, pairs: Sequence[str], second_pass: bool = False) -> tuple[float, int]:
     """Seconds per sample, and the peak memory. With `second_pass`, every batch has an untimed step first."""
     if contender == "baseline_kept_memory":
-        from mlhpc.core.allocator import keep_freed_memory
+        from mlhpc.core.distributed.allocator import keep_freed_memory
 
         keep_freed_memory()
     if contender.startswith("baseline"):
@@ -51,10 +51,10 @@ def machine_peak(threads: int) -> tuple[float, str]:
     """The best float32 GFLOP/s of a large matrix product, by BLAS or by oneDNN, and the default precision."""
     import torch
 
-    from mlhpc.core import hardware
-    from mlhpc.core.settings import Settings
+    from mlhpc.core.config.settings import Settings
+    from mlhpc.core.distributed import device
 
-    precision = hardware.configure(Settings(threads=threads, device="cpu"), 0, threads).precision
+    precision = device.configure(Settings(threads=threads, device="cpu"), 0, threads).precision
     a, b = torch.randn(2, 2048, 2048)
     image, kernel = a.view(1, 2048, 1, 2048).permute(0, 3, 1, 2), b.view(2048, 2048, 1, 1)
     times = []

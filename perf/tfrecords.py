@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlhpc.benchmarks.cosmoflow.data import SUFFIX, Cubes, write_file
-from mlhpc.benchmarks.cosmoflow.generator import universe
+from mlhpc.benchmarks.cosmoflow.synthetic import universe
 from perf import harness
 
 

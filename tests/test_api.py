@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import mlhpc
-from tests import support
-from tests.training import launcher, logged
+from tests.support import commands
+from tests.support.training import launcher, logged
 
 SMALL = {"data.generate": {"train": 8, "validation": 4}, "batch_size": 4, "precision": "fp32", "device": "cpu"}
 
@@ -48,7 +48,7 @@ def test_describing_and_scoring_need_no_torch_and_the_import_loads_nothing():
         mlhpc.train, mlhpc.derive("mine", "", base="oc20", benchmark="absent:Class"), mlhpc.setting, mlhpc.RunError
         assert mlhpc.score(sys.argv[1])[0]["benchmark"] == "cosmoflow" and "torch" not in sys.modules
     """
-    support.mlhpc("-c", program, support.REPOSITORY / "tests/formats/run-1/mllog.txt", launcher=[sys.executable])
+    commands.mlhpc("-c", program, commands.REPOSITORY / "tests/formats/run-1/mllog.txt", launcher=[sys.executable])
     assert all(getattr(mlhpc, name).__name__ == name for name in mlhpc.__all__)
 
 
@@ -65,9 +65,9 @@ def test_runs_in_one_process_equal_the_commands_and_leave_the_process_as_it_was(
     saved = tmp_path / "a/config.yaml"
     with ThreadPoolExecutor() as pool:
         again = pool.submit(mlhpc.train, "cosmoflow", config=saved, out=tmp_path / "b", threads=1).result()
-    command = support.mlhpc_json("train", "cosmoflow", "--config", saved, f"out={tmp_path / 'c'}", "threads=1")
+    command = commands.mlhpc_json("train", "cosmoflow", "--config", saved, f"out={tmp_path / 'c'}", "threads=1")
     assert again["eval_loss"] == command["eval_loss"] == pytest.approx(first["eval_loss"], rel=1e-5)
-    assert mlhpc.score(str(tmp_path / "a")) == support.mlhpc_json("score", tmp_path / "a", status=None)["results"]
+    assert mlhpc.score(str(tmp_path / "a")) == commands.mlhpc_json("score", tmp_path / "a", status=None)["results"]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_script_under_a_launcher_makes_several_runs_and_outlives_a_refusal(kin
     (tmp_path / "script.py").write_text(
         f"""if True:
         import sys, mlhpc
-        sys.path.append({str(support.REPOSITORY)!r})
+        sys.path.append({str(commands.REPOSITORY)!r})
         from tests.test_api import SMALL, line
         for out in "aab":
             try:
@@ -151,6 +151,6 @@ def test_a_script_under_a_launcher_makes_several_runs_and_outlives_a_refusal(kin
                 assert "already holds a run" in str(error)
         """
     )
-    support.mlhpc(launcher=[*launcher(kind, 2)[:-1], "script"], cwd=tmp_path, timeout=120)
+    commands.mlhpc(launcher=[*launcher(kind, 2)[:-1], "script"], cwd=tmp_path, timeout=120)
     first, second = (json.loads((tmp_path / out / "result.json").read_text()) for out in "ab")
     assert (first["ranks"], first["eval_loss"]) == (2, second["eval_loss"])

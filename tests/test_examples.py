@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from tests import forking
-from tests.support import REPOSITORY, install, mlhpc, mlhpc_json
-from tests.training import logged, train
+from tests.support import forking
+from tests.support.commands import REPOSITORY, install, mlhpc, mlhpc_json
+from tests.support.training import logged, train
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def test_both_are_listed_with_their_settings_and_without_torch(site):
     assert (listed["pendulum"]["official"], listed["pendulum"]["tunable"]) == (False, [])
     done = mlhpc("list", "pendulum", cwd=site, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "hparams.width=64" in done.stdout and "hparams.learning_rate=0.003" in done.stdout
-    assert "mlhpc.core.schema" in done.stderr and "torch" not in done.stderr
+    assert "mlhpc.core.config.schema" in done.stderr and "torch" not in done.stderr
 
 
 def test_the_changed_model_meets_cosmoflows_target_on_cosmoflows_packed_data(site, tmp_path):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import REPOSITORY, install
-from tests.training import TINY, train
+from tests.support.commands import REPOSITORY, install
+from tests.support.training import TINY, train
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

@@ -12,9 +12,9 @@ from mlhpc.benchmarks.cosmoflow.data import TARGETS
 from mlhpc.benchmarks.cosmoflow.model import CosmoFlowNet, normalised
 from mlhpc.benchmarks.cosmoflow.optimizer import KerasSGD
 from mlhpc.benchmarks.cosmoflow.settings import Settings
-from mlhpc.core.benchmark import Batch, Benchmark, Loss, Totals
-from mlhpc.core.data import Sample
-from mlhpc.core.order import Order, Remainder
+from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
+from mlhpc.core.data.sampler import Order, Remainder
+from mlhpc.core.data.source import Sample
 from mlhpc.errors import InputError
 
 _PENALISED = ("hidden.0.weight", "hidden.1.weight")

@@ -11,9 +11,9 @@ import numpy as np
 
 from mlhpc.benchmarks.cosmoflow import tfrecord
 from mlhpc.benchmarks.cosmoflow.settings import OFFICIAL_SHAPE, DataSettings
-from mlhpc.core.data import Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
-from mlhpc.core.files import replacing
+from mlhpc.core.data.source import Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
 from mlhpc.errors import InputError
+from mlhpc.utils.files import replacing
 
 SUFFIX = ".tfrecord"
 TARGETS = 4

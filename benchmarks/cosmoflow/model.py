@@ -15,7 +15,7 @@ from torch.nn import functional
 from mlhpc.benchmarks.cosmoflow.data import TARGETS
 from mlhpc.benchmarks.cosmoflow.pooling import pool, pooled_in_slabs, slab_depth
 from mlhpc.benchmarks.cosmoflow.settings import Hyperparameters
-from mlhpc.core.hardware import full_precision
+from mlhpc.core.distributed.device import full_precision
 from mlhpc.core.kernels.convolution import convolve
 from mlhpc.errors import InputError
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from mlhpc.core import schema, settings
-from mlhpc.core.schema import setting
+from mlhpc.core.config import schema, settings
+from mlhpc.core.config.schema import setting
 from mlhpc.errors import InputError
 
 OFFICIAL_SHAPE = (128, 128, 128, 4)

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core import config, schema, yaml_text
-from mlhpc.core.folder import CONFIG_FILE
-from mlhpc.core.translation import (
+from mlhpc.core.config import loader, schema, yaml_text
+from mlhpc.core.translate.argv import add_keys, by_name, keys_of_file, read_flags, refuse_words
+from mlhpc.core.translate.from_log import Log, borrow, warn_of_unlogged
+from mlhpc.core.translate.tables import (
     LAUNCHING,
     OWN,
     REPORTING,
@@ -25,9 +26,8 @@ from mlhpc.core.translation import (
     set_identity,
     warn_of_assumed,
 )
-from mlhpc.core.translation_command import add_keys, by_name, keys_of_file, read_flags, refuse_words
-from mlhpc.core.translation_log import Log, borrow, warn_of_unlogged
 from mlhpc.errors import InputError
+from mlhpc.formats.run_folder import CONFIG_FILE
 
 _USUAL_FILE = Path("configs/cosmo.yaml")  # which the reference reads if none is named
 _KERAS_RATE = 0.01  # of its SGD
@@ -256,7 +256,7 @@ def _factors(translation: Translation, boundaries: list[int], logged: Any) -> li
     largest = (translation.converted(key, {0: factors[0]}, "opt_learning_rate_decay_factor") or {0: 1.0})[0]
     guess, origin = [largest / 2**place for place in range(len(boundaries))], "by halving it"
     for preset in description.preset_names:
-        known = schema.flat(config.combine(description, [{"preset": preset}]))[key]
+        known = schema.flat(loader.combine(description, [{"preset": preset}]))[key]
         if preset != "mini" and sorted(known) == boundaries and max(known.values()) == largest:
             guess, origin = [known[boundary] for boundary in boundaries], f"from the preset {preset}"
             break

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlhpc.core.collectives import Group
+from mlhpc.core.distributed.collectives import Group
 
 
 class _Pooled(torch.autograd.Function):

@@ -13,10 +13,10 @@ from mlhpc.benchmarks.deepcam.batch_norm import pool_statistics
 from mlhpc.benchmarks.deepcam.data import CLASSES, STATISTICS
 from mlhpc.benchmarks.deepcam.model import DeepLab
 from mlhpc.benchmarks.deepcam.settings import OUTPUT_STRIDE, Settings
-from mlhpc.core.benchmark import Batch, Benchmark, Loss, Totals
-from mlhpc.core.data import Sample
-from mlhpc.core.order import Order, Remainder
-from mlhpc.core.weights import unwrapped_state
+from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
+from mlhpc.core.benchmark.weights import unwrapped_state
+from mlhpc.core.data.sampler import Order, Remainder
+from mlhpc.core.data.source import Sample
 from mlhpc.errors import InputError
 
 _ROWS_PER_THREAD = 8  # of the input, which then stay in the cache between shifting and scaling

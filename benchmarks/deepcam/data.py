@@ -12,9 +12,9 @@ import h5py
 import numpy as np
 
 from mlhpc.benchmarks.deepcam.settings import OFFICIAL_SHAPE, DataSettings
-from mlhpc.core.data import SPLITS, Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
-from mlhpc.core.files import replacing
+from mlhpc.core.data.source import SPLITS, Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
 from mlhpc.errors import InputError
+from mlhpc.utils.files import replacing
 
 SUFFIX = ".h5"
 STATISTICS = "stats.h5"

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mlhpc.benchmarks.deepcam.batch_norm import BatchNorm
 from mlhpc.benchmarks.deepcam.data import CLASSES
-from mlhpc.core.hardware import autocast_type, full_precision
+from mlhpc.core.distributed.device import autocast_type, full_precision
 from mlhpc.core.kernels.convolution import convolve
 
 _MIDDLE_BLOCKS = range(4, 20)

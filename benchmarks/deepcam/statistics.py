@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mlhpc.benchmarks.deepcam.data import STATISTICS, read_file, reading, stored_shape, write_group
-from mlhpc.core.jobs import SCRATCH, Job, Stages
+from mlhpc.core.data.jobs import SCRATCH, Job, Stages
 
 _FILES_PER_PART = 64
 

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from mlhpc.core.translation import (
+from mlhpc.core.translate.argv import by_name, read_flags, refuse_words
+from mlhpc.core.translate.from_log import Log, borrow, warn_of_unlogged
+from mlhpc.core.translate.tables import (
     LAUNCHING,
     OWN,
     Given,
@@ -15,8 +17,6 @@ from mlhpc.core.translation import (
     Translator,
     apply_tables,
 )
-from mlhpc.core.translation_command import by_name, read_flags, refuse_words
-from mlhpc.core.translation_log import Log, borrow, warn_of_unlogged
 from mlhpc.errors import suggest
 
 _SEED = 333

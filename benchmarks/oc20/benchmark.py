@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlhpc.benchmarks.oc20 import activation, generator, graph
+from mlhpc.benchmarks.oc20 import activation, graph, synthetic
 from mlhpc.benchmarks.oc20.data import to_sample
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
 from mlhpc.benchmarks.oc20.settings import CUTOFF, Hyperparameters, Settings
-from mlhpc.core.benchmark import Batch, Benchmark, Loss, Totals
-from mlhpc.core.data import Sample
-from mlhpc.core.weights import unwrapped_state
+from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
+from mlhpc.core.benchmark.weights import unwrapped_state
+from mlhpc.core.data.source import Sample
 from mlhpc.errors import InputError
 
 _EDGES_PER_THREAD = 1500  # in a piece of a batch, on a CPU
@@ -53,7 +53,7 @@ class OpenCatalyst(Benchmark[Settings]):
         }
 
     def made_up(self, random: np.random.RandomState) -> Sample:
-        return to_sample(generator.frame(random, min(max(self.facts["atoms"], 3), 64)))
+        return to_sample(synthetic.frame(random, min(max(self.facts["atoms"], 3), 64)))
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         cutoff = self.settings.hparams.cutoff

@@ -15,7 +15,7 @@ import numpy as np
 from mlhpc.benchmarks.oc20 import records
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET, find_edges
 from mlhpc.benchmarks.oc20.settings import CUTOFF, DataSettings
-from mlhpc.core.data import (
+from mlhpc.core.data.source import (
     Complain,
     Sample,
     Source,
@@ -27,8 +27,8 @@ from mlhpc.core.data import (
     split_folder,
     usual,
 )
-from mlhpc.core.files import replacing, write_text
 from mlhpc.errors import InputError
+from mlhpc.utils.files import replacing, write_text
 
 ELEMENTS = 95  # rows of the embedding table
 TRAIN_FOLDERS = ("train", "s2ef/2M/train", "2M/train", "s2ef/200k/train", "200k/train")

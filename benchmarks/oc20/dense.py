@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlhpc.core.hardware import autocast_type
+from mlhpc.core.distributed.device import autocast_type
 from mlhpc.core.kernels.products import prefers_onednn, product
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlhpc.benchmarks.oc20.settings import CUTOFF
-from mlhpc.core.data import Sample
+from mlhpc.core.data.source import Sample
 
 MAX_NEIGHBOURS = 50
 MAX_OFFSET = 500  # cells between the two ends of an edge

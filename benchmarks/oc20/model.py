@@ -22,8 +22,8 @@ from mlhpc.benchmarks.oc20.data import ELEMENTS
 from mlhpc.benchmarks.oc20.dense import Dense
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET
 from mlhpc.benchmarks.oc20.settings import Hyperparameters
-from mlhpc.core.benchmark import Batch
-from mlhpc.core.hardware import autocast_type, full_precision
+from mlhpc.core.benchmark.base import Batch
+from mlhpc.core.distributed.device import autocast_type, full_precision
 
 _BASIS_WIDTH, _TRIPLET_WIDTH = 8, 64
 

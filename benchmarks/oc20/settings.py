@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from mlhpc.core import schema, settings
-from mlhpc.core.schema import setting
+from mlhpc.core.config import schema, settings
+from mlhpc.core.config.schema import setting
 
 CUTOFF = 6.0  # Angstrom
 

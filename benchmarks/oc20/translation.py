@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.benchmarks.oc20.settings import CUTOFF
-from mlhpc.core import yaml_text
-from mlhpc.core.translation import (
+from mlhpc.core.config import yaml_text
+from mlhpc.core.translate.argv import add_keys, by_name, flattened, keys_of_file, read_flags, refuse_words
+from mlhpc.core.translate.from_log import Log, borrow
+from mlhpc.core.translate.tables import (
     LAUNCHING,
     OWN,
     REPORTING,
@@ -24,8 +26,6 @@ from mlhpc.core.translation import (
     set_identity,
     warn_of_assumed,
 )
-from mlhpc.core.translation_command import add_keys, by_name, flattened, keys_of_file, read_flags, refuse_words
-from mlhpc.core.translation_log import Log, borrow
 from mlhpc.errors import InputError
 
 _SUBMITTING = NoEffect("`mlhpc launch` submits jobs, by a site file")

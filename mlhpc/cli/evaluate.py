@@ -11,7 +11,7 @@ arguments = options.add_settings
 
 def run(args: argparse.Namespace, output: Output) -> int:
     description, settings = options.read_settings(args)
-    from mlhpc.core.evaluate import evaluate
+    from mlhpc.core.training.evaluate import evaluate
 
     figures = evaluate(description, settings)
     if figures is not None:

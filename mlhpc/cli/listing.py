@@ -6,8 +6,8 @@ import json
 from typing import Any
 
 from mlhpc.cli.output import Output
-from mlhpc.core import config, registry, schema
-from mlhpc.core.registry import Description
+from mlhpc.core.config import loader, registry, schema
+from mlhpc.core.config.registry import Description
 
 EXAMPLE = "mlhpc list deepcam"
 _BATCH_KEYS = ("batch_size", "global_batch_size", "hparams.gradient_accumulation_frequency")
@@ -22,7 +22,7 @@ def _allowed(limits: schema.Limits) -> str | None:
 
 
 def _settings(description: Description) -> list[dict[str, Any]]:
-    defaults = schema.flat(config.load(description))
+    defaults = schema.flat(loader.load(description))
     return [
         {
             "key": key,

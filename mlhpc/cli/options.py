@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from mlhpc.core import config, registry
-from mlhpc.core.registry import Description
-from mlhpc.core.settings import Settings
+from mlhpc.core.config import loader, registry
+from mlhpc.core.config.registry import Description
+from mlhpc.core.config.settings import Settings
 
 
 def add_benchmark(parser: argparse.ArgumentParser) -> None:
@@ -34,4 +34,4 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
 
 def read_settings(args: argparse.Namespace) -> tuple[Description, Settings]:
     description = registry.find(args.benchmark)
-    return description, config.load(description, args.config, args.pairs)
+    return description, loader.load(description, args.config, args.pairs)

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlhpc.cli import options
 from mlhpc.cli.output import Output
-from mlhpc.core.reasons import StopReason
+from mlhpc.formats.reasons import StopReason
 
 EXAMPLE = "mpiexec -n 8 mlhpc train cosmoflow preset=rcp-64 data.dir=/data/cosmoflow out=runs/first"
 arguments = options.add_settings
@@ -25,7 +25,7 @@ def _summary(result: dict[str, Any], metric: str) -> str:
 
 def run(args: argparse.Namespace, output: Output) -> int:
     description, settings = options.read_settings(args)
-    from mlhpc.core.train import train
+    from mlhpc.core.training.run import train
 
     train(
         description, settings, lambda result: output.answer(result, _summary(result, description.rules.target.metric))

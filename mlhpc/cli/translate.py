@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from mlhpc.cli.output import Output
-from mlhpc.core import registry
-from mlhpc.core.translation import Translation, Translator
-from mlhpc.core.translation_log import Log
+from mlhpc.core.config import registry
+from mlhpc.core.translate.from_log import Log
+from mlhpc.core.translate.tables import Translation, Translator
 from mlhpc.errors import InputError
 
 EXAMPLE = """mlhpc translate deepcam -- python train.py --local_batch_size 2 --optimizer LAMB > run.yaml
@@ -44,7 +44,7 @@ def _begin(name: str) -> tuple[Translation, Translator]:
 
 
 def _from_log(name: str | None, path: Path) -> Translation:
-    from mlhpc.submission import logs
+    from mlhpc.formats import logs
 
     if path.is_dir():
         raise InputError(f"{path} is a folder; name one log, such as a result_0.txt or an mllog.txt")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from mlhpc.submission.logs import Damage
+from mlhpc.formats.logs import Damage
 
 Severity = Literal["error", "warning"]
 

@@ -17,15 +17,15 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from mlhpc.cli.main import main
-from mlhpc.core import config, registry, schema
-from mlhpc.core.settings import Settings, plan_batches
-from mlhpc.core.translation import Translation
-from mlhpc.core.translation_command import by_name
+from mlhpc.core.config import loader, registry, schema
+from mlhpc.core.config.settings import Settings, plan_batches
+from mlhpc.core.translate.argv import by_name
+from mlhpc.core.translate.tables import Translation
 from mlhpc.errors import InputError
-from mlhpc.submission import logs
-from tests.support import mlhpc, shared
-from tests.training import golden, hparams, metrics, parity_weights, settings_of, train
-from tests.translating import cosmoflow_words, deepcam_words, oc20_words
+from mlhpc.formats import logs
+from tests.support.commands import mlhpc, shared
+from tests.support.training import golden, hparams, metrics, parity_weights, settings_of, train
+from tests.support.translating import cosmoflow_words, deepcam_words, oc20_words
 
 BENCHMARKS = ("cosmoflow", "deepcam", "oc20")
 COSMO = """\
@@ -70,7 +70,7 @@ def translate(tmp_path, capsys, monkeypatch):
         text, notes = capsys.readouterr()
         assert status == 0, notes
         (tmp_path / "translated.yaml").write_text(text)
-        return Translated(config.load(registry.find(benchmark), tmp_path / "translated.yaml"), notes)
+        return Translated(loader.load(registry.find(benchmark), tmp_path / "translated.yaml"), notes)
 
     return run
 
@@ -294,7 +294,7 @@ def test_numbers_and_text_arrive_unchanged(translate, rate, tag):
 def test_json_holds_the_config_and_the_notes_and_torch_is_not_imported():
     code = "import sys; from mlhpc.cli.main import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
     code += "; from mlhpc.benchmarks.oc20 import translation; from mlhpc.benchmarks.deepcam import translation"
-    code += "; import mlhpc.submission.logs; assert 'torch' not in sys.modules"
+    code += "; import mlhpc.formats.logs; assert 'torch' not in sys.modules"
     words = ["translate", "cosmoflow", "--json", "--", "--wandb", "--seed", "3"]
     document = json.loads(subprocess.run([sys.executable, "-c", code, *words], capture_output=True, check=True).stdout)
     assert (document["config"]["benchmark"], document["config"]["seed"]) == ("cosmoflow", 3)
@@ -348,7 +348,7 @@ def test_oc20s_parity_run_passes_through_translate_and_its_log_gives_the_setting
         assert line["eval_metric"] == approx(step["eval_mae"], rel=tolerances["run_mae_rel"])
     borrowed = translate("oc20", log=out / "mllog.txt").settings
     assert (borrowed.global_batch_size, borrowed.seed) == (4, None)
-    assert borrowed.hparams == config.load(registry.find("oc20"), Path("run.yaml")).hparams
+    assert borrowed.hparams == loader.load(registry.find("oc20"), Path("run.yaml")).hparams
 
 
 def write_log(*records):

@@ -2,9 +2,10 @@ import shutil
 
 import pytest
 
-from mlhpc.core import jobs, registry
-from mlhpc.core.data import generation
-from tests.training import TINY, settings_of
+from mlhpc.core.config import registry
+from mlhpc.core.data import jobs
+from mlhpc.core.data.source import generation
+from tests.support.training import TINY, settings_of
 
 
 @pytest.fixture(scope="session")

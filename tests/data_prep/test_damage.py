@@ -10,9 +10,9 @@ import pytest
 from mlhpc.benchmarks.cosmoflow.data import write_file
 from mlhpc.benchmarks.deepcam.data import write_group
 from mlhpc.errors import InputError
-from tests.data_prep.helpers import BENCHMARKS, flip, mounted, opened, samples
-from tests.support import mlhpc, mlhpc_json
-from tests.training import TINY, launcher
+from tests.support.commands import mlhpc, mlhpc_json
+from tests.support.data import BENCHMARKS, flip, mounted, opened, samples
+from tests.support.training import TINY, launcher
 
 
 def other_shape(path):

@@ -8,8 +8,8 @@ import threading
 
 import pytest
 
-from tests.data_prep.helpers import contents, mounted
-from tests.support import mlhpc, mlhpc_json
+from tests.support.commands import mlhpc, mlhpc_json
+from tests.support.data import contents, mounted
 
 SMALL = "cosmoUniverse_2019_05_4parE_tf_small.tgz"
 

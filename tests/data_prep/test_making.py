@@ -15,9 +15,9 @@ import pytest
 
 from mlhpc.data_prep import packing
 from mlhpc.errors import InputError
-from tests.data_prep.helpers import BENCHMARKS, contents, mounted, opened, samples
-from tests.support import MLHPC, mlhpc, mlhpc_json, shared
-from tests.training import TINY, launcher, metrics, train
+from tests.support.commands import MLHPC, mlhpc, mlhpc_json, shared
+from tests.support.data import BENCHMARKS, contents, mounted, opened, samples
+from tests.support.training import TINY, launcher, metrics, train
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from mlhpc.core import packed, shares
-from tests import forking
-from tests.data_prep.helpers import flip, mounted, samples
-from tests.support import MLHPC, mlhpc, mlhpc_json
-from tests.training import TINY, launcher, logged, records, train
+from mlhpc.core.data import packed, shares
+from tests.support import forking
+from tests.support.commands import MLHPC, mlhpc, mlhpc_json
+from tests.support.data import flip, mounted, samples
+from tests.support.training import TINY, launcher, logged, records, train
 
 RUN = [*TINY["cosmoflow"], "max_epochs=1", "batch_size=2", "checkpoint.every=never"]
 

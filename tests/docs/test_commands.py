@@ -18,11 +18,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 from mlhpc.data_prep.catalogue import SETS
-from tests import forking
 from tests.interface import surface
-from tests.launch.support import CONVERGING
-from tests.support import REPOSITORY, mlhpc, shared
-from tests.training import train
+from tests.support import forking
+from tests.support.commands import REPOSITORY, mlhpc, shared
+from tests.support.launches import CONVERGING
+from tests.support.training import train
 
 pytestmark = pytest.mark.manual
 

@@ -8,8 +8,8 @@ import statistics
 
 from pytest import approx
 
-from mlhpc.core import registry
-from tests.support import REPOSITORY
+from mlhpc.core.config import registry
+from tests.support.commands import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
 

@@ -7,16 +7,18 @@ from pathlib import Path
 import pytest
 
 import mlhpc
-from mlhpc.analysis.assess import measurements
-from mlhpc.analysis.report import studies
-from mlhpc.core import jobs, reasons, versions
-from mlhpc.core.datasets import open_data
-from mlhpc.core.folder import RunFolder
-from mlhpc.core.reasons import Deviation
+from mlhpc.core.data import jobs
+from mlhpc.core.data.datasets import open_data
+from mlhpc.diagnose.assess import measurements
 from mlhpc.errors import InputError
-from mlhpc.launch import ledger, status
-from mlhpc.submission import moving, research
-from tests.training import settings_of
+from mlhpc.formats import launch_record, reasons, versions
+from mlhpc.formats.reasons import Deviation
+from mlhpc.formats.run_folder import RunFolder
+from mlhpc.launch import status
+from mlhpc.report.results import studies
+from mlhpc.submission.packaging import research
+from mlhpc.submission.scoring import moving
+from tests.support.training import settings_of
 
 SAMPLES = Path(__file__).parent
 LAUNCHES = SAMPLES.parent / "launch" / "samples"
@@ -73,9 +75,9 @@ def test_a_launch_keeps_fields_that_this_release_does_not_know(tmp_path):
     document = json.loads((LAUNCHES / "sweep-1/ranks-2/launch.json").read_text())
     document["instances"][0]["later"] = "kept"
     (tmp_path / "launch.json").write_text(json.dumps(document))
-    with ledger.editing(tmp_path) as edited:
-        ledger.put(edited, ledger.instances(edited))
-    first = ledger.read(tmp_path)["instances"][0]
+    with launch_record.editing(tmp_path) as edited:
+        launch_record.put(edited, launch_record.instances(edited))
+    first = launch_record.read(tmp_path)["instances"][0]
     assert (first["later"], first["stop_reason"]) == ("kept", "target")
 
 

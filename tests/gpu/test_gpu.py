@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from pytest import approx
 
-from mlhpc.core.collectives import TorchGroup
-from tests.training import TINY, launcher, metrics, train
+from mlhpc.core.distributed.collectives import TorchGroup
+from tests.support.training import TINY, launcher, metrics, train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 SLOWLY = {"cosmoflow": [], "deepcam": ["hparams.start_lr=1e-6"], "oc20": []}

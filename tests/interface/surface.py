@@ -7,10 +7,10 @@ from pathlib import Path
 
 import mlhpc
 import mlhpc.submission
-from mlhpc.analysis.feed.settings import Feed
 from mlhpc.cli import main
-from mlhpc.core import registry, schema
-from mlhpc.launch.settings import Launch, Site
+from mlhpc.core.config import registry, schema
+from mlhpc.diagnose.feed.settings import Feed
+from mlhpc.launch.config.settings import Launch, Site
 
 NAMES, FIELDS = (Path(__file__).with_name(name) for name in ("names.txt", "fields.json"))
 

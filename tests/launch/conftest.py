@@ -1,7 +1,7 @@
 import pytest
 
-from mlhpc.launch import slurm
-from tests.launch import cluster as clusters
+from mlhpc.cluster import slurm
+from tests.support import cluster as clusters
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlhpc.errors import InputError
-from mlhpc.launch import axes, grid, machines, ranking, status
+from mlhpc.launch import status
+from mlhpc.launch.config import axes, resources
+from mlhpc.launch.modes import grid, ranking
 from mlhpc.submission import score
-from tests.launch.support import (
+from tests.support.launches import (
     CONVERGING,
     SAMPLES,
     STAND_IN,
@@ -37,7 +39,7 @@ def sweep(*words, **options):
 
 def planned(*words, **options):
     wish = sweep(*words, **options)
-    return grid.plan(wish, machines.find(wish, True), [].append)
+    return grid.plan(wish, resources.find(wish, True), [].append)
 
 
 @pytest.mark.parametrize(

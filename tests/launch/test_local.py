@@ -8,8 +8,9 @@ import sys
 import pytest
 from pytest import approx
 
-from tests.launch import support
-from tests.launch.support import (
+from tests.support import launches
+from tests.support.commands import MLHPC, mlhpc
+from tests.support.launches import (
     STAND_IN,
     clock,
     eventually,
@@ -26,13 +27,12 @@ from tests.launch.support import (
     state,
     training,
 )
-from tests.support import MLHPC, mlhpc
 
 ROOMY = ["site.ranks_per_node=64", "device=cpu"]
 
 
 def launch(metric, out, *words, **options):
-    return support.launch(metric, out, *STAND_IN, *words, **options)
+    return launches.launch(metric, out, *STAND_IN, *words, **options)
 
 
 def test_every_kind_of_fault_is_named_and_the_rest_are_scored(out):
@@ -143,7 +143,7 @@ def test_the_supervisors_death_ends_the_ranks_and_loses_no_run(out, site):
 
 def test_ranks_end_when_their_supervisor_falls_silent(out):
     words = [*STAND_IN, "launch.instances=1", "timeout.silence=2", "site.env.STAND_IN_SECONDS=3600"]
-    short_lease = "from mlhpc.launch import launching; launching._LEASE = 2; from mlhpc.cli import main; main.main()"
+    short_lease = "from mlhpc.launch.modes import scored; scored._LEASE = 2; from mlhpc.cli import main; main.main()"
     with launched("throughput", out, *words, start=[sys.executable, "-c", short_lease]) as supervisor:
         training(out, [0])
         supervisor.send_signal(signal.SIGSTOP)
@@ -160,6 +160,6 @@ def test_the_supervisor_never_imports_torch(out, tmp_path):
 
 
 def test_a_failing_report_does_not_fail_the_launch(out, monkeypatch):
-    monkeypatch.setattr("mlhpc.analysis.report.write", lambda paths, file: 1 / 0)
+    monkeypatch.setattr("mlhpc.report.results.write", lambda paths, file: 1 / 0)
     done = here("launch", "sweep", "cosmoflow", f"out={out}", "seed=[1]", *STAND_IN)
     assert "there is no report.html (ZeroDivisionError" in done.stderr and "1/1" in done.stdout

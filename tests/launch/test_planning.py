@@ -14,24 +14,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlhpc import configs
-from mlhpc.core import config, gate, notes
-from mlhpc.core.reasons import texts
+from mlhpc.cluster import gpus as seating
+from mlhpc.cluster import hostlist, slurm
+from mlhpc.core.config import loader
+from mlhpc.core.distributed import barrier
 from mlhpc.errors import InputError
-from mlhpc.launch import (
-    commands,
-    hosts,
-    layout,
-    machines,
-    planning,
-    preview,
-    quorum,
-    seating,
-    slurm,
-)
-from mlhpc.launch.layout import Machine
-from mlhpc.launch.settings import Launch
-from tests.launch.support import SAMPLES, asked, here, state
-from tests.support import REPOSITORY, mlhpc
+from mlhpc.formats import notes
+from mlhpc.formats.reasons import texts
+from mlhpc.launch.backends import commands
+from mlhpc.launch.config import layout, resources
+from mlhpc.launch.config.layout import Machine
+from mlhpc.launch.config.settings import Launch
+from mlhpc.launch.modes import dry_run
+from mlhpc.launch.modes import plan as planning
+from mlhpc.launch.supervisor import barrier as quorum
+from tests.support.commands import REPOSITORY, mlhpc
+from tests.support.launches import SAMPLES, asked, here, state
 
 pytestmark = pytest.mark.usefixtures("nowhere")
 CLUSTER = Machine(64, 128, 0)
@@ -39,7 +37,7 @@ CLUSTER = Machine(64, 128, 0)
 
 def planned(*words, warnings=None, **options):
     wish = asked(*words, **options)
-    return planning.plan(wish, machines.find(wish, True), [].append if warnings is None else warnings.append)
+    return planning.plan(wish, resources.find(wish, True), [].append if warnings is None else warnings.append)
 
 
 def program(name):
@@ -67,7 +65,7 @@ def test_settings_apply_in_the_order_preset_site_file_command_line(tmp_path):
     assert (site.kind, site.time, site.account, site.qos, site.partition) == ("slurm", "12:30:00", "0123", "no", "big")
     assert (site.env, site.srun_args) == ({"A": "010", "B": "a:b"}, ["--gres=gpu:4"])
     assert site.sbatch_args == ["--gres=nic:2", "--comment", "a b"]
-    assert hosts.expand(",".join(site.exclude)) == ["n1", "n3", "n4"]
+    assert hostlist.expand(",".join(site.exclude)) == ["n1", "n3", "n4"]
     assert settings.checkpoint.never and not asked("checkpoint.every=2").settings.checkpoint.never
 
 
@@ -174,13 +172,13 @@ def test_no_two_ranks_share_a_seat_and_no_node_is_overfilled(nodes, gpus, ranks,
 def test_a_range_of_hosts_is_its_names(prefix, first, more, digits):
     names = [f"n{prefix}{number:0{digits}}" for number in range(first, first + more + 1)]
     ranged = f"n{prefix}[{first:0{digits}}-{first + more:0{digits}}]"
-    assert hosts.expand(f"x,{ranged},r[1,3]c[0-1]") == ["x", *names, "r1c0", "r1c1", "r3c0", "r3c1"]
+    assert hostlist.expand(f"x,{ranged},r[1,3]c[0-1]") == ["x", *names, "r1c0", "r1c1", "r3c0", "r3c1"]
 
 
 @given(st.text("n1-,[]: x", max_size=8))
 def test_any_list_of_hosts_is_read_or_refused(text):
     try:
-        names = hosts.with_cores(text)
+        names = hostlist.with_cores(text)
     except InputError:
         return
     assert all(name and not set(name) & set(",[]: ") and not name.startswith("-") for name in names)
@@ -188,7 +186,7 @@ def test_any_list_of_hosts_is_read_or_refused(text):
 
 def test_host_files_of_each_kind_are_read(tmp_path):
     (tmp_path / "hosts").write_text("# ours\na:4\r\nb slots=8 max_slots=9\n\nc\nc  # again\n")
-    assert hosts.read_file(tmp_path / "hosts") == {"a": 4, "b": 8, "c": None}
+    assert hostlist.read_file(tmp_path / "hosts") == {"a": 4, "b": 8, "c": None}
 
 
 @pytest.mark.parametrize(("text", "count"), [("(null)", 0), ("gpu:a100:4(S:0,1),nic:2", 4), ("gpu:a:1,gpu:b:2", 3)])
@@ -209,17 +207,17 @@ def test_a_gate_opens_for_all_or_a_grace_after_the_quorum(arrivals, share, grace
     opened = next(
         now
         for now in range(100)
-        if gates.update(now, {i: gate.STAGED if at <= now else gate.STAGING for i, at in enumerate(arrivals)})
+        if gates.update(now, {i: barrier.STAGED if at <= now else barrier.STAGING for i, at in enumerate(arrivals)})
     )
     assert opened == min(ordered[-1], ordered[max(1, round(share * 10) * len(arrivals) // 10) - 1] + grace)
     assert gates.expected == {index for index, at in enumerate(arrivals) if at <= opened}
 
 
 def test_a_run_leaves_a_closed_gate_before_its_untimed_minutes_are_spent(tmp_path, monkeypatch):
-    ticket = gate.Ticket(str(tmp_path / "notice"), str(tmp_path / "pulse"), 0.01, 3600, untimed_seconds=1680)
-    monkeypatch.setenv(gate.TICKET_VARIABLE, json.dumps(vars(ticket)))
+    ticket = barrier.Ticket(str(tmp_path / "notice"), str(tmp_path / "pulse"), 0.01, 3600, untimed_seconds=1680)
+    monkeypatch.setenv(barrier.TICKET_VARIABLE, json.dumps(vars(ticket)))
     began = time.time() - 1679.8
-    gate.Supervision(is_root=True).wait(gate.READY, lambda: time.time() - began < 1740, began)
+    barrier.Supervision(is_root=True).wait(barrier.READY, lambda: time.time() - began < 1740, began)
     assert 1680 <= time.time() - began < 1740
 
 
@@ -239,7 +237,7 @@ def test_every_shipped_site_plans_and_its_script_passes_shellcheck(site, tmp_pat
     odd = "a b'c\"d $(x) `y` \\"
     words = [f"site={site}", "launch.ranks=8", f"out={tmp_path / odd}"]
     if asked(*words).site.kind != "slurm":
-        assert ("mlhpc.launch.keeper" in preview.text(planned(*words))) == (site == "mpi")
+        assert ("mlhpc.launch.supervisor.agent" in dry_run.text(planned(*words))) == (site == "mpi")
         return
     plan = planned(*words, f"site.account={odd}", f"site.job_name={odd}", f"site.modules={json.dumps([odd])}")
     checked = subprocess.run([program("shellcheck"), "-"], input=plan.script(), text=True, capture_output=True)
@@ -255,14 +253,14 @@ def test_every_shipped_site_plans_and_its_script_passes_shellcheck(site, tmp_pat
 
 def test_the_script_is_the_recorded_one(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/env/bin/python")
-    monkeypatch.setattr("mlhpc.launch.script.__version__", "X")
+    monkeypatch.setattr("mlhpc.launch.backends.script.__version__", "X")
     plan = planned("site=nvidia", "launch.instances=64", "launch.ranks=16", "out=/scratch/night")
     assert plan.script() == (SAMPLES / "nvidia.sbatch").read_text()
 
 
 def test_containers_get_the_launchs_folders():
     words = ["out=/s/out", "data.dir=/d", "site=slurm", "site.container.image=i", "site.container.mounts=/s"]
-    inner = ["python3", "-m", "mlhpc.launch.keeper"]
+    inner = ["python3", "-m", "mlhpc.launch.supervisor.agent"]
     apptainer, shifter, pyxis = (
         asked(*words, f"site.container.runtime={n}") for n in ("apptainer", "shifter", "pyxis")
     )
@@ -288,10 +286,10 @@ def test_a_launch_of_format_1_is_still_read(tmp_path):
 
 def test_a_local_dry_run_prints_a_command_that_gives_the_runs_settings():
     plan = planned("hparams.lr_schedule.decay_schedule={3:0.5}", "submission.org=a b'c", "seed=5", "batch_size=auto")
-    words = shlex.split(preview.text(plan).splitlines()[-1])
+    words = shlex.split(dry_run.text(plan).splitlines()[-1])
     assert words[:5] == [sys.executable, "-m", "mlhpc", "train", "cosmoflow"]
     first = dataclasses.replace(plan.request.settings, out=plan.request.out / "runs/0")
-    assert config.load(plan.request.description, None, words[5:]) == first
+    assert loader.load(plan.request.description, None, words[5:]) == first
 
 
 def test_the_script_asks_for_spares_and_for_a_warning_of_the_time_limit():

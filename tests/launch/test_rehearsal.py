@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from mlhpc.launch import machines, planning, projection
-from mlhpc.launch.preflight import Survey
+from mlhpc.launch.config import resources
+from mlhpc.launch.modes import estimate
+from mlhpc.launch.modes import plan as planning
+from mlhpc.launch.modes.preflight import Survey
 from mlhpc.submission import score
-from tests.launch.support import CONVERGING, STAND_IN, asked, forked_ranks, here, launch, outcomes
-from tests.support import REPOSITORY
+from tests.support.commands import REPOSITORY
+from tests.support.launches import CONVERGING, STAND_IN, asked, forked_ranks, here, launch, outcomes
 
 pytestmark = pytest.mark.usefixtures("nowhere")
 
@@ -42,15 +44,15 @@ def test_a_failed_rehearsal_names_the_cause_and_projects_nothing(out):
 
 def test_official_runs_are_projected_with_the_references_epochs():
     wish = asked("preset=rcp-64", "data.dir=/d", "launch.check_data=false", "launch.trial=true")
-    plan = planning.plan(wish, machines.find(wish, True), [].append)
-    expected, most, _ = projection.epochs_of(plan, 524_288, Survey([], None))
+    plan = planning.plan(wish, resources.find(wish, True), [].append)
+    expected, most, _ = estimate.epochs_of(plan, 524_288, Survey([], None))
     assert 17 <= expected <= 20 and most == wish.settings.max_epochs
-    assert projection.epochs_of(plan, 128, Survey(["the data is generated"], 32))[0] == most
+    assert estimate.epochs_of(plan, 128, Survey(["the data is generated"], 32))[0] == most
 
 
 @given(st.integers(1, 50), st.integers(1, 9), st.integers(1, 99))
 def test_equal_runs_take_whole_waves(runs, slots, seconds):
-    assert projection.makespan([seconds] * runs, slots) == -(-runs // slots) * seconds
+    assert estimate.makespan([seconds] * runs, slots) == -(-runs // slots) * seconds
 
 
 def test_nccls_network_is_read_from_its_log(tmp_path):
@@ -61,7 +63,7 @@ def test_nccls_network_is_read_from_its_log(tmp_path):
     ]
     (tmp_path / "output").write_text("".join(f"n1:7:9 [0] NCCL INFO {line}\n" for line in lines))
     result = {"ranks": 4, "hardware": {"backend": "nccl", "nodes": 2}}
-    assert projection.transport(result, tmp_path / "output") == "nccl over NET/Socket, P2P/IPC, Socket, across 2 nodes"
+    assert estimate.transport(result, tmp_path / "output") == "nccl over NET/Socket, P2P/IPC, Socket, across 2 nodes"
 
 
 def test_a_rehearsal_of_format_1_is_still_read():

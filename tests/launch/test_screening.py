@@ -5,7 +5,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlhpc.launch.screening import Visit, screen
+from mlhpc.launch.supervisor.health import Visit, screen
 
 
 def doctors(faults, rounds):

@@ -4,10 +4,14 @@ import json
 
 import pytest
 
-from mlhpc.analysis.doctor.starting import examine
+from mlhpc.cluster import slurm
+from mlhpc.diagnose.doctor.starting import examine
 from mlhpc.errors import InputError
-from mlhpc.launch import campaign, ledger, machines, planning, slurm
-from tests.launch.support import asked, here
+from mlhpc.formats import launch_record
+from mlhpc.launch.config import resources
+from mlhpc.launch.modes import plan
+from mlhpc.launch.supervisor import campaign
+from tests.support.launches import asked, here
 
 pytestmark = pytest.mark.usefixtures("nowhere")
 
@@ -16,8 +20,8 @@ pytestmark = pytest.mark.usefixtures("nowhere")
 def waiting(out):
     """A launch whose job has yet to start."""
     wish = asked(f"out={out}", "site=slurm")
-    planning.in_folder(planning.plan(wish, machines.find(wish, True), [].append), [].append, in_job=False)
-    with ledger.editing(out) as document:
+    plan.in_folder(plan.plan(wish, resources.find(wish, True), [].append), [].append, in_job=False)
+    with launch_record.editing(out) as document:
         document["jobs"].append("7")
     return out
 
@@ -54,10 +58,10 @@ def test_a_rehearsal_is_not_taken_for_a_result(tmp_path, command):
 
 def test_watching_lasts_until_the_score_is_there(waiting, monkeypatch):
     def conclude(_seconds):
-        with ledger.editing(waiting) as document:
+        with launch_record.editing(waiting) as document:
             document["score"] = {"has_score": False, "errors": ["no-logs"]}
 
-    with ledger.editing(waiting) as document:
+    with launch_record.editing(waiting) as document:
         document["jobs"].clear()
     campaign.sign_out(waiting, campaign.sign_in(waiting, [waiting], 10, lease_seconds=3600), None)
     monkeypatch.setattr("time.sleep", conclude)
@@ -73,7 +77,7 @@ def test_feed_answers_a_launchs_settings_with_how_to_start_it(tmp_path, words):
 def test_a_launch_that_has_not_ended_is_neither_pruned_nor_packaged(waiting):
     for command in ("score", "check"):
         assert "has not ended (it is submitted)" in here(command, waiting.parent, status=1).stderr
-    with ledger.editing(waiting) as document:
+    with launch_record.editing(waiting) as document:
         document["jobs"].clear()
     name = campaign.sign_in(waiting, [waiting], 10, lease_seconds=3600)
     final = (["prune", waiting, "--apply"], ["package", waiting, "--out=submission"])

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.support import (
+from tests.support.commands import MLHPC, mlhpc, mlhpc_json
+from tests.support.launches import (
     CONVERGING,
     STAND_IN,
     eventually,
@@ -25,8 +26,7 @@ from tests.launch.support import (
     state,
     training,
 )
-from tests.support import MLHPC, mlhpc, mlhpc_json
-from tests.training import logged, official_checker
+from tests.support.training import logged, official_checker
 
 ENDLESS = "site.env.STAND_IN_SECONDS=3600"
 

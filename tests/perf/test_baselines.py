@@ -7,8 +7,8 @@ from pytest import approx
 
 from mlhpc.benchmarks.oc20.data import Frames
 from perf.baselines import deepcam, oc20
-from tests.support import shared
-from tests.training import golden, norm, parity_weights
+from tests.support.commands import shared
+from tests.support.training import golden, norm, parity_weights
 
 
 def tensors(benchmark):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from mlhpc.cli.main import main
-from tests.support import shared
+from tests.support.commands import shared
 
 
 @pytest.fixture(scope="session")

@@ -2,13 +2,15 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
+from mlhpc.formats import logs
 from mlhpc.submission import check
 from mlhpc.submission.findings import CODES
-from tests.submission.writing import errors, found, snapshot, system, write_launch, write_log, write_runs, write_tree
-from tests.support import REPOSITORY
+from tests.support.commands import REPOSITORY
+from tests.support.logs import errors, found, snapshot, system, write_launch, write_log, write_runs, write_tree
 
 
 def test_a_sound_tree_passes_every_checker_and_stays_as_it_is(tmp_path, cli):
@@ -146,8 +148,10 @@ def test_any_value_in_a_description_gets_an_answer(tmp_path, field, value):
 
 
 def test_the_manual_lists_exactly_the_codes_that_the_source_uses():
-    source = "".join(path.read_text() for path in (REPOSITORY / "mlhpc/submission").glob("*.py"))
-    used = set(re.findall(r'(?:Finding|warning|one_for_all)\(\s*"([a-z-]+)"', source))
+    source = "".join(
+        path.read_text() for path in [*(REPOSITORY / "mlhpc/submission").rglob("*.py"), Path(logs.__file__)]
+    )
+    used = set(re.findall(r'(?:Damage|Finding|warning|one_for_all)\(\s*"([a-z-]+)"', source))
     assert used | {"mixed-benchmarks", "mixed-divisions"} == CODES.keys()
     rows = re.findall(r"(?m)^\| (`[^|]+) \|", (REPOSITORY / "docs/findings.md").read_text())
     assert set(re.findall(r"`([a-z-]+)`", "".join(rows))) == CODES.keys()

@@ -9,10 +9,10 @@ import shutil
 import pytest
 from mlperf_logging.result_summarizer import result_summarizer
 
-from mlhpc.core.mllog import RunLog
-from mlhpc.core.usage import Usage
+from mlhpc.formats.mllog import RunLog
+from mlhpc.formats.usage import Usage
 from mlhpc.submission import check, score
-from tests.submission.writing import ORIGIN_MS, found, system, write_launch, write_tree
+from tests.support.logs import ORIGIN_MS, found, system, write_launch, write_tree
 
 
 def add_usage(folder, joules, sources=("rapl-package",)):

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlperf_logging.compliance_checker import mlp_compliance, mlp_parser
 
-from mlhpc.submission import check, logs, score
-from mlhpc.submission.runs import read_run
-from tests.submission.writing import BENCHMARKS, errors, found, log_text, write_log, write_runs
+from mlhpc.formats import logs
+from mlhpc.submission import check, score
+from mlhpc.submission.reading.run import read_run
+from tests.support.logs import BENCHMARKS, errors, found, log_text, write_log, write_runs
 
 
 def each_line(change):

@@ -10,8 +10,9 @@ from mlperf_logging.package_checker import package_checker
 from mlperf_logging.result_summarizer import result_summarizer
 
 from mlhpc import __version__
-from mlhpc.submission import score, source
-from tests.submission.writing import BENCHMARKS, snapshot, system, write_launch, write_log, write_runs
+from mlhpc.submission import score
+from mlhpc.submission.packaging import source
+from tests.support.logs import BENCHMARKS, snapshot, system, write_launch, write_log, write_runs
 
 
 def officially_accepted(root, scratch):

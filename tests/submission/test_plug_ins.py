@@ -2,16 +2,16 @@
 
 import pytest
 
-from mlhpc.core.mllog import RunLog
+from mlhpc.formats.mllog import RunLog
 from mlhpc.rules import BenchmarkRules, Target
-from mlhpc.submission import runs
-from tests.submission.writing import ORIGIN_MS
-from tests.training import TINY, train
+from mlhpc.submission.reading import run
+from tests.support.logs import ORIGIN_MS
+from tests.support.training import TINY, train
 
 RULES = BenchmarkRules(Target("eval_skill", "skill", 0.5, True), 3)
 PLUG_IN = """
 import dataclasses
-from mlhpc.benchmarks.cosmoflow.description import COSMOFLOW
+from mlhpc.benchmarks.cosmoflow.spec import COSMOFLOW
 from mlhpc.rules import BenchmarkRules, Target
 RULES = BenchmarkRules(Target("eval_misfit", "misfit", 9.0, False), 3)
 TIDES = dataclasses.replace(COSMOFLOW, name="tides", rules=RULES)
@@ -38,7 +38,7 @@ def test_whole_and_converged_logs_pass_and_are_unofficial(
     tmp_path, cli, monkeypatch, installed, metric, field, minutes
 ):
     if installed:
-        monkeypatch.setattr(runs, "rules_of", {"waves": RULES}.get)
+        monkeypatch.setattr(run, "rules_of", {"waves": RULES}.get)
     write_logs(tmp_path, [0.6, 0.7, 0.8], None if installed else RULES)
     (result,) = cli("check", tmp_path, "--metric", metric, "--json").json["results"]
     assert (result[field], result["unofficial"], result["errors"]) == (minutes, True, [])

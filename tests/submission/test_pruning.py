@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlhpc.submission import check, moving, score
-from mlhpc.submission.selection import Candidate, best_subset
-from tests.submission.writing import snapshot, write_launch, write_log
-from tests.support import REPOSITORY
+from mlhpc.submission import check, score
+from mlhpc.submission.scoring import moving
+from mlhpc.submission.scoring.subset import Candidate, best_subset
+from tests.support.commands import REPOSITORY
+from tests.support.logs import snapshot, write_launch, write_log
 
 RUNS = st.lists(
     st.builds(lambda start, length, epochs: Candidate(start, start + length, epochs), *[st.integers(1, 12)] * 3),

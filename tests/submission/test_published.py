@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from mlhpc.submission import check, packaging, pruning
-from tests.submission.writing import snapshot
-from tests.support import mlhpc_json, shared
+from mlhpc.submission import check
+from mlhpc.submission.packaging import package
+from mlhpc.submission.scoring import prune
+from tests.support.commands import mlhpc_json, shared
+from tests.support.logs import snapshot
 
 COMMENTS = {"official", "published", "notes"}
 
@@ -51,7 +53,7 @@ def test_check_agrees_with_the_official_tools_and_invents_no_error(published, ex
 
 
 def test_pruning_finds_fugakus_own_choice_and_its_unfinished_log(published):
-    plan = pruning.plan(published / "hpc_results_v1.0/Fujitsu+RIKEN/results/fugaku_82944xA64FX_tensorflow_closed")
+    plan = prune.plan(published / "hpc_results_v1.0/Fujitsu+RIKEN/results/fugaku_82944xA64FX_tensorflow_closed")
     assert (plan.options[-1].models, plan.options[1].models) == (637, 641)
     assert plan.options[-1].models_per_minute == plan.options[0].models_per_minute
     assert ("pruned_results/result_648.txt", "failed_runs/result_648.txt") in [move[:2] for move in plan.moves]
@@ -59,5 +61,5 @@ def test_pruning_finds_fugakus_own_choice_and_its_unfinished_log(published):
 
 def test_a_published_result_can_be_packaged_again_with_the_scaling_it_lacks(published, expected, tmp_path):
     folder = "hpc_results_v3.0/NVIDIA/results/eos_n260_ngc23.09_pytorch/strong/openfold"
-    (result,) = packaging.package([published / folder], tmp_path).results
+    (result,) = package.package([published / folder], tmp_path).results
     assert result.figures.tts_minutes == pytest.approx(expected[folder]["official"]["tts_minutes_second_call"])

@@ -4,10 +4,11 @@ import shutil
 import pytest
 
 from mlhpc.errors import InputError
-from mlhpc.submission import research, score
-from tests.submission.entries import SAID, usage_text, write_bundle, write_metadata, write_run
-from tests.submission.writing import snapshot, write_launch
-from tests.support import REPOSITORY
+from mlhpc.submission import score
+from mlhpc.submission.packaging import research
+from tests.support.bundles import SAID, usage_text, write_bundle, write_metadata, write_run
+from tests.support.commands import REPOSITORY
+from tests.support.logs import snapshot, write_launch
 
 FORMATS = REPOSITORY / "tests" / "formats"
 

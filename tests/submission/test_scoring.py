@@ -14,9 +14,11 @@ from hypothesis import strategies as st
 from mlperf_logging.rcp_checker import rcp_checker
 
 from mlhpc.rules import OFFICIAL
-from mlhpc.submission import arithmetic, convergence, has_convergence_point, records, score
-from tests.submission.writing import errors, found, log_text, system, write_launch, write_log, write_runs, write_tree
-from tests.support import mlhpc, mlhpc_json
+from mlhpc.submission import has_convergence_point, score
+from mlhpc.submission.reading import records
+from mlhpc.submission.scoring import arithmetic, rcp
+from tests.support.commands import mlhpc, mlhpc_json
+from tests.support.logs import errors, found, log_text, system, write_launch, write_log, write_runs, write_tree
 
 CRASHED = {"status": None}
 
@@ -42,7 +44,7 @@ def test_reference_points_are_those_of_the_official_checker(benchmark, rule_set)
     points = list(checker.pruned_rcp_data.values())
     between = [checker._create_interp_rcp(low["BS"] + 7, low, high)[1] for low, high in itertools.pairwise(points)]
     for point in points + between:
-        ours = convergence.reference(benchmark, rule_set, point["BS"])
+        ours = rcp.reference(benchmark, rule_set, point["BS"])
         assert (ours.mean, ours.limit) == pytest.approx((point["RCP Mean"], point["Min Epochs"]), rel=1e-9)
     assert has_convergence_point(benchmark, 1, rule_set) and has_convergence_point(
         benchmark, points[-1]["BS"], rule_set

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mlhpc.core.hardware import autocast_type
+from mlhpc.core.distributed.device import autocast_type
 from mlhpc.core.kernels import winograd
 from mlhpc.core.kernels.geometry import Geometry
 

@@ -12,8 +12,8 @@ from mlhpc.benchmarks.cosmoflow import pooling, tfrecord
 from mlhpc.benchmarks.cosmoflow.data import read_file
 from mlhpc.benchmarks.cosmoflow.model import normalised
 from mlhpc.core.kernels import convolution
-from tests.support import mlhpc, mlhpc_json, shared
-from tests.training import Built, golden, hparams, logged, metrics, norm, parity_weights, settings_of, train
+from tests.support.commands import mlhpc, mlhpc_json, shared
+from tests.support.training import Built, golden, hparams, logged, metrics, norm, parity_weights, settings_of, train
 
 
 @pytest.fixture(scope="module")

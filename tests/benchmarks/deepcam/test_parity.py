@@ -8,11 +8,11 @@ from pytest import approx
 from mlhpc.benchmarks.deepcam.benchmark import DeepCam, iou
 from mlhpc.benchmarks.deepcam.model import DeepLab
 from mlhpc.benchmarks.deepcam.optimizer import learning_rate, make_optimizer
+from mlhpc.core.config.settings import Batching
+from mlhpc.core.data.sampler import validation_share
 from mlhpc.core.kernels import convolution
-from mlhpc.core.order import validation_share
-from mlhpc.core.settings import Batching
-from tests.support import mlhpc_json, shared
-from tests.training import (
+from tests.support.commands import mlhpc_json, shared
+from tests.support.training import (
     Built,
     final_weights,
     golden,

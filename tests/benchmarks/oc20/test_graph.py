@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlhpc.benchmarks.oc20 import generator
+from mlhpc.benchmarks.oc20 import synthetic
 from mlhpc.benchmarks.oc20.activation import silu
 from mlhpc.benchmarks.oc20.data import frame_fields, to_sample
 from mlhpc.benchmarks.oc20.graph import find_edges, join_frames
@@ -28,14 +28,14 @@ def test_edges_equal_a_brute_force_search(seed, atoms):
 
 
 def test_generated_forces_are_the_slope_of_the_generated_energy():
-    fields = generator.frame(np.random.RandomState(1), 12)
+    fields = synthetic.frame(np.random.RandomState(1), 12)
     pos, cell, numbers = (
         fields["pos"].astype(float),
         fields["cell"][0].astype(float),
         fields["atomic_numbers"].astype(int),
     )
     step = 1e-5 * np.random.RandomState(2).standard_normal(pos.shape)
-    change = generator.morse(pos + step, cell, numbers)[0] - generator.morse(pos - step, cell, numbers)[0]
+    change = synthetic.morse(pos + step, cell, numbers)[0] - synthetic.morse(pos - step, cell, numbers)[0]
     assert change == pytest.approx(-2 * (fields["force"] * step).sum(), rel=1e-3)
 
 
@@ -50,7 +50,7 @@ def test_an_atom_without_edges_feels_no_force_and_disturbs_no_other_frame():
     for block in model.output_blocks:
         torch.nn.init.normal_(block.lin.weight)
     lone = to_sample(frame_fields(np.zeros((1, 3)), 20 * np.eye(3), np.array([8]), np.ones((1, 3)), np.zeros(1)))
-    slab = to_sample(generator.frame(np.random.RandomState(0), 6))
+    slab = to_sample(synthetic.frame(np.random.RandomState(0), 6))
 
     def forces(*frames):
         return model({name: torch.from_numpy(array) for name, array in join_frames(frames).items()})[1]

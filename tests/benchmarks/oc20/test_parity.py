@@ -11,8 +11,18 @@ from mlhpc.benchmarks.oc20.basis import Bases
 from mlhpc.benchmarks.oc20.benchmark import learning_rate
 from mlhpc.benchmarks.oc20.data import Frames
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
-from tests.support import mlhpc, mlhpc_json, shared
-from tests.training import Built, final_weights, golden, hparams, metrics, norm, parity_weights, settings_of, train
+from tests.support.commands import mlhpc, mlhpc_json, shared
+from tests.support.training import (
+    Built,
+    final_weights,
+    golden,
+    hparams,
+    metrics,
+    norm,
+    parity_weights,
+    settings_of,
+    train,
+)
 
 STD = 2.887317180633545
 

@@ -10,10 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlhpc.benchmarks.oc20 import generator, records
+from mlhpc.benchmarks.oc20 import records, synthetic
 from mlhpc.benchmarks.oc20.data import to_sample
 
-FIELDS = generator.frame(np.random.RandomState(0), 3)
+FIELDS = synthetic.frame(np.random.RandomState(0), 3)
 RECORD = records.write_graph(FIELDS)
 
 

@@ -1,0 +1,38 @@
+"""Made-up universes: Poisson counts in a log-normal field, whose mean density has a history set by the four targets."""
+
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from mlhpc.benchmarks.cosmoflow.data import SUFFIX, TARGETS, write_file
+from mlhpc.benchmarks.cosmoflow.settings import Generate
+from mlhpc.core.data.jobs import Job, Stages
+from mlhpc.core.data.source import sample_random
+
+# What each target adds to the log of the mean density at the four times: level, trend, bend and wiggle.
+_HISTORY = 0.6 * np.array([[1, 1, 1, 1], [1, 1, -1, -1], [1, -1, -1, 1], [1, -1, 1, -1]])
+_LOG_DENSITY = 0.3
+_CONTRAST = np.array([0.9, 0.8, 0.6, 0.4])  # structure has grown most by the latest time, which comes first
+
+
+def universe(random: np.random.RandomState, side: int) -> tuple[np.ndarray, np.ndarray]:
+    targets = random.uniform(-1, 1, TARGETS).astype(np.float32)
+    field = ndimage.gaussian_filter(random.standard_normal((side,) * 3), 1.0, mode="wrap")
+    field = (field - field.mean()) / field.std()
+    density = np.exp(field[..., None] * _CONTRAST + (_LOG_DENSITY + targets @ _HISTORY - _CONTRAST**2 / 2))
+    return np.minimum(random.poisson(density), 2**15 - 1).astype(np.int16), targets
+
+
+def _write(output: Path, recipe: Generate, number: int) -> None:
+    write_file(output, *universe(sample_random(recipe.seed, output.parent.name, number), recipe.side))
+
+
+def generate(root: Path, recipe: Generate) -> Stages:
+    return [
+        [
+            Job(root / split / f"generated_univ_a{number:08}_000{SUFFIX}", _write, (recipe, number))
+            for split, count in (("train", recipe.train), ("validation", recipe.validation))
+            for number in range(count)
+        ]
+    ]

@@ -1,0 +1,48 @@
+"""DeepCAM's samples, split as the official set was and given their `stats.h5`. The splits hold links, not copies."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from mlhpc.benchmarks.deepcam import statistics
+from mlhpc.benchmarks.deepcam.data import STATISTICS, SUFFIX
+from mlhpc.core.data.conversion import Conversion
+from mlhpc.core.data.jobs import Job, Stages
+from mlhpc.errors import InputError
+
+GROWTH = 0
+_FOLDERS = ("train", "validation", "test")
+
+
+def find(source: Path) -> list[Path]:
+    """Samples that are not split yet; or split ones that lack their statistics."""
+    if not (source / "train").is_dir():
+        return sorted(source.glob(f"data*{SUFFIX}"))
+    if (source / STATISTICS).exists():
+        return []
+    return [path for folder in _FOLDERS for path in sorted((source / folder).glob(f"[!.]*{SUFFIX}"))]
+
+
+def _link(output: Path, path: Path) -> None:
+    """A hard link outlives the source's removal, but cannot cross file systems."""
+    try:
+        os.link(path.resolve(), output)
+    except OSError:
+        output.symlink_to(path.resolve())
+
+
+def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> Stages:
+    if paths[0].parent == source:
+        if len(paths) < 10:
+            raise InputError(f"{source} has {len(paths)} samples, and a split of 80, 10 and 10% needs 10 or more")
+        paths = [paths[number] for number in np.random.RandomState(12345).permutation(len(paths))]
+        ends = np.cumsum([len(paths) * 8 // 10, len(paths) // 10])
+        folders = [_FOLDERS[which] for which in ends.searchsorted(np.arange(len(paths)), "right")]
+    else:
+        folders = [path.parent.name for path in paths]
+    links = [Job(root / folder / path.name, _link, (path,)) for folder, path in zip(folders, paths, strict=True)]
+    train = sorted(path for folder, path in zip(folders, paths, strict=True) if folder == "train")
+    if not train:
+        raise InputError(f"{source / 'train'} holds no *{SUFFIX} files")
+    return [links, *statistics.stages(root, train)]

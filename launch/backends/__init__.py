@@ -1,0 +1,1 @@
+"""Starting ranks: locally, through mpiexec or through Slurm."""

@@ -1,0 +1,108 @@
+"""Finding out what a site has. What the settings state counts before what is found."""
+
+import dataclasses
+import os
+import re
+import socket
+
+from mlhpc.cluster import cpus as cores
+from mlhpc.cluster import hostlist, slurm
+from mlhpc.cluster import node as this_node
+from mlhpc.cluster.gpus import visible_gpus
+from mlhpc.errors import InputError
+from mlhpc.launch.config import layout
+from mlhpc.launch.config.layout import Layout, Machine
+from mlhpc.launch.config.request import Request
+from mlhpc.launch.config.settings import Site
+
+
+def _local(wants_gpus: bool) -> Machine:
+    visible, gpus = visible_gpus(os.environ), 0
+    if wants_gpus:
+        gpus = int(this_node.hardware()["accelerators_per_node"] or 0) if visible is None else len(visible)
+    return Machine(1, cores.available(), gpus, hosts=(socket.gethostname(),))
+
+
+def _listed(site: Site, wants_gpus: bool) -> Machine:
+    """The hosts are taken to be like this one."""
+    named = hostlist.read_file(site.hostfile) if site.hostfile else {}
+    named |= hostlist.with_cores(",".join(site.hosts))
+    here = _local(wants_gpus)
+    if not named:
+        return dataclasses.replace(here, hosts=("localhost",))
+    cpus = min(filter(None, named.values()), default=here.cpus)
+    return Machine(len(named), cpus, here.gpus, hosts=tuple(named), origin="the host list")
+
+
+def _allocation(site: Site) -> Machine:
+    names = hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
+    if not names:
+        raise InputError("SLURM_JOB_ID is set but SLURM_JOB_NODELIST is not; start in the job's shell, or unset it")
+    excluded = set(hostlist.expand(",".join(site.exclude)))
+    names = [name for name in names if name not in excluded]
+    counts = [int(count) for count in re.findall(r"(?:^|,)([0-9]+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))]
+    allotted = set(names)
+    threads = max((node.threads_per_core for node in slurm.nodes() if node.name in allotted), default=1)
+    asked = os.environ.get("SLURM_GPUS_ON_NODE") or os.environ.get("SLURM_GPUS_PER_NODE", "")
+    gpus = slurm.gpus_in(",".join(f"gpu:{entry}" for entry in asked.split(",")))
+    return Machine(len(names), min(counts, default=None), gpus, max(1, threads), tuple(names), f"job {slurm.job_id()}")
+
+
+def _partition(site: Site) -> Machine:
+    """An unknown partition is left for sbatch to refuse."""
+    excluded, asked = set(hostlist.expand(",".join(site.exclude))), (site.partition or "").split(",")
+    members = {
+        node.name: node
+        for node in slurm.nodes()
+        if (node.partition.rstrip("*") in asked if site.partition else node.partition.endswith("*"))
+    }
+    nodes = [node for node in members.values() if node.usable and node.name not in excluded]
+    # Options of the user's own may choose other nodes than these.
+    if not nodes or any(re.match(r"-[pM]|--(partition|clusters?)\b", word) for word in site.sbatch_args):
+        return Machine(None, None, origin="the job")
+    kinds = {(node.cpus, node.gpus, max(1, node.threads_per_core)) for node in nodes}
+    cpus, gpus, threads = kinds.pop() if len(kinds) == 1 else (None, 0, 1)
+    return Machine(len(nodes), cpus, gpus, threads, origin=f"partition {nodes[0].partition.rstrip('*')}")
+
+
+def _without_spares(found: Machine, request: Request) -> Machine:
+    """They stay among its hosts, but are not laid out."""
+    spares, wanted = request.launch.spare_nodes, request.site.nodes or 1
+    if not spares or found.nodes is None:
+        return found
+    if wanted + spares > found.nodes:
+        raise InputError(
+            f"{wanted} node(s) and launch.spare_nodes={spares} make {wanted + spares}, but {found.origin} has "
+            f"{found.nodes}; ask for fewer"
+        )
+    return dataclasses.replace(found, nodes=found.nodes - spares, origin=f"{found.origin}, less {spares} spare(s),")
+
+
+def find(request: Request, for_script: bool) -> Machine:
+    """`for_script`: what a new Slurm job could have, whether or not this process is in one."""
+    site, wants_gpus = request.site, request.settings.device != "cpu"
+    if site.kind == "slurm":
+        found = _partition(site) if for_script else _allocation(site)
+        known = {"nodes": found.nodes, "cpus_per_node": found.cpus, "gpus_per_node": found.gpus or None}
+    else:
+        found = _local(wants_gpus) if site.kind == "local" else _listed(site, wants_gpus)
+        known = {"nodes": found.nodes, "gpus_per_node": found.gpus or None if site.kind == "local" else None}
+    for key, most in known.items():
+        if most is not None and (getattr(site, key) or 0) > most:
+            raise InputError(f"site.{key} is {getattr(site, key)}, but {found.origin} has {most}; lower it")
+    found = _without_spares(found, request)
+    gpus = found.gpus * wants_gpus if site.gpus_per_node is None else site.gpus_per_node
+    origin = found.origin if site.nodes in (None, found.nodes) else "site.nodes"
+    return dataclasses.replace(
+        found, nodes=site.nodes or found.nodes, cpus=site.cpus_per_node or found.cpus, gpus=gpus, origin=origin
+    )
+
+
+def lay_out(request: Request, machine: Machine) -> Layout:
+    site, room, width = request.site, request.site.ranks_per_node, request.launch.nodes_per_run
+    crowded = machine.cpus is not None and not machine.gpus and machine.nodes == 1 and request.ranks > machine.cpus
+    if crowded and site.kind != "slurm":  # a laptop may try more ranks than it has cores
+        room = room or request.ranks
+    if site.kind == "slurm" and machine.cpus and (room or 0) > machine.cpus:
+        raise InputError(f"site.ranks_per_node={room} is more than a node's {machine.cpus} CPUs; lower it")
+    return layout.plan(machine, request.ranks, request.at_once, room, width)

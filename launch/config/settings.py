@@ -1,0 +1,113 @@
+"""The settings that a launch adds to a benchmark's: `launch.*` and `site.*`."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlhpc.core.config.schema import setting
+from mlhpc.errors import InputError
+
+TTS, THROUGHPUT, SWEEP = "tts", "throughput", "sweep"
+KINDS = ("local", "mpi", "slurm")
+_MOST = 1_000_000
+_SLURM_TIME = re.compile(r"\d+-\d+(:\d+){0,2}|\d+(:\d+){0,2}|(?i:unlimited|infinite)", re.ASCII)
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+# Only a batch script acts on these.
+SCRIPT_ONLY = (
+    *("account", "partition", "reservation", "qos", "constraint", "exclude", "time", "job_name", "exclusive"),
+    *("sbatch_args", "modules", "setup"),
+)
+COMMAND_WORDS = ("sbatch_args", "srun_args", "mpiexec_args", "wrapper")
+
+
+@dataclass
+class Launch:
+    ranks: list[int] = setting([1], "ranks per run; several sizes make a sweep", at_least=1, at_most=_MOST)
+    runs: int | None = setting(
+        None, "runs to add, by default the rules'; in a grid, seeds per point", at_least=1, at_most=1000
+    )
+    instances: int | None = setting(None, "throughput: models to train", at_least=1, at_most=_MOST)
+    nodes_per_run: int | None = setting(None, "spread a run over so many nodes; by default the fewest", at_least=1)
+    separate_jobs: bool = setting(False, "time to solution on Slurm: a job for each run")
+    trial: bool = setting(False, "run even though the result cannot be submitted")
+    quorum: float = setting(0.9, "the share of instances that the gate waits for", above=0, at_most=1)
+    grace: float = setting(120.0, "seconds that the gate then waits for the rest", at_least=0)
+    late: float = setting(1800.0, "seconds after which an instance that missed the gate is given up", at_least=0)
+    check_data: bool = setting(True, "open the data before launching")
+    spare_nodes: int = setting(0, "further nodes, to stand in for those that a doctor fails", at_least=0, at_most=_MOST)
+    requeues: int = setting(0, "on Slurm: how often to save, requeue and resume at the time limit", at_least=0)
+    save_seconds: int | None = setting(
+        None, "how long before that limit to stop; by default up to 120", at_least=1, at_most=65535
+    )
+    rehearsal_steps: int = setting(30, "steps of each run under --rehearse", at_least=1)
+
+    def __post_init__(self) -> None:
+        if not self.ranks or len(set(self.ranks)) < len(self.ranks):
+            raise InputError(f"launch.ranks takes a number, or different sizes such as [1,2,4], not {self.ranks}")
+
+
+@dataclass
+class Container:
+    runtime: str | None = setting(None, "what runs the image", choices=("apptainer", "singularity", "pyxis", "shifter"))
+    image: str | None = setting(None, "a file or a name, as the runtime wants it")
+    mounts: list[str] = setting([], "further folders, each SOURCE or SOURCE:TARGET")
+    args: list[str] = setting([], "further arguments of the runtime, such as --nv")
+
+    def __post_init__(self) -> None:
+        if (self.runtime is None) != (self.image is None) or (self.runtime is None and (self.mounts or self.args)):
+            raise InputError("a container needs both site.container.runtime and site.container.image")
+
+
+@dataclass
+class Site:
+    kind: str = setting("local", "what starts the ranks", choices=KINDS)
+    nodes: int | None = setting(None, "nodes to use; by default all that help", at_least=1, at_most=_MOST)
+    gpus_per_node: int | None = setting(None, "by default what the machine reports", at_least=0, at_most=1024)
+    cpus_per_node: int | None = setting(None, "by default what the machine reports", at_least=1, at_most=65536)
+    ranks_per_node: int | None = setting(None, "by default one per GPU, or what fills the nodes", at_least=1)
+    cpu_bind: str | None = setting(None, "srun's --cpu-bind; elsewhere cores or none")
+    gpu_bind: str | None = setting(None, "srun's --gpu-bind")
+    env: dict[str, str] = setting({}, "variables for every rank")
+    python: str | None = setting(None, "the ranks' interpreter; by default this one, or python3 in a container")
+    wrapper: list[str] = setting([], "words in front of each rank's command")
+    container: Container = field(default_factory=Container)
+
+    account: str | None = setting(None, "sbatch's --account")
+    partition: str | None = setting(None, "sbatch's --partition")
+    reservation: str | None = setting(None, "sbatch's --reservation")
+    qos: str | None = setting(None, "sbatch's --qos")
+    constraint: str | None = setting(None, "sbatch's --constraint")
+    exclude: list[str] = setting([], "nodes to keep out of the job")
+    time: str | None = setting(None, "sbatch's --time")
+    job_name: str | None = setting(None, "by default from the benchmark and the metric")
+    exclusive: bool = setting(True, "ask for whole nodes")
+    sbatch_args: list[str] = setting([], "further arguments of sbatch")
+    modules: list[str] = setting([], "modules for the batch script to load")
+    setup: list[str] = setting([], "shell lines for the batch script to run after that")
+    srun_args: list[str] = setting([], "further arguments of srun")
+    mpi: str = setting("none", "srun's --mpi, for backend=mpi")
+    single_step: bool = setting(False, "run all instances in one job step")
+
+    hosts: list[str] = setting([], "names, or ranges such as n[01-16], each with an optional :CORES")
+    hostfile: Path | None = setting(None, "a file of such names")
+    mpiexec: str = setting("mpiexec", "the program")
+    mpiexec_args: list[str] = setting([], "its further arguments")
+
+    def __post_init__(self) -> None:
+        if self.time is not None and not _SLURM_TIME.fullmatch(self.time):
+            raise InputError(f"site.time cannot be {self.time!r}; write minutes, HH:MM:SS or DAYS-HH:MM:SS")
+        if odd := [name for name in self.env if not _NAME.fullmatch(name)]:
+            raise InputError(f"site.env has {odd[0]!r}, which is not a variable's name; use letters, digits and _")
+        if self.sbatch_args and not self.sbatch_args[0].startswith("-"):
+            raise InputError(f"site.sbatch_args must begin with an option, not with {self.sbatch_args[0]!r}")
+        if (self.hosts or self.hostfile) and self.kind != "mpi":
+            raise InputError(f"site.hosts and site.hostfile are for site=mpi, and this site is {self.kind}")
+        if self.kind == "slurm":
+            return
+        for_slurm = [name for name in (*SCRIPT_ONLY, "srun_args", "single_step", "gpu_bind") if name != "exclusive"]
+        given = [name for name in for_slurm if getattr(self, name)]
+        given += ["container.runtime"] * (self.container.runtime == "pyxis")
+        if given:
+            raise InputError(f"site.{given[0]} is for Slurm, and this site is {self.kind}; add site=slurm, or drop it")
+        if self.cpu_bind not in (None, "cores", "none"):
+            raise InputError(f"outside Slurm site.cpu_bind is cores or none, not {self.cpu_bind!r}")

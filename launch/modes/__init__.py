@@ -1,0 +1,1 @@
+"""The kinds of launch: scored, grid, scaling sweep and rehearsal."""

@@ -1,0 +1,149 @@
+"""What a rehearsal's runs show, and the wall time of the real launch that follows from it."""
+
+import contextlib
+import heapq
+import math
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from mlhpc.core.config.settings import plan_batches
+from mlhpc.formats import launch_record, logs
+from mlhpc.formats.control import RunFiles
+from mlhpc.formats.launch_record import Document, Instance
+from mlhpc.formats.run_folder import RunFolder
+from mlhpc.launch.modes.plan import Plan
+from mlhpc.launch.modes.preflight import Survey
+from mlhpc.launch.supervisor import outcome
+from mlhpc.rules import OFFICIAL
+from mlhpc.submission.scoring import rcp
+
+MARGIN = 1.25
+_PEAKS = ("peak_host_memory_bytes", "peak_device_memory_bytes")
+_NCCL_CHOICE = re.compile(rb"NCCL INFO (?:Using network |Channel \S+ : .* via )(\w[\w /-]*)")
+
+
+def makespan(durations: Iterable[float], slots: int) -> float:
+    """Each run takes the first slot that comes free."""
+    ends = [0.0] * slots
+    for duration in durations:
+        heapq.heapreplace(ends, ends[0] + duration)
+    return max(ends)
+
+
+def transport(result: Document, output: Path) -> str:
+    """As the ranks report it. NCCL falls back to sockets in silence, but for its own log."""
+    backend, nodes = result["hardware"]["backend"], result["hardware"]["nodes"]
+    if result["ranks"] == 1:
+        return "none (one rank)"
+    ways: set[str] = {"TCP"} if backend == "gloo" else set()
+    if backend == "nccl":
+        with contextlib.suppress(OSError), output.open("rb") as lines:
+            found = (match[1].decode().strip() for line in lines if (match := _NCCL_CHOICE.search(line)))
+            ways = {re.sub(r"/\d+", "", way) for way in found}
+    over = f" over {', '.join(sorted(ways))}" if ways else ""
+    return f"{backend}{over}, {f'across {nodes} nodes' if nodes > 1 else 'within one node'}"
+
+
+def _measured(home: Path, instance: Instance, validation: int | None) -> Document | None:
+    """One run's times, scaled to a whole epoch."""
+    run = RunFiles(home, instance.index)
+    folder, epochs = RunFolder(run.folder), outcome.epochs(home, instance.index)
+    result, first = folder.read_result(), {record.key: record for record in reversed(logs.read(folder.log)[0])}
+    if not (result and epochs and {"epoch_start", "eval_start", "eval_stop"} <= first.keys()):
+        return None
+    began, trained, validated = (first[key].time_ms / 1000 for key in ("epoch_start", "eval_start", "eval_stop"))
+    samples, validated_on, rate = (
+        first["train_samples"].value,
+        first["eval_samples"].value,
+        epochs[0]["samples_per_second"],
+    )
+    return {
+        "steps": result["steps"],
+        "train_samples": samples,
+        "samples_per_second": rate,
+        "start_up_seconds": max(0.0, (instance.wall_seconds or 0) - (validated - began)),
+        "epoch_seconds": samples / rate + (validated - trained) * (validation or validated_on) / validated_on,
+        "transport": transport(result, run.output),
+        **{key: result["hardware"][key] for key in ("backend", "device", "precision")},
+        **{key: result.get(key) for key in _PEAKS},
+    }
+
+
+def epochs_of(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, float, str]:
+    """The epochs to expect, the most there can be, and the grounds for the former."""
+    description, settings = plan.request.description, plan.request.settings
+    batching = plan_batches(settings, plan.request.ranks, description.batch_size)
+    most, limit = float(settings.max_epochs), "max_epochs"
+    if settings.max_steps and settings.max_steps * batching.per_step < most * train_samples:
+        most, limit = settings.max_steps * batching.per_step / train_samples, "max_steps"
+    is_official = description.rules == OFFICIAL.get(description.name) and not settings.model_deviations()
+    is_official &= not survey.deviations and settings.target in (None, description.rules.target.value)
+    if is_official and settings.rules in description.rules.rule_sets:
+        # Not the convergence test's points: it keeps only the quickest, by which a reservation could be half too short.
+        runs = rcp.reference_runs(description.name, settings.rules)
+        means = {batch: statistics.mean(epochs) for batch, epochs in runs.items()}
+        batches = sorted(means)
+        near = [batch for batch in batches if batch <= batching.effective][-1:]
+        near += [batch for batch in batches if batch >= batching.effective][:1]
+        slower = max(near, key=lambda batch: means[batch])
+        if batching.effective <= batches[-1] and means[slower] < most:
+            return means[slower], most, f"the reference's mean at a global batch of {slower}, with its hyperparameters"
+    return most, most, f"all that {limit} allows, as no reference says that it needs fewer"
+
+
+def of_part(plan: Plan, home: Path, survey: Survey) -> Document:
+    """Of runs that are alike. The slowest and the largest count."""
+    instances = launch_record.instances(launch_record.read(home))
+    found = {run.index: _measured(home, run, survey.validation) if run.ran_its_course else None for run in instances}
+    measured = [figures for figures in found.values() if figures]
+    part: Document = {"ranks": plan.request.ranks, "settings": plan.varied, "runs": plan.runs}
+    part["rehearsed"] = len(measured)
+    part["failures"] = [
+        {"index": run.index, "hosts": run.hosts, "reason": run.reason} for run in instances if not found[run.index]
+    ]
+    if not measured:
+        return part
+    part |= max(measured, key=lambda figures: figures["epoch_seconds"])
+    for key in ("start_up_seconds", *_PEAKS):
+        part[key] = max((figures[key] for figures in measured if figures[key] is not None), default=None)
+    part["transport"] = "; ".join(sorted({figures["transport"] for figures in measured}))
+    part["epochs"], part["most_epochs"], part["epochs_from"] = epochs_of(plan, part["train_samples"], survey)
+    for key, epochs in (("run_seconds", part["epochs"]), ("most_run_seconds", part["most_epochs"])):
+        part[key] = part["start_up_seconds"] + epochs * part["epoch_seconds"]
+    return part
+
+
+def of_launch(stages: Sequence[tuple[Plan, list[Document]]], is_whole: bool) -> Document:
+    """The stages go in turn, and the parts of one share its slots."""
+    parts = [part for _, own in stages for part in own]
+    measured = [part for part in parts if part["rehearsed"]]
+    document: Document = {"ok": is_whole and len(measured) == len(parts) and not any(p["failures"] for p in parts)}
+    for key in _PEAKS:
+        document[key] = max((part[key] for part in measured if part[key] is not None), default=None)
+    document["transport"] = "; ".join(dict.fromkeys(part["transport"] for part in measured)) or None
+    document |= {"projected_seconds": None, "most_seconds": None, "time_limit": None, "assumptions": [], "parts": parts}
+    if not is_whole or len(measured) < len(parts):
+        return document
+
+    def wall(plan: Plan, own: list[Document], key: str) -> float:
+        turns = range(max(part["runs"] for part in own))
+        return makespan((part[key] for turn in turns for part in own if turn < part["runs"]), plan.layout.slots)
+
+    for total, key in (("projected_seconds", "run_seconds"), ("most_seconds", "most_run_seconds")):
+        document[total] = sum(wall(plan, own, key) for plan, own in stages)
+    job = document["projected_seconds"]
+    if apart := stages[0][0].request.launch.separate_jobs:
+        job = max(part["run_seconds"] for part in parts)
+    minutes = math.ceil(job * MARGIN / 60)
+    document["time_limit"] = f"{minutes // 60}:{minutes % 60:02}:00"
+    runs, slots = sum(part["runs"] for part in parts), stages[0][0].layout.slots
+    document["assumptions"] = [
+        *dict.fromkeys(f"a run takes {part['epochs']:.4g} epochs: {part['epochs_from']}" for part in parts),
+        f"{runs} run(s), {slots} at a time, none of which fails{'; the time limit is for one of them' * apart}",
+        f"every epoch goes as the first {min(part['steps'] for part in parts)} steps of the slowest run did",
+        "validation takes time in proportion to its samples, and start-up and staging as long as they did here",
+        "the wait in the queue, any doctor and any checkpoints come on top",
+    ]
+    return document

@@ -1,0 +1,88 @@
+"""Reading a grid's folder: its index, and its points in the order of merit."""
+
+import contextlib
+import math
+import re
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mlhpc.errors import InputError
+from mlhpc.formats import launch_record, versions
+from mlhpc.formats.launch_record import SKIPPED, SUCCESS, Document, Instance
+from mlhpc.launch.supervisor import campaign, outcome
+from mlhpc.launch.supervisor.campaign import SWEEP_FILE
+
+Row = dict[str, Any]
+
+
+def read_index(out: Path) -> Document:
+    index = versions.SWEEP.read(out / SWEEP_FILE)
+    kinds = {"benchmark": str, "quality": dict, "seeds": list, "jobs": list, "points": list}
+    with contextlib.suppress(KeyError, TypeError):
+        if (
+            all(isinstance(index[key], kind) for key, kind in kinds.items())
+            and isinstance(index["quality"]["higher_is_better"], bool)
+            and index["points"]
+            and all(re.fullmatch(r"point-\d+", entry["folder"]) for entry in index["points"])
+            and all(isinstance(entry["settings"], dict) for entry in index["points"])
+        ):
+            return index
+    raise InputError(f"{out / SWEEP_FILE} is damaged; restore it, or use another folder")
+
+
+@contextlib.contextmanager
+def editing_index(out: Path) -> Iterator[Document]:
+    with launch_record.locked(out):
+        index = read_index(out)
+        yield index
+        versions.SWEEP.write(out / SWEEP_FILE, index)
+
+
+def _runs(folder: Path) -> list[Instance]:
+    """The latest of each seed: an earlier one never started its clock."""
+    if not launch_record.exists(folder):
+        return []
+    return list({run.seed: run for run in launch_record.instances(campaign.as_it_stands(folder))}.values())
+
+
+def _row(out: Path, entry: Document, higher_is_better: bool) -> Row:
+    folder = out / entry["folder"]
+    runs = _runs(folder)
+    ended = [run for run in runs if not (run.is_open or run.interrupted or run.status == SKIPPED)]
+    converged = [run for run in ended if run.status == SUCCESS]
+    qualities = [epoch["eval_metric"] for run in runs for epoch in outcome.epochs(folder, run.index)]
+    qualities += [run.eval_metric for run in runs]
+    return {
+        **entry,
+        "runs": len(runs),
+        "ended": len(ended),
+        "converged": len(converged),
+        "resumed": sum(run.resumes > 0 for run in runs),
+        "seconds": statistics.median(run.seconds or 0 for run in converged) if converged else None,
+        "epochs": statistics.median(run.epochs or 0 for run in converged) if converged else None,
+        "best_quality": (max if higher_is_better else min)((q for q in qualities if q is not None), default=None),
+        "reason": next((run.reason for run in runs if run.status != SUCCESS and run.reason), None),
+    }
+
+
+def ranked(rows: list[Row], higher_is_better: bool) -> list[Row]:
+    """A point that reaches the target more often comes first, so that one lucky seed wins nothing."""
+
+    def merit(row: Row, first: str, second: str) -> tuple[float, ...]:
+        quality = row["best_quality"]
+        quality = math.inf if quality is None else -quality if higher_is_better else quality
+        return (
+            (-row["converged"] / row["ended"], row[first], row[second], quality) if row["converged"] else (0, quality)
+        )
+
+    by_epochs = sorted(rows, key=lambda row: merit(row, "epochs", "seconds"))
+    places = {row["folder"]: place for place, row in enumerate(by_epochs, 1)}
+    by_time = sorted(rows, key=lambda row: merit(row, "seconds", "epochs"))
+    return [{"place": place, "place_by_epochs": places[row["folder"]], **row} for place, row in enumerate(by_time, 1)]
+
+
+def rows(out: Path, index: Document) -> list[Row]:
+    higher = index["quality"]["higher_is_better"]
+    return ranked([_row(out, entry, higher) for entry in index["points"]], higher)

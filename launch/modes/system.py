@@ -1,0 +1,44 @@
+"""The system description of a launch: the part of the machine that it used."""
+
+import socket
+from pathlib import Path
+from typing import Any
+
+from mlhpc.cluster import node as this_node
+from mlhpc.core.config.settings import UNSPECIFIED
+from mlhpc.formats import launch_record
+from mlhpc.formats.control import RunFiles
+from mlhpc.formats.run_folder import RunFolder
+from mlhpc.launch.config.layout import Layout, Machine
+from mlhpc.launch.config.request import Request
+
+
+def planned(request: Request, layout: Layout) -> dict[str, Any]:
+    entry = request.settings.submission
+    names = {"submitter": entry.org, "division": entry.division, "status": entry.status, "system_name": entry.platform}
+    return {
+        **{field: value for field, value in names.items() if value != UNSPECIFIED},
+        "number_of_nodes": str(layout.nodes),
+        "accelerators_per_node": str(layout.lanes * layout.depth * layout.on_gpus),
+    }
+
+
+def of_this_node(machine: Machine) -> dict[str, Any]:
+    """What this node says of itself, if it is one of the launch's."""
+    here = {"localhost", socket.gethostname(), socket.gethostname().partition(".")[0]}
+    return {**this_node.hardware(), **this_node.software()} if here.intersection(machine.hosts) else {}
+
+
+def as_run(document: launch_record.Document, out: Path, found: dict[str, Any]) -> dict[str, Any]:
+    """With what was `found` on a node, and what the ranks say, which counts more."""
+    system = {field: value for field, value in {**found, **document["system"]}.items() if value}
+    results = (RunFolder(RunFiles(out, run.index).folder).read_result() for run in launch_record.instances(document))
+    if result := next((result for result in results if result and "hardware" in result), None):
+        system["framework"] = f"PyTorch {result['versions']['torch']}"
+        system.setdefault("host_processor_model_name", result["hardware"]["processor"])
+        if result["hardware"]["accelerator"]:
+            system["accelerator_model_name"] = result["hardware"]["accelerator"]
+        else:
+            system = {field: value for field, value in system.items() if not field.startswith("accelerator")}
+            system["accelerators_per_node"] = "0"
+    return system

@@ -1,0 +1,1 @@
+"""Watching over running instances, and recording what became of each."""

@@ -1,0 +1,322 @@
+"""The loop that starts the runs, opens the gates, holds the deadlines and records every outcome."""
+
+import contextlib
+import signal
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import FrameType
+
+from mlhpc.core.distributed import barrier
+from mlhpc.errors import MlhpcError
+from mlhpc.formats import launch_record, notes
+from mlhpc.formats.control import Orders, RunFiles
+from mlhpc.formats.launch_record import ABORTED, FAILED, RUNNING, SKIPPED, SUCCESS, Instance
+from mlhpc.formats.reasons import StopReason
+from mlhpc.launch.backends import commands
+from mlhpc.launch.backends.starters import Starter
+from mlhpc.launch.config.layout import Layout
+from mlhpc.launch.config.request import Request
+from mlhpc.launch.config.settings import SWEEP, THROUGHPUT, TTS
+from mlhpc.launch.supervisor import outcome
+from mlhpc.launch.supervisor.barrier import STARTING, Gates
+from mlhpc.launch.supervisor.monitor import Watch
+from mlhpc.utils import process
+
+_FALSE_STARTS = 3  # in a row on the last slot, after which the cause is taken to be lasting
+_REPORT_SECONDS, _SAVE_SECONDS, _ASK_SECONDS = 30, 2, 2
+
+
+class Stop:
+    """The signals that end a launch. Slurm repeats SIGTERM, so only a second Ctrl-C means "now"."""
+
+    def __init__(self) -> None:
+        self.cause: str | None = None
+        self.is_warning = False  # of Slurm's time limit
+        self.interrupts = 0
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.is_warning |= self.cause is None and number == signal.SIGUSR1
+        self.cause = self.cause or f"the launch was stopped by {signal.Signals(number).name}"
+        self.interrupts += number == signal.SIGINT
+
+    def await_warning(self) -> None:
+        """From now on, since it may come while the launch is still being planned."""
+        signal.signal(signal.SIGUSR1, self._handle)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator["Stop"]:
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [number for number in process.STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+        previous = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield self
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_IGN if self.cause and number != signal.SIGINT else handler)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        request: Request,
+        layout: Layout,
+        starter: Starter,
+        orders: Orders,
+        enrol: Callable[[int], list[Instance]],
+        say: Callable[[str], None],
+    ) -> None:
+        """`enrol` enters so many new instances in the ledger."""
+        self._request, self._layout, self._starter, self._orders = request, layout, starter, orders
+        self._enrol, self._say = enrol, say
+        self._queue: deque[Instance] = deque()
+        self._unenrolled = 0
+        self._live: list[Watch] = []
+        self._free = set(range(starter.slots))
+        self._unsaved: dict[int, Instance] = {}
+        self._ended: Counter[str] = Counter()
+        self._gates = Gates(request.launch, set())
+        self._notice: notes.Note = {"gates": {}, "stop": False}
+        self._gate_facts: dict[str, float] = {}
+        self._opened = self._now = self._credit = 0.0
+        self._last = dict.fromkeys(("notice", "save", "ask"), -1e9) | {"report": 0.0}
+        self._lost: set[str] = set()
+        self._false_starts = 0
+        self._unstarted: dict[int, set[Path]] = defaultdict(set)  # by slot: the points that have just failed in it
+        self._given_up: str | None = None
+        self._warned: set[str] = set()
+
+    def run(self, count: int, stop: Stop, entered: Sequence[Instance] = ()) -> None:
+        """Make `count` new runs, after those that are `entered` in their ledgers already."""
+        self._queue.extend(entered)
+        if self._request.metric == THROUGHPUT:
+            self._queue.extend(self._enrol(count))
+            self._gates.expected = {instance.index for instance in list(self._queue)[: self._layout.slots]}
+        else:  # one by one, so that a campaign lists only real attempts
+            self._unenrolled, self._notice["gates"] = count, dict.fromkeys(self._gates.closed, 0)
+            self._gates.closed.clear()
+        try:
+            self._post()
+            while self._live or self._queue or self._unenrolled:
+                began = time.monotonic()
+                self._tick(stop)
+                time.sleep(max(0.0, began + self._orders.poll_seconds - time.monotonic()))
+                # While suspended, or stuck on the file system, the supervisor learns nothing of the runs.
+                self._now += min(time.monotonic() - began, 3 * self._orders.poll_seconds + 1)
+        finally:
+            for watch in self._live:  # only after an error of our own
+                watch.handle.abandon()
+            self._save()
+            self._starter.close()
+
+    def _due(self, task: str, period: float) -> bool:
+        if self._now - self._last[task] < period:
+            return False
+        self._last[task] = self._now
+        return True
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._say(f"warning: {text}")
+
+    def _tick(self, stop: Stop) -> None:
+        if stop.cause:
+            self._halt(stop)
+        self._inspect()
+        self._collect()
+        if not self._live and not self._free:
+            self._given_up = self._given_up or "no working node is left"
+        if reason := stop.cause or self._given_up:
+            self._skip_the_rest(reason)
+        self._start_some()
+        self._open_gates()
+        if self._due("notice", 1):
+            self._post()
+        if self._unsaved and self._due("save", _SAVE_SECONDS * (self._request.metric != TTS)):
+            self._save()
+        if self._due("report", _REPORT_SECONDS):
+            tally = Counter(watch.phase for watch in self._live) + self._ended
+            tally["queued"] = len(self._queue) + self._unenrolled
+            self._say(", ".join(f"{count} {state}" for state, count in tally.items() if count))
+
+    def _post(self) -> None:
+        notes.write(self._orders.notice, {**self._notice, "time": time.time()})
+
+    def _save(self) -> None:
+        by_home = defaultdict(list)
+        for instance in self._unsaved.values():
+            by_home[self._orders.home(instance.index)].append(instance)
+        if self._gate_facts:
+            by_home.setdefault(self._request.out, [])
+        try:
+            for home, changed in by_home.items():
+                with launch_record.editing(home) as document:
+                    launch_record.put(document, changed)
+                    if self._gate_facts:
+                        document["gate"] = self._gate_facts
+            self._unsaved.clear()
+        except (OSError, MlhpcError) as error:  # the runs may still have room for their logs
+            self._warn(f"cannot update launch.json: {getattr(error, 'strerror', error)}")
+
+    def _halt(self, stop: Stop) -> None:
+        if not self._notice["stop"]:
+            self._notice["stop"] = True
+            self._post()
+            self._say(f"{stop.cause}; the runs have {self._orders.stop_seconds:g} s to end")
+        for watch in self._live:
+            watch.end_by(self._now + (self._orders.stop_seconds + 2) * (stop.interrupts < 2), stop.cause)
+
+    def _skip_the_rest(self, reason: str) -> None:
+        if self._unenrolled:
+            self._say(f"{self._unenrolled} run(s) were not started: {reason}")
+        for instance in self._queue:
+            instance.status, instance.reason = ABORTED if instance.run_start else SKIPPED, reason
+            instance.stop_reason = StopReason.SIGNAL.value if instance.run_start else None
+            self._unsaved[instance.index] = instance
+        self._queue.clear()
+        self._unenrolled = 0
+
+    def _inspect(self) -> None:
+        now, timeouts, late = self._now, self._request.settings.timeout, self._request.launch.late
+        for watch in self._live:
+            before = watch.phase
+            watch.listen(now)
+            if watch.phase == barrier.TRAINING != before and self._request.metric != THROUGHPUT:
+                outcome.link_log(self._orders.home(watch.instance.index), watch.instance.index)
+            if watch.device == "cpu" and self._layout.on_gpus and self._request.settings.device != "cpu":
+                self._warn("the runs were given GPUs, but torch finds none and trains on CPUs; device=cuda forbids it")
+        # When most of a large launch falls silent together, it is the file system that has stopped.
+        silent = sum(watch.phase != STARTING and now - watch.heard > timeouts.silence for watch in self._live)
+        outage = silent >= 8 and silent > len(self._live) / 2
+        for watch in self._live:
+            if outage:
+                watch.heard = max(watch.heard, now - 1.1 * timeouts.silence)
+            if verdict := self._node_lost(watch) or watch.overdue(now, timeouts):
+                watch.end_by(now, verdict)
+            elif watch.late and watch.phase != barrier.TRAINING and now - self._opened >= late:
+                watch.end_by(now, f"it missed the gate, and was still {watch.phase} {late:g} s later (launch.late)")
+
+    def _node_lost(self, watch: Watch) -> str | None:
+        lost = self._lost and self._lost.intersection(watch.instance.hosts)
+        return f"node {', '.join(sorted(lost))} went down" if lost else None
+
+    def _collect(self) -> None:
+        over = [watch for watch in self._live if watch.is_over(self._now)]
+        suspect = [watch for watch in over if notes.read(watch.files.done).get("status", 1) or watch.is_ending]
+        if suspect and not self._notice["stop"] and not self._look_for_lost_nodes():
+            over = [watch for watch in over if watch not in suspect]
+        for watch in over:
+            self._live.remove(watch)
+            self._settle(watch)
+        if self._lost:
+            self._free = {slot for slot in self._free if self._lost.isdisjoint(self._starter.hosts_of(slot))}
+
+    def _look_for_lost_nodes(self) -> bool:
+        """False if Slurm was asked too recently."""
+        if due := self._due("ask", _ASK_SECONDS * self._starter.asks_slurm):
+            self._lost |= self._starter.lost_hosts()
+        return due
+
+    def _usable_slots(self) -> list[int]:
+        """Highest first. A keeper cannot know which GPUs Slurm gave to an older step on its node."""
+        lanes = self._layout.lanes
+        held = {watch.slot // lanes for watch in self._live if watch.overlaps != self._starter.overlaps}
+        slots = (slot for slot in self._free if self._lost.isdisjoint(self._starter.hosts_of(slot)))
+        return sorted((slot for slot in slots if slot // lanes not in held), reverse=True)
+
+    def _settle(self, watch: Watch) -> None:
+        request, instance, verdict = self._request, watch.instance, self._node_lost(watch) or watch.verdict
+        otherwise = f"its launcher {process.ending(watch.handle.status() or 0)}, and there is no result"
+        said = watch.files.output if not request.site.single_step else request.out / commands.STEP_OUTPUT
+        if watch.phase == STARTING and (last := outcome.last_words(said)[1]):
+            verdict = verdict and f"{verdict}; its last output: {last}"
+            otherwise += f"; the step's last output: {last}" * request.site.single_step
+        outcome.settle(self._orders.home(instance.index), request.metric, instance, verdict, otherwise)
+        instance.wall_seconds = round(time.monotonic() - watch.started, 3)
+        # With neither a pulse nor a complaint it never came to its settings, so only its place can be at fault.
+        misplaced = watch.phase == STARTING and not outcome.last_words(watch.files.output)[0]
+        misplaced |= bool(self._node_lost(watch))
+        if not instance.ran_its_course:
+            instance.interrupted |= self._notice["stop"] or bool(self._node_lost(watch) or misplaced * instance.resumes)
+        if watch.late and instance.run_start is not None:
+            delay = instance.run_start - self._notice["gates"][barrier.READY]
+            instance.reason = f"{instance.reason}; it was still {watch.late} at the gate, and began {delay:.1f} s late"
+        self._release(watch.slot, instance, watch.abandoned, misplaced)
+
+    def _release(self, slot: int, instance: Instance, abandoned: bool, misplaced: bool) -> None:
+        """A slot whose run could not even start would swallow the queue, so it is retired while there are others."""
+        self._unsaved[instance.index] = instance
+        self._ended[instance.status] += 1
+        home = self._orders.home(instance.index)
+        if instance.status != SUCCESS or self._request.count <= 64:
+            took = "" if instance.seconds is None else f" after {instance.seconds:.1f} s"
+            point = f" of {home.name}" * (home != self._request.out)
+            self._say(f"run {instance.index}{point}: {instance.status}{took}: {instance.reason}")
+        false_start = not outcome.began(home, instance)
+        # A time to solution bears only one failure, so it moves to spare nodes after any.
+        suspect = false_start or (instance.status == FAILED and self._request.metric == TTS)
+        if self._request.metric == SWEEP:  # a point's own settings may be what fails
+            self._unstarted[slot] = self._unstarted[slot] | {home} if false_start else set()
+            false_start, suspect = misplaced, misplaced or len(self._unstarted[slot]) >= _FALSE_STARTS
+        is_last = not self._free and not self._live
+        if not abandoned and (is_last or not suspect):
+            self._free.add(slot)
+        self._false_starts = self._false_starts + 1 if false_start else 0
+        if self._false_starts >= _FALSE_STARTS and (is_last or self._request.metric == TTS):
+            self._given_up = f"{self._false_starts} runs in a row failed before their clocks started"
+        if false_start and self._request.metric == TTS:  # it is no part of the campaign, so another takes its place
+            self._unenrolled += 1
+
+    def _start_some(self) -> None:
+        if not (self._queue or self._unenrolled) or not self._free or len(self._live) >= self._layout.slots:
+            return
+        if self._ended:
+            self._look_for_lost_nodes()
+        slots = self._usable_slots()
+        each_tick = self._starter.per_second * self._orders.poll_seconds
+        self._credit, until = self._credit % 1 + each_tick, time.monotonic() + self._orders.poll_seconds
+        while self._credit >= 1 and slots and len(self._live) < self._layout.slots and time.monotonic() < until:
+            if self._unenrolled and not self._queue:
+                self._unenrolled -= 1
+                self._queue.extend(self._enrol(1))
+            if not self._queue or self._given_up:
+                return
+            self._credit -= 1
+            self._start(self._queue.popleft(), slots.pop())
+
+    def _start(self, instance: Instance, slot: int) -> None:
+        self._free.remove(slot)
+        run = RunFiles(self._orders.home(instance.index), instance.index)
+        instance.resumes += instance.run_start is not None
+        instance.status, instance.hosts = RUNNING, self._starter.hosts_of(slot)
+        self._unsaved[instance.index] = instance
+        try:
+            run.create()
+            handle = self._starter.start(self._orders, run, instance.index, instance.seed, slot)
+        except OSError as error:
+            instance.status, instance.reason = FAILED, f"it could not be started: {error}"
+            instance.stop_reason = StopReason.ERROR.value
+            self._release(slot, instance, abandoned=False, misplaced=True)
+        else:
+            self._live.append(Watch(instance, slot, run, handle, self._now, self._now, self._starter.overlaps))
+
+    def _open_gates(self) -> None:
+        if not self._gates.closed:
+            return
+        phases = {watch.instance.index: watch.phase for watch in self._live if not watch.is_ending}
+        if len(self._live) < self._layout.slots and self._free:
+            phases |= {instance.index: STARTING for instance in self._queue}
+        if (name := self._gates.update(self._now, phases)) is None:
+            return
+        # Far enough ahead for every instance to have read it.
+        self._notice["gates"][name] = time.time() + (2 * self._orders.poll_seconds + 0.5) * (name == barrier.READY)
+        self._post()
+        if name == barrier.READY:
+            late = [watch for watch in self._live if watch.phase not in (barrier.READY, barrier.TRAINING)]
+            for watch in late:
+                watch.late = watch.phase
+            self._opened, ready = self._now, len(self._live) - len(late)
+            self._gate_facts = {"time": self._notice["gates"][name], "ready": ready, "of": self._layout.slots}
+            self._say(f"the gate opens with {ready} of {self._layout.slots} instances ready")

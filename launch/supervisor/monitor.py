@@ -1,0 +1,79 @@
+"""One run under way: its signs of life, its deadlines, and ending it when it misses one."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+from mlhpc.core.config.settings import Timeouts
+from mlhpc.formats import notes
+from mlhpc.formats.control import RunFiles
+from mlhpc.formats.launch_record import Instance
+from mlhpc.launch.backends.starters import Handle
+from mlhpc.launch.supervisor.barrier import STARTING
+
+_LAST_WORDS_SECONDS = 8  # for the other ranks to record why one has gone
+_LAUNCHER_SECONDS = 15  # for a launcher to end its ranks and return
+
+
+@dataclass(eq=False)
+class Watch:
+    """Times are the supervisor's."""
+
+    instance: Instance
+    slot: int
+    files: RunFiles
+    handle: Handle
+    heard: float  # when its pulse last changed
+    moved: float  # when its phase or its progress did
+    overlaps: bool  # as its starter did then
+    started: float = field(default_factory=time.monotonic)  # by the real clock
+    phase: str = STARTING
+    device: str | None = None
+    verdict: str | None = None  # why the supervisor ended it
+    late: str | None = None  # its phase as the gate opened without it
+    abandoned: bool = False
+    _pulse: tuple[object, object] = (None, None)
+    _end_at: float = math.inf
+    _abandon_at: float = math.inf
+
+    def listen(self, now: float) -> None:
+        if pulse := notes.read(self.files.pulse):
+            if pulse["time"] != self._pulse[0]:
+                self.heard = now
+            if (pulse["phase"], pulse["progress"]) != (self.phase, self._pulse[1]):
+                self.moved = now
+            self._pulse, self.phase, self.device = (pulse["time"], pulse["progress"]), pulse["phase"], pulse["device"]
+        if not self.is_ending and notes.read(self.files.fault):
+            self.end_by(now + _LAST_WORDS_SECONDS, None)
+
+    @property
+    def is_ending(self) -> bool:
+        return self._end_at < math.inf
+
+    def overdue(self, now: float, timeouts: Timeouts) -> str | None:
+        """The ranks have these deadlines too, and can name the guilty one, so they get the time to be first."""
+        where = f"rank 0 (on {self.instance.hosts[0]})"
+        if self.phase == STARTING:
+            late = now - self.heard > timeouts.start
+            return f"{where} did not start within {timeouts.start:g} s (timeout.start)" if late else None
+        if now - self.heard > 2 * timeouts.silence:
+            return f"{where} gave no sign of life for {2 * timeouts.silence:g} s (twice timeout.silence)"
+        if now - self.moved > max(timeouts.stall, timeouts.start * (self._pulse[1] == 0)) + 2 * timeouts.silence:
+            return f"no progress for {timeouts.stall:g} s (timeout.stall) while {self.phase}"
+        return None
+
+    def end_by(self, moment: float, verdict: str | None) -> None:
+        if not self.is_ending:
+            self.verdict = verdict
+        self._end_at = min(self._end_at, moment)
+
+    def is_over(self, now: float) -> bool:
+        if self.handle.status() is not None:
+            return True
+        if now >= self._abandon_at:
+            self.handle.abandon()
+            self.abandoned = True
+        elif now >= self._end_at and self._abandon_at == math.inf:
+            self.handle.end()
+            self._abandon_at = now + _LAUNCHER_SECONDS
+        return self.abandoned

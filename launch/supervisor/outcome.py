@@ -1,0 +1,123 @@
+"""What became of a run, judged by its files and never by an exit status alone, and where its log then belongs."""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from mlhpc.formats import notes
+from mlhpc.formats.control import RunFiles
+from mlhpc.formats.launch_record import ABORTED, FAILED, SUCCESS, Instance
+from mlhpc.formats.reasons import StopReason
+from mlhpc.formats.run_folder import RunFolder
+from mlhpc.launch.config.settings import THROUGHPUT
+from mlhpc.submission.reading.folders import FAILED as FAILED_FOLDER
+from mlhpc.utils import files
+
+_MARK, _ERROR = b":::MLLOG ", "mlhpc: error: "
+_TAIL_BYTES = 16_384
+
+
+def _clock_records(log: Path) -> dict[str, Any]:
+    """Those of the latest attempt that started its clock."""
+    records: dict[str, Any] = {}
+    with contextlib.suppress(OSError), log.open("rb") as lines:
+        for line in lines:
+            if b'"run_st' in line and line.endswith(b"\n"):
+                with contextlib.suppress(ValueError, KeyError):
+                    record = json.loads(line.removeprefix(_MARK))
+                    if record["key"] == "run_start":
+                        records.clear()
+                    records.setdefault(record["key"], record)
+    return records
+
+
+def epochs(out: Path, index: int) -> list[dict[str, Any]]:
+    """The lines of a run's metrics so far."""
+    return RunFolder(RunFiles(out, index).folder).read_metrics()
+
+
+def last_words(output: Path) -> tuple[str | None, str | None]:
+    """Our own first error message near the end of a file, and its last line."""
+    try:
+        with output.open("rb") as stream:
+            stream.seek(max(0, os.fstat(stream.fileno()).st_size - _TAIL_BYTES))
+            lines = [line.strip() for line in stream.read().decode(errors="replace").splitlines()]
+    except OSError:
+        return None, None
+    ours = next((line.partition(_ERROR)[2] for line in lines if _ERROR in line), None)
+    return ours, next((line[:300] for line in reversed(lines) if any(map(str.isalpha, line))), None)
+
+
+def _cause(run: RunFiles, result: dict[str, Any], otherwise: str) -> str:
+    """The most telling account. The other ranks only see that a killed one has gone."""
+    fault, (ours, last) = notes.read(run.fault), last_words(run.output)
+    if fault.get("killed"):
+        return str(fault["text"])
+    if result.get("status") == FAILED:
+        return str(result["reason"])
+    return ours or fault.get("text", otherwise) + (f"; its last output: {last}" if last else "")
+
+
+def _scored(out: Path, index: int) -> Path:
+    return out / f"result_{index}.txt"
+
+
+def began(out: Path, instance: Instance) -> bool:
+    """Whether its clock started. A node that dies may take the end of the log with it."""
+    return instance.run_start is not None or os.path.lexists(_scored(out, instance.index))
+
+
+def link_log(out: Path, index: int) -> None:
+    """Enter a run in a time to solution as its clock starts, so that it stays there whoever is killed."""
+    with contextlib.suppress(OSError):
+        _scored(out, index).symlink_to(RunFolder(RunFiles(Path(), index).folder).log)
+
+
+def _publish(out: Path, instance: Instance, log: Path, counts: bool) -> None:
+    scored = _scored(out, instance.index)
+    target = scored if counts else out / FAILED_FOLDER / scored.name
+    if log.exists():
+        target.parent.mkdir(exist_ok=True)
+        with files.replacing(target) as aside:
+            shutil.copyfile(log, aside)
+        instance.log = str(target.relative_to(out))
+
+
+def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) -> None:
+    """Fill in the outcome. `verdict` is a cause that the supervisor knows; `otherwise`, what to say if no file does."""
+    run = RunFiles(out, instance.index)
+    folder = RunFolder(run.folder)
+    result, clock = folder.read_result() or {}, _clock_records(folder.log)
+    if "run_start" in clock:
+        instance.run_start = clock["run_start"]["time_ms"] / 1000
+    instance.seconds, instance.interrupted = None, False
+    instance.epochs, instance.eval_metric = result.get("epochs"), result.get("eval_metric")
+    status, whole = result.get("status"), "run_start" in clock and "run_stop" in clock
+    if whole and status in (SUCCESS, ABORTED) and clock["run_stop"]["metadata"].get("status") == status:
+        instance.seconds = (clock["run_stop"]["time_ms"] - clock["run_start"]["time_ms"]) / 1000
+        if result.get("resumed"):
+            instance.seconds = result["seconds"]  # on the clock in all attempts
+        instance.ran_its_course = StopReason(result["stop_reason"]).is_finished
+    if instance.ran_its_course:
+        instance.status, instance.reason = result["status"], result["reason"]
+        instance.stop_reason = result["stop_reason"]
+    elif status == ABORTED and not notes.read(run.fault):
+        instance.status, instance.reason = ABORTED, verdict or result["reason"]
+        instance.stop_reason, instance.interrupted = StopReason.SIGNAL.value, True
+    else:
+        instance.status, instance.reason = FAILED, verdict or _cause(run, result, otherwise)
+        instance.stop_reason = StopReason.ERROR.value
+
+
+def settle(out: Path, metric: str, instance: Instance, verdict: str | None, otherwise: str) -> None:
+    """A time to solution keeps every run that started its clock; a throughput, only those that converged."""
+    judge(out, instance, verdict, otherwise)
+    counts = instance.status == SUCCESS if metric == THROUGHPUT else began(out, instance)
+    log = RunFolder(RunFiles(out, instance.index).folder).log
+    try:
+        _publish(out, instance, log, counts)
+    except OSError as error:
+        instance.reason = f"{instance.reason}; its log could not be copied ({error.strerror}), and is in {log}"

@@ -1,0 +1,1 @@
+"""The commands under `mlhpc launch`, and `mlhpc status`."""

@@ -1,0 +1,66 @@
+"""A rehearsal's findings, and a launch's doctor's, as text."""
+
+from typing import Any
+
+from mlhpc.cli.results import submissions
+from mlhpc.launch.config import axes
+from mlhpc.launch.modes import estimate
+from mlhpc.utils.files import in_units
+
+_SHOWN = 10
+
+
+def doctor_lines(doctor: dict[str, Any]) -> list[str]:
+    skew, excluded = doctor["clock_skew_seconds"], doctor["excluded"]
+    clocks = "the clock skew is unknown" if skew is None else f"their clocks agree to {skew:.2g} s"
+    lines = [f"the doctor passed {len(doctor['good'])} node(s) and left out {len(excluded)}; {clocks}"]
+    return lines + [f"  {host}: {why}" for host, why in list(excluded.items())[:_SHOWN]]
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds:.3g} s"
+        if seconds < 120
+        else f"{seconds / 60:.3g} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def _size(count: int | None) -> str:
+    return "not measured" if count is None else in_units(count)
+
+
+def _cells(part: dict[str, Any]) -> list[Any]:
+    name = " ".join([f"{part['ranks']} rank(s)", *axes.words(part["settings"])])
+    if not part["rehearsed"]:
+        return [name, *[None] * 6]
+    times = (_duration(part[key]) for key in ("start_up_seconds", "epoch_seconds", "run_seconds"))
+    return [name, f"{part['device']} {part['precision']}", f"{part['samples_per_second']:.4g}", *times, part["runs"]]
+
+
+def as_text(state: dict[str, Any]) -> str:
+    lines = [f"{state['benchmark']} rehearsal in {state['out']}: {state['state']}; nothing in it can be scored"]
+    if "reason" in state:
+        lines.append(f"it could not be made: {state['reason']}")
+    if not state["parts"]:
+        return "\n".join(map(submissions.printable, lines))
+    header = ["runs with", "on", "samples/s", "start-up", "an epoch", "a run", "runs"]
+    lines += submissions.table(header, map(_cells, state["parts"])).splitlines()
+    lines += doctor_lines(state["doctor"]) if state["doctor"] else []
+    failures = [failure for part in state["parts"] for failure in part["failures"]]
+    lines += [f"run {run['index']} failed on {','.join(run['hosts'])}: {run['reason']}" for run in failures[:_SHOWN]]
+    if len(failures) > _SHOWN:
+        lines.append(f"... and {len(failures) - _SHOWN} more; --json lists them")
+    if state["transport"]:
+        host, device = (state[f"peak_{place}_memory_bytes"] for place in ("host", "device"))
+        lines.append(
+            f"peak memory of a rank: host {_size(host)}" + ("" if device is None else f", device {_size(device)}")
+        )
+        lines.append(f"transport: {state['transport']}")
+    if (expected := state["projected_seconds"]) is not None:
+        most = f", and {_duration(state['most_seconds'])} if no run converges" * (state["most_seconds"] > expected)
+        margin = f"site.time={state['time_limit']} leaves {estimate.MARGIN - 1:.0%} or more to spare"
+        lines.append(f"projected wall time: {_duration(expected)}{most}; {margin}. This assumes:")
+        lines += [f"  - {text}" for text in state["assumptions"]]
+    return "\n".join(map(submissions.printable, lines))

@@ -1,0 +1,115 @@
+"""`mlhpc status`."""
+
+import argparse
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from mlhpc.cli.launch import rehearsal
+from mlhpc.cli.output import Output
+from mlhpc.cli.results import submissions
+from mlhpc.launch import status
+from mlhpc.launch.config import axes
+
+EXAMPLE = "mlhpc status runs/night --watch"
+_SHOWN = 40
+_ORDER = ("failed", "aborted", "running", "skipped", "queued", "success")
+_SWEEP_COLUMNS = {
+    "ranks": "ranks",
+    "global_batch_size": "batch",
+    "runs": "runs",
+    "converged": "converged",
+    "epochs": "epochs",
+    "minutes": "minutes",
+    "basis": "from",
+    "speed_up": "speed-up",
+    "efficiency": "efficiency",
+    "state": "state",
+}
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", metavar="DIR", type=Path, help="the folder of a launch, a sweep or a rehearsal")
+    parser.add_argument("--watch", action="store_true", help="refresh until the launch has ended")
+    parser.add_argument("--all", action="store_true", help=f"list every run, and not the {_SHOWN} most in need of it")
+
+
+def _cells(run: dict[str, Any]) -> list[Any]:
+    hosts = run["hosts"]
+    where = ",".join(hosts) if len(hosts) <= 2 else f"{hosts[0]} and {len(hosts) - 1} more"
+    silent = f"silent for {run['silent_seconds']} s" if (run["silent_seconds"] or 0) > 15 else ""
+    figures = [run[key] for key in ("epochs", "eval_metric", "seconds")]
+    return [run["index"], run["phase"] or run["status"], where or None, *figures, run["reason"] or silent]
+
+
+def _score_line(score: dict[str, Any]) -> str:
+    if not score["has_score"]:
+        return f"no score: {', '.join(score['errors'])}"
+    if score["metric"] == "tts":
+        figure = f"time to solution {score['tts_raw_minutes']:.4g} min"
+    else:
+        figure = f"{score['M_scored']} models in {score['ttta_minutes']:.4g} min"
+    check = "the check found no errors" if score["passed"] else f"the check found {', '.join(score['errors'])}"
+    return f"{figure} ({'unofficial, ' * score['unofficial']}unverified); {check}"
+
+
+def _ranking(state: dict[str, Any]) -> str:
+    points = state["points"]
+    keys = list(points[0]["settings"])
+    header = ["place", "point", *(key.removeprefix("hparams.") for key in keys), "converged", "seconds", "epochs"]
+    rows = (
+        [
+            *(point["place"], point["folder"], *(axes.shown(point["settings"].get(key)) for key in keys)),
+            *(f"{point['converged']}/{point['runs']}", point["seconds"], point["epochs"], point["place_by_epochs"]),
+            point["best_quality"],
+            "; ".join(filter(None, [f"{point['resumed']} resumed" * bool(point["resumed"]), point["reason"]])),
+        ]
+        for point in points
+    )
+    return submissions.table([*header, "by epochs", "best quality", "note"], rows)
+
+
+def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = True) -> str:
+    if state["metric"] == "rehearsal":
+        return rehearsal.as_text(state)
+    if "sizes" in state:
+        rows = ([row[key] for key in _SWEEP_COLUMNS] for row in state["sizes"])
+        title = submissions.printable(f"sweep in {state['out']}: {state['state']}")
+        return f"{title}\n{submissions.table(list(_SWEEP_COLUMNS.values()), rows)}"
+    runs = state["instances"]
+    tally = ", ".join(
+        f"{count} {name}" for name, count in Counter(run["phase"] or run["status"] for run in runs).items()
+    )
+    jobs = f" (job {', '.join(state['jobs'])})" if state["jobs"] else ""
+    lines = [f"{state['benchmark']} {state['metric']} in {state['out']}{jobs}: {state['state']}{tally and '; '}{tally}"]
+    if state.get("trial"):
+        lines.append(f"a trial: {'; '.join(state['trial_because'])}")
+    if state["state"] == "refused":
+        lines.append(f"the job could not begin: {state['refusal']['reason']}")
+    if state["doctor"]:
+        lines += rehearsal.doctor_lines(state["doctor"])
+    lines = list(map(submissions.printable, lines))
+    if "points" in state:
+        lines.append(_ranking(state))
+    if runs and (everything or "points" not in state):
+        shown = runs if everything else sorted(runs, key=lambda run: _ORDER.index(run["status"]))[:_SHOWN]
+        cells = (_cells(run) for run in sorted(shown, key=lambda run: run["index"]))
+        lines.append(submissions.table(["run", "state", "nodes", "epochs", "quality", "seconds", "reason"], cells))
+        if len(shown) < len(runs):
+            lines.append(f"... and {len(runs) - len(shown)} more; `mlhpc status --all` lists them")
+    if state.get("score") and with_score:
+        lines.append(_score_line(state["score"]))
+    return "\n".join(lines)
+
+
+def run(args: argparse.Namespace, output: Output) -> int:
+    state, shown = status.read(args.out), ""
+    while args.watch and (state["state"] in status.ONGOING or status.is_being_scored(state)):
+        if shown != (shown := as_text(state, args.all)):
+            print("\x1b[H\x1b[J" * sys.stderr.isatty(), shown, "\n", sep="", file=sys.stderr, flush=True)
+        time.sleep(2 + len(state.get("instances", ())) / 200)
+        state = status.read(args.out)
+    output.answer(state, as_text(state, args.all))
+    return 0

@@ -1,0 +1,1 @@
+"""The commands that score, check, package and report results."""

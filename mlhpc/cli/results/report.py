@@ -1,0 +1,48 @@
+"""`mlhpc report`."""
+
+import argparse
+from pathlib import Path
+
+from mlhpc.cli.output import Output
+from mlhpc.cli.results import submissions
+from mlhpc.formats import versions
+
+EXAMPLE = "mlhpc report runs/before runs/after --out comparison.html"
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        metavar="PATH",
+        type=Path,
+        nargs="+",
+        help="a log; the folder of a run, launch, sweep, assessment or feed; or a results folder or repository",
+    )
+    parser.add_argument("--out", metavar="FILE", type=Path, default=Path("report.html"), help="default: %(default)s")
+    submissions.add_metric(parser)
+    submissions.add_rules(parser)
+
+
+@submissions.naming_files()
+def run(args: argparse.Namespace, output: Output) -> int:
+    from mlhpc.report import results as report  # --help does without Jinja
+
+    report.check_destination(args.out)
+    material = report.sources.gather(args.paths, args.metric, args.rules)
+    report.save(material, args.out)
+    results = [
+        {
+            "name": entry.name,
+            "folder": str(entry.result.folder.path),
+            "benchmark": entry.result.benchmark,
+            "metric": entry.result.folder.metric,
+            "minutes": entry.minutes,
+            "passed": entry.result.passed,
+            "unofficial": bool(entry.unofficial_because),
+        }
+        for entry in material.entries
+    ]
+    studies = [str(study.file) for _, study in material.studies]
+    document = {"format": versions.ANSWER.version, "out": str(args.out), "results": results, "studies": studies}
+    output.answer(document, submissions.printable(f"wrote {args.out}"))
+    return 0

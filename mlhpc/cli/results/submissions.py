@@ -1,0 +1,174 @@
+"""What the commands on submissions share: their arguments, and results as text and CSV."""
+
+import argparse
+import contextlib
+import csv
+import io
+import itertools
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlhpc.errors import InputError
+from mlhpc.formats import versions
+from mlhpc.rules import LATEST_RULES, RULE_SETS
+from mlhpc.submission.findings import Finding
+from mlhpc.submission.reading.folders import PLACES, SINGLE
+from mlhpc.submission.scoring.result import UNVERIFIED, Result, Throughput, TimeToSolution
+
+_SHOWN_PER_CODE = 20
+_CSV_COLUMNS = (
+    *("folder", "ruleset", "benchmark", "division", "metric", "passed", "unofficial", "global_batch_size"),
+    *("scored_logs", "tts_raw_minutes", "scaling_json", "tts_minutes", "tts_rcp_normalised_minutes", "scale"),
+    *("T", "S", "S_source", "M_scored", "ttta_minutes", "models_per_minute", "pruned_logs", "proven_scale"),
+    *("rcp_verdict", "rcp_mean_epochs", "rcp_reference_mean", "rcp_min_epochs", "rcp_factor", "errors", "warnings"),
+    *("notice", "energy_joules", "energy_sources", "mlperf_power_joules"),
+    *("peak_host_memory_bytes", "peak_device_memory_bytes"),
+)
+_ESTIMATE, _POWER = "estimated kJ", "MLPerf Power kJ"
+
+
+@contextlib.contextmanager
+def naming_files() -> Iterator[None]:
+    """A file system's refusal (no permission, a name too long) is bad input, wherever in a tree it is met."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise InputError(f"{error.filename}: {error.strerror}; mend that, or give another path") from None
+
+
+def mind_launches(paths: Sequence[Path], is_final: bool = False) -> None:
+    """Warn of launches that have not ended. A command that `is_final` is refused while one is known to be running."""
+    from mlhpc.launch import status
+    from mlhpc.launch.modes import rehearsal
+
+    for path in paths:
+        if os.path.isfile(path / rehearsal.FILE):
+            raise InputError(
+                f"{path} holds a rehearsal, which has no logs; launch without --rehearse, and give its out"
+            )
+    for folder, state in (found for path in paths for found in status.unfinished(path).items()):
+        text = f"the launch in {folder} has not ended (it is {state}), so logs may be missing"
+        remedy = f"`mlhpc status {shlex.quote(str(folder))} --watch` waits for it"
+        if is_final and state == "running":  # in any other state, its job may have been cancelled unseen
+            raise InputError(f"{text}; {remedy}")
+        print(printable(f"warning: {text}; {remedy}"), file=sys.stderr)
+
+
+def add_rules(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rules",
+        metavar="SET",
+        help=f"{', '.join(RULE_SETS)}; by default from launch.json or a parent named ..._v2.0, else {LATEST_RULES}",
+    )
+
+
+def add_metric(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--metric", choices=list(PLACES), help="for a folder that does not say which it is")
+
+
+def printable(text: str) -> str:
+    """Text from a log or a file's name, with nothing left that a terminal would act on."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def findings_text(findings: Iterable[Finding], remedies: bool = True) -> list[str]:
+    """Errors first, and the rule and remedy once per code."""
+    lines = []
+    ordered = sorted(dict.fromkeys(findings), key=lambda found: (found.severity, found.code))
+    for _, group in itertools.groupby(ordered, key=lambda found: (found.severity, found.code)):
+        alike = list(group)
+        lines += [printable(str(found)) for found in alike[:_SHOWN_PER_CODE]]
+        if len(alike) > _SHOWN_PER_CODE:
+            lines.append(f"... and {len(alike) - _SHOWN_PER_CODE} more; --json lists them all")
+        if remedies:
+            lines += [f"    rule: {alike[0].rule}", f"    to do: {alike[0].remedy}"]
+    return lines
+
+
+def _row(result: Result, estimates: bool) -> dict[str, Any]:
+    figures = result.figures
+    row: dict[str, Any] = {"benchmark": result.benchmark, "division": result.division}
+    if result.folder.is_one_log:
+        run = result.runs[0]
+        row |= {"minutes": run.minutes, "epochs": run.epochs, "quality": run.quality, "seed": run.seed}
+    elif isinstance(figures, Throughput):
+        row |= {"T": figures.T, "S": figures.S, "models": figures.M_scored, "TTTa min": figures.ttta_minutes}
+        row |= {"models/min": figures.models_per_minute, "proven scale": figures.proven_scale}
+    elif isinstance(figures, TimeToSolution):
+        row |= {"scale": figures.scale, "runs": len(result.runs), "raw min": figures.tts_raw_minutes}
+        row |= {"packaged min": figures.tts_minutes, "normalised min": figures.tts_rcp_normalised_minutes}
+    energies = {_ESTIMATE: result.usage.energy_joules if estimates else None, _POWER: result.mlperf_power_joules}
+    row |= {column: joules and joules / 1000 for column, joules in energies.items()}
+    if not result.folder.is_one_log:
+        row["RCP"] = result.rcp and result.rcp.verdict
+    state = "ok" if result.passed else "errors" if result.has_score else "no score"
+    return {
+        **row,
+        "state": state + (", unofficial" if result.unofficial_because else ""),
+        "folder": result.folder.label,
+    }
+
+
+def scores_text(results: Sequence[Result], estimates: bool = False) -> str:
+    """A table per metric. MLCommons' rules forbid showing an estimate of energy with a submitted result."""
+    titles = {"tts": "Time to solution", "throughput": "Throughput", SINGLE: "Single runs", None: "Not scored"}
+    blocks = []
+    for metric, title in titles.items():
+        if rows := [_row(result, estimates) for result in results if result.folder.metric == metric]:
+            header = [name for name in rows[0] if name not in (_ESTIMATE, _POWER) or any(row[name] for row in rows)]
+            blocks.append(f"{title}\n{table(header, ([row[name] for name in header] for row in rows))}")
+    sources = dict.fromkeys(" + ".join(r.usage.energy_sources) for r in results if r.usage.energy_joules)
+    if estimates and sources:
+        covered = printable("; ".join(sources))
+        blocks.append(f"{_ESTIMATE}: energy to solution, a software estimate ({covered}). It is not MLPerf Power.")
+    return "\n\n".join([*blocks, UNVERIFIED])
+
+
+def document(results: Sequence[Result]) -> dict[str, Any]:
+    return {
+        "format": versions.ANSWER.version,
+        "passed": all(result.passed for result in results),
+        "notice": UNVERIFIED,
+        "results": [result.document() for result in results],
+    }
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list):
+        value = " ".join(value)
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet takes these for the start of a formula, also after a separator that it prefers to the comma.
+    return ";".join(
+        f"'{part}" if part.lstrip(' "').startswith(("=", "+", "-", "@")) else part
+        for part in printable(value).split(";")
+    )
+
+
+def csv_text(results: Sequence[Result]) -> str:
+    sheet = io.StringIO()
+    writer = csv.writer(sheet, lineterminator="\n")
+    writer.writerow(_CSV_COLUMNS)
+    for result in results:
+        fields = {**result.document(), "notice": UNVERIFIED}
+        fields |= {f"rcp_{name}": value for name, value in (fields["rcp"] or {}).items()}
+        if result.folder.is_one_log:
+            fields["tts_raw_minutes"] = result.runs[0].minutes
+        writer.writerow(_csv_cell(fields.get(column)) for column in _CSV_COLUMNS)
+    return sheet.getvalue()

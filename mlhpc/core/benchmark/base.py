@@ -1,0 +1,99 @@
+"""The plug: what the training loop needs from a benchmark."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import default_collate, get_worker_info
+
+from mlhpc.core.benchmark.weights import unwrapped_state
+from mlhpc.core.config import schema
+from mlhpc.core.config.settings import Batching, Settings
+from mlhpc.core.data.loader import Batch
+from mlhpc.core.data.sampler import Order
+from mlhpc.core.data.source import Sample
+from mlhpc.core.distributed.collectives import Group
+from mlhpc.core.distributed.device import Hardware
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class Loss(NamedTuple):
+    """An update descends the sum of all `total`s over the sum of all `weight`s, across its ranks and steps."""
+
+    total: Tensor
+    weight: Tensor | int  # how many samples, or atoms, `total` is over
+    records: Callable[[], Sequence[Tensor]] = tuple  # the values of `step_records`, worked out only when logged
+
+
+class Totals(NamedTuple):
+    """Sums over a validation batch. Loss and metric are these, summed over the split, divided by the summed weight."""
+
+    loss: Tensor
+    metric: Tensor
+    weight: Tensor | int
+
+
+@dataclass
+class Benchmark(ABC, Generic[SettingsT]):
+    """One rank's view of a benchmark. `model`, `loss` and `score` are needed; the rest suits `plugins.define`."""
+
+    settings: SettingsT
+    facts: dict[str, Any]  # what its `DataFormat` learnt of the data
+    batching: Batching
+    hardware: Hardware
+    group: Group  # all ranks of the run
+
+    order = Order()
+    step_records = ()  # type: tuple[str, ...]  # MLLOG keys for the latest training batch, averaged over ranks
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """The network, freshly initialised from torch's global generator, on the CPU."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Loss: ...
+
+    @abstractmethod
+    def score(self, model: nn.Module, batch: Batch) -> Totals: ...
+
+    def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer:
+        """Its rate is set before each update."""
+        return torch.optim.Adam(parameters)
+
+    def learning_rate(self, update: int, epoch: int) -> float:
+        """The rate of an update; both count from 0."""
+        return vars(self.settings.hparams)["learning_rate"]
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """MLLOG records of the settings as applied. They may replace the core's `global_batch_size`."""
+        values = schema.flat(self.settings.hparams)
+        del values["gradient_accumulation_frequency"]  # the core logs it
+        return {f"opt_{name}": value for name, value in values.items()}
+
+    def made_up(self, random: np.random.RandomState) -> Sample:
+        """A sample of the data's shape, for warming up without touching the data."""
+        return {name: np.zeros(shape, self.facts["dtypes"][name]) for name, shape in self.facts["shapes"].items()}
+
+    def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
+        """The model's state from a checkpoint that is not ours."""
+        return unwrapped_state(path, "model")[0]
+
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        """Join samples into a batch. Runs in the loader's processes."""
+        tensors = [{name: torch.from_numpy(array) for name, array in sample.items()} for sample in samples]
+        if len(samples) == 1 and get_worker_info() is None:
+            return {name: tensor[None] for name, tensor in tensors[0].items()}
+        return default_collate(tensors)  # in a loader's process, straight into shared memory
+
+    def pieces(self, batch: Batch) -> Sequence[Batch]:
+        """The parts in which a batch goes through `loss` or `score`. Small ones stay in a processor's cache."""
+        return [batch]
+
+    def compile(self, model: nn.Module) -> None:
+        model.compile()

@@ -1,0 +1,219 @@
+"""The settings that every benchmark has. A benchmark extends them with its own `hparams` and `data`."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from mlhpc import rules
+from mlhpc.core.config.schema import setting
+from mlhpc.errors import InputError
+
+UNSPECIFIED = "unspecified"
+_WEEK = 604_800
+
+
+@dataclass
+class Generate:
+    OFFICIAL_SIZE: ClassVar[dict[str, int]] = {}  # the settings that give samples as large as the official ones
+
+    train: int = setting(128, "training samples to generate where there is no data.dir", at_least=1)
+    validation: int = setting(32, "validation samples to generate", at_least=1)
+    seed: int = setting(0, "seed of the generated data, apart from the run's", at_least=0, below=2**32)
+
+    @property
+    def sample_bytes(self) -> int:
+        """Roughly, on disk; 0 if unknown."""
+        return 0
+
+
+@dataclass
+class DataSettings:
+    dir: Path | None = setting(None, "root of the data set; with none, a small one is generated")
+    stage_dir: Path | None = setting(None, "a folder on each node's own disk, to copy its share of the data to")
+    stage_workers: int | None = setting(None, "copying processes per rank; by default from its cores", at_least=1)
+    stage_seed: int = setting(
+        0, "seed of the nodes' shares; runs with the same can share a copy", at_least=0, below=2**32
+    )
+    workers: int | None = setting(None, "loader processes per rank; by default from its cores", at_least=0)
+    balance: bool = setting(False, "deal each update's samples to the ranks by size; the update stays the same")
+    train_samples: int | None = setting(None, "use only the first so many training samples", at_least=1)
+    eval_samples: int | None = setting(None, "use only the first so many validation samples", at_least=1)
+    generate: Generate = field(default_factory=Generate)
+
+    @property
+    def given(self) -> bool:
+        return self.dir is not None
+
+
+@dataclass
+class Hyperparameters:
+    gradient_accumulation_frequency: int | None = setting(
+        None, "steps per optimiser update; by default 1, or what holds global_batch_size", at_least=1
+    )
+
+
+@dataclass
+class CheckpointSettings:
+    every: str = setting("1", "a number of epochs, minutes such as 30min, or never (a stop signal still saves)")
+
+    def __post_init__(self) -> None:
+        if not (self.never or self.epochs or self.seconds):
+            raise InputError(
+                f"checkpoint.every cannot be {self.every!r}; give a number of epochs, minutes such as 30min, or never"
+            )
+
+    @property
+    def never(self) -> bool:
+        return self.every.lower() == "never"
+
+    @property
+    def epochs(self) -> int | None:
+        match = re.fullmatch(r"(\d+) ?(epochs?)?", self.every)
+        return int(match[1]) if match else None
+
+    @property
+    def seconds(self) -> float | None:
+        match = re.fullmatch(r"(\d*\.?\d+) ?(m|mins?|minutes?)", self.every)
+        return 60 * float(match[1]) if match else None
+
+
+@dataclass
+class CacheSettings:
+    flush: bool = setting(True, "drop the data from each node's page cache before the clock starts")
+    command: str | None = setting(None, "the site's shell command for that, run once per node")
+
+
+@dataclass
+class GpuSettings:
+    tf32: bool = setting(False, "let precision=fp32 use TensorFloat-32")
+    graphs: bool = setting(False, "replay forward and backward passes from CUDA graphs; not yet run on a GPU")
+    side_stream: bool = setting(False, "copy batches to the GPU on a stream of their own; not yet run on a GPU")
+
+
+@dataclass
+class ProfileSettings:
+    steps: list[str] = setting([], "steps to trace with torch's profiler, counted from 1, such as 5 or 10-12,50")
+    ranks: list[int] = setting([0], "the ranks that trace them", at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.spans and not self.ranks:
+            raise InputError("profile.ranks is empty, so no rank would trace profile.steps; name one, such as 0")
+
+    @property
+    def spans(self) -> list[range]:
+        spans = []
+        for text in self.steps:
+            match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", text)
+            if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+                raise InputError(f"profile.steps cannot hold {text!r}; count from 1, and write 5, or 10-12,50")
+            spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+        return spans
+
+    def check_ranks(self, size: int) -> None:
+        if self.steps and max(self.ranks) >= size:
+            raise InputError(f"profile.ranks has {max(self.ranks)}, but the run has {size} rank(s); count them from 0")
+
+
+@dataclass
+class Timeouts:
+    start: float = setting(300.0, "seconds to wait for every rank to arrive", at_least=1, at_most=_WEEK)
+    silence: float = setting(60.0, "seconds without a sign of life from a rank", at_least=2, at_most=_WEEK)
+    stall: float = setting(1800.0, "seconds in which no rank makes progress", at_least=2, at_most=_WEEK)
+
+
+@dataclass
+class Submission:
+    org: str = setting(UNSPECIFIED, "the submitting organisation")
+    division: str = setting("open", "the division", choices=rules.DIVISIONS)
+    status: str = setting("onprem", "the system's availability", choices=rules.STATUSES)
+    platform: str = setting(UNSPECIFIED, "the system's name")
+
+
+@dataclass
+class Settings:
+    preset: str = setting("mini", "the starting point for all other settings")
+    out: Path | None = setting(None, "the run's folder; by default a new one under runs/")
+    seed: int | None = setting(None, "by default a fresh one", at_least=0, below=2**63)
+    max_epochs: int = setting(30, "stop after so many epochs", at_least=1)
+    max_steps: int | None = setting(None, "stop, and validate, after so many batches per rank", at_least=1)
+    batch_size: int | None = setting(None, "samples per rank and step", at_least=1)
+    global_batch_size: int | None = setting(None, "samples per update, to hold on any number of ranks", at_least=1)
+    eval_batch_size: int | None = setting(None, "validation samples per batch; by default batch_size", at_least=1)
+    target: float | None = setting(None, "stop at this validation quality; by default the official one", at_least=0)
+    weights: Path | None = setting(None, "start from this checkpoint's weights, ours or the reference's")
+    resume: bool = setting(False, "continue the run in out")
+    device: str = setting("auto", "where to compute", choices=("auto", "cpu", "cuda"))
+    precision: str = setting("auto", "float32, or mixed precision", choices=("auto", "fp32", "bf16", "fp16"))
+    channels_last: bool | None = setting(None, "memory layout of convolutions; by default what suits the device")
+    compile: bool = setting(False, "use torch.compile")
+    backend: str = setting("auto", "what carries the gradients", choices=("auto", "nccl", "gloo", "mpi"))
+    threads: int | None = setting(None, "compute threads per rank; by default from its cores", at_least=1)
+    warmup_batches: int | None = setting(None, "untimed steps on made-up data; by default 1, or 3 on a GPU", at_least=0)
+    log_every: int = setting(0, "steps between training records in the MLLOG; 0: at each epoch's end", at_least=0)
+    rules: str = setting(rules.LATEST_RULES, "the MLPerf HPC rule set", choices=rules.RULE_SETS)
+    submission: Submission = field(default_factory=Submission)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    gpu: GpuSettings = field(default_factory=GpuSettings)
+    cache: CacheSettings = field(default_factory=CacheSettings)
+    profile: ProfileSettings = field(default_factory=ProfileSettings)
+    timeout: Timeouts = field(default_factory=Timeouts)
+    data: DataSettings = field(default_factory=DataSettings)
+    hparams: Hyperparameters = field(default_factory=Hyperparameters)
+
+    def model_deviations(self) -> list[str]:
+        """How the model or its input differs from the reference's, which neither division allows."""
+        return []
+
+    def closed_deviations(self) -> list[str]:
+        """What else the closed division does not allow."""
+        return []
+
+    def review(self, batching: "Batching") -> list[str]:
+        """Refuse what cannot run on these ranks; return warnings about what can."""
+        return []
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How one optimiser update is spread over ranks and steps."""
+
+    ranks: int
+    size: int
+    accumulation: int
+
+    @property
+    def per_step(self) -> int:
+        return self.ranks * self.size
+
+    @property
+    def effective(self) -> int:
+        return self.per_step * self.accumulation
+
+
+def plan_batches(settings: Settings, ranks: int, usual_size: int) -> Batching:
+    """Fill in the batch size and the accumulation so that they give `global_batch_size`, where that is set."""
+    whole, size = settings.global_batch_size, settings.batch_size
+    accumulation = settings.hparams.gradient_accumulation_frequency
+    if whole is None:
+        return Batching(ranks, size or usual_size, accumulation or 1)
+    if whole % ranks:
+        fitting = [count for count in range(1, whole + 1) if whole % count == 0]
+        near = [count for count in fitting if count < ranks][-1:] + [count for count in fitting if count > ranks][:1]
+        raise InputError(
+            f"global_batch_size {whole} does not divide over {ranks} ranks; use {' or '.join(map(str, near))} ranks, "
+            f"or global_batch_size={-(-whole // ranks) * ranks}"
+        )
+    share = whole // ranks
+    if size is None:
+        size = share // accumulation if accumulation else max(n for n in range(1, usual_size + 1) if share % n == 0)
+    batching = Batching(ranks, size, accumulation or share // size)
+    if batching.effective != whole:
+        named = {"batch_size": settings.batch_size, "hparams.gradient_accumulation_frequency": accumulation}
+        given = {key: value for key, value in named.items() if value is not None}
+        raise InputError(
+            f"global_batch_size {whole} cannot be held on {ranks} rank(s) with "
+            f"{' and '.join(f'{key}={value}' for key, value in given.items())}; "
+            f"set {' '.join(f'{key}=auto' for key in given)}, or let go of it with global_batch_size=null"
+        )
+    return batching

@@ -1,0 +1,127 @@
+"""The data of a plug-in: `train/` and `validation/`, with a file per sample and the same arrays in each."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlhpc.core.config.settings import DataSettings, Generate
+from mlhpc.core.data.jobs import Job, Stages
+from mlhpc.core.data.source import (
+    GENERATED_MARK,
+    SPLITS,
+    Complain,
+    DataFormat,
+    FileSource,
+    Sample,
+    Traits,
+    damaged,
+    sample_random,
+    split_folder,
+    usual,
+)
+from mlhpc.errors import InputError
+from mlhpc.utils.files import replacing
+
+NUMPY = ".npz"
+Reader = Callable[[Path], Mapping[str, Any]]
+Generator = Callable[[np.random.RandomState], Mapping[str, Any]]
+
+
+def _read_numpy(path: Path) -> Mapping[str, Any]:
+    with path.open("rb") as stream:
+        if stream.read(2) != b"PK":
+            raise ValueError("not an archive from numpy.savez")
+    with np.load(path, allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
+def _as_sample(given: Any) -> Sample:
+    """Arrays that torch can take. NumPy's usual float64 becomes float32, which is what networks compute in."""
+    if not isinstance(given, Mapping) or not given:
+        raise ValueError(f"a sample must be a dictionary of arrays, not {given!r:.40}")
+    sample = {}
+    for name in sorted(given):
+        array = np.asarray(given[name])
+        if array.dtype.kind not in "biufc":
+            raise ValueError(f"{name} holds {array.dtype.name}, not numbers")
+        kind = array.dtype.newbyteorder("=")
+        array = np.require(array, np.float32 if kind == np.float64 else kind, ["C", "W"])
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} holds values that are not finite")
+        sample[str(name)] = array
+    return sample
+
+
+def _layout(sample: Sample) -> dict[str, Any]:
+    return {name: (array.dtype.name, array.shape) for name, array in sample.items()}
+
+
+class _Samples(FileSource):
+    def __init__(self, folder: Path, suffix: str, reader: Reader) -> None:
+        super().__init__(folder, suffix)
+        self._reader = reader
+
+    @functools.cached_property
+    def layout(self) -> dict[str, Any]:
+        return usual(lambda index: _layout(self._load(index)), self.count)
+
+    def _load(self, index: int) -> Sample:
+        path = self.path(index)
+        try:
+            return _as_sample(self._reader(path))
+        except Exception as error:  # a user's reader may raise anything
+            raise damaged(path, f"cannot be read ({type(error).__name__}: {error})") from None
+
+    def read(self, index: int) -> Sample:
+        sample = self._load(index)
+        if _layout(sample) != self.layout:
+            raise damaged(self.path(index), f"holds {_layout(sample)}, where samples hold {self.layout}")
+        return sample
+
+
+def _probe(settings: DataSettings, sources: Sequence[Any]) -> Traits:
+    layout = sources[0].layout
+    for source in sources:
+        source.layout = layout
+    shapes = {name: list(shape) for name, (_, shape) in layout.items()}
+    return Traits({"shapes": shapes, "dtypes": {name: kind for name, (kind, _) in layout.items()}})
+
+
+def _write(output: Path, generator: Generator, seed: int, number: int) -> None:
+    made = generator(sample_random(seed, output.parent.name, number))
+    try:
+        arrays: dict[str, Any] = _as_sample(made)
+    except ValueError as error:
+        raise InputError(f"the benchmark's generate function gave a bad sample: {error}") from None
+    with replacing(output) as aside, aside.open("wb") as stream:
+        np.savez(stream, **arrays)
+
+
+def data_format(benchmark: str, suffix: str, reader: Reader | None, generator: Generator | None) -> DataFormat:
+    """Generated samples are always NumPy's files, whatever the real ones are."""
+
+    def split(settings: DataSettings, name: str, complain: Complain) -> _Samples:
+        assert settings.dir is not None
+        folder = split_folder(settings.dir, name)
+        if (settings.dir / GENERATED_MARK).exists():
+            return _Samples(folder, NUMPY, _read_numpy)
+        return _Samples(folder, suffix, reader or _read_numpy)
+
+    def generate(root: Path, recipe: Generate) -> Stages:
+        if generator is None:
+            raise InputError(
+                f"{benchmark} cannot generate data; set data.dir to a folder with train/ and validation/, "
+                f"each with a *{suffix} file per sample"
+            )
+        return [
+            [
+                Job(root / name / f"{number:08}{NUMPY}", _write, (generator, recipe.seed, number))
+                for name in SPLITS
+                for number in range(getattr(recipe, name))
+            ]
+        ]
+
+    return DataFormat(split, _probe, generate)

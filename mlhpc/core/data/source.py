@@ -1,0 +1,185 @@
+"""What the core knows of data on disk: splits of numbered samples, each a few named arrays."""
+
+import os
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from mlhpc.core.config.settings import Generate
+from mlhpc.core.data.jobs import Job, Stages, refuse_unfinished
+from mlhpc.errors import InputError
+from mlhpc.formats import versions
+from mlhpc.formats.reasons import Deviation, Reason
+from mlhpc.utils.files import write_json
+
+T = TypeVar("T")
+Sample = dict[str, np.ndarray]
+Complain = Callable[[InputError], None]  # about one file; if it returns, the work goes on without that file
+SPLITS = ("train", "validation")
+GENERATED_MARK = "generated.json"
+
+
+class Source(ABC):
+    """One split. Rank 0 makes it and sends it to the others, so it holds no open file until `read`."""
+
+    count: int
+
+    @abstractmethod
+    def read(self, index: int) -> Sample:
+        """One sample, checked but not transformed. A damaged one raises `InputError` with its file's name."""
+
+    @abstractmethod
+    def path(self, index: int) -> Path:
+        """The file that holds a sample."""
+
+    @abstractmethod
+    def files(self) -> Iterable[str]:
+        """The files that `read` may touch. As text, since half a million `Path`s take seconds to make."""
+
+    def size(self, index: int) -> int:
+        """A sample's stored bytes, where they differ from sample to sample and tell the cost of training on it."""
+        return 1
+
+    def glance(self, index: int) -> None:  # noqa: B027
+        """Raise for what is wrong with a sample's file, as far as that shows without reading the sample."""
+
+    def release(self) -> None:  # noqa: B027
+        """Close what `read` has left open in this process."""
+
+
+class FileSource(Source):
+    """A folder with one sample per file, in name order."""
+
+    def __init__(self, folder: Path, suffix: str) -> None:
+        self.folder = folder
+        # One array, not a list: forked loaders would copy half a million strings by counting references to them.
+        self._names = np.array(os.fsencode("/".join(list_files(folder, suffix))).split(b"/"))
+        self.count = len(self._names)
+
+    def path(self, index: int) -> Path:
+        return self.folder / os.fsdecode(self._names[index])
+
+    def files(self) -> Iterator[str]:
+        prefix = f"{self.folder}/"
+        for start in range(0, self.count, 4096):
+            names = b"/".join(self._names[: self.count][start : start + 4096].tolist())
+            yield from (prefix + name for name in os.fsdecode(names).split("/"))
+
+
+class SourceInParts(Source):
+    """Files of many samples each, numbered through."""
+
+    def __init__(self, paths: Sequence[Path], counts: Sequence[int]) -> None:
+        self._paths, self._starts = list(paths), np.cumsum([0, *counts])
+        self.count = int(self._starts[-1])
+
+    def locate(self, index: int) -> tuple[Path, int]:
+        """A sample's file, and its number in there."""
+        which = int(self._starts.searchsorted(index, "right")) - 1
+        return self._paths[which], int(index - self._starts[which])
+
+    def path(self, index: int) -> Path:
+        return self.locate(index)[0]
+
+    def files(self) -> Iterator[str]:
+        return (str(path) for path, start in zip(self._paths, self._starts, strict=False) if start < self.count)
+
+
+@dataclass
+class Traits:
+    facts: dict[str, Any] = field(default_factory=dict)  # shapes and statistics that the model needs, as plain JSON
+    deviations: list[Reason] = field(default_factory=list)  # how the data differs from the official set, counts aside
+
+
+@dataclass
+class Data:
+    train: Source | None  # absent when only validating
+    validation: Source
+    facts: dict[str, Any]
+    deviations: list[Reason]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.train, self.validation) if source is not None]
+
+
+@dataclass(frozen=True)
+class DataFormat:
+    """A kind of files. `Any` stands for the benchmark's `data` settings, and in `generate` for `data.generate`."""
+
+    split: Callable[[Any, str, Complain], Source]  # lists one of SPLITS, and reads no sample
+    probe: Callable[[Any, Sequence[Source]], Traits]  # may read a few, and makes the splits agree on a shape
+    generate: Callable[[Path, Any], Stages]  # into an empty root
+    companions: tuple[str, ...] = ()  # files that must lie in the root
+
+
+def refuse(error: InputError) -> NoReturn:
+    raise error
+
+
+def damaged(path: Path, problem: str) -> InputError:
+    error = InputError(f"{path} {problem}; fetch or convert that file again")
+    error.path = path
+    return error
+
+
+def usual(probe: Callable[[int], T], count: int) -> T:
+    """What the first, middle and last samples agree on most, so that an odd first file is the one to be blamed."""
+    found, errors = [], []
+    for index in sorted({0, count // 2, count - 1}):
+        try:
+            found.append(probe(index))
+        except InputError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    return max(found, key=found.count)
+
+
+def shaped(shape: tuple[int, ...], official: tuple[int, ...], **facts: Any) -> Traits:
+    """The traits of data whose samples all have one shape."""
+    deviation = Reason(Deviation.SAMPLE_SHAPE, f"samples have the shape {shape}, not {official}", shape)
+    return Traits({"shape": list(shape), **facts}, [] if shape == official else [deviation])
+
+
+def sample_random(seed: int, split: str, index: int) -> np.random.RandomState:
+    """The stream of one generated sample. NumPy promises that RandomState's never changes."""
+    return np.random.RandomState([seed, zlib.crc32(split.encode()), index])
+
+
+def list_files(folder: Path, suffix: str) -> list[str]:
+    """Sorted names with the suffix. Hidden ones, such as macOS's `._*` and unfinished copies, are passed over."""
+    refuse_unfinished(folder)
+    try:
+        names = sorted(name for name in os.listdir(folder) if name.endswith(suffix) and not name.startswith("."))
+    except OSError as error:
+        raise InputError(f"cannot list {folder}: {error.strerror}") from None
+    if not names:
+        raise InputError(f"{folder} holds no *{suffix} files; is data.dir the root of this benchmark's data?")
+    return names
+
+
+def split_folder(root: Path, *choices: str) -> Path:
+    """The first of the folders that exists under the data root."""
+    if not os.path.isdir(root):
+        state = "is not a folder" if os.path.exists(root) else "does not exist"
+        raise InputError(f"data.dir {root} {state}; name the data set's root, or leave data.dir out for generated data")
+    refuse_unfinished(root)
+    for choice in choices:
+        if (root / choice).is_dir():
+            return root / choice
+    nearby = [found.parents[len(Path(choice).parts) - 1] for choice in choices for found in root.glob(f"*/{choice}")]
+    nearby += [root.parent for choice in choices if (root.parent / choice).is_dir()]
+    hint = f"did you mean data.dir={nearby[0]}?" if nearby else "it must be the root of the data set"
+    raise InputError(f"data.dir {root} has no folder {choices[0]}/; {hint}")
+
+
+def generation(data_format: DataFormat, root: Path, recipe: Generate) -> Stages:
+    """The jobs that write a data set, marked so that no run on it passes for official."""
+    mark = Job(root / GENERATED_MARK, write_json, (versions.GENERATED.stamped(vars(recipe)),))
+    return [[mark], *data_format.generate(root, recipe)]

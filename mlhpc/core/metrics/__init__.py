@@ -1,0 +1,1 @@
+"""Measuring a run's energy and memory, and profiling its steps."""

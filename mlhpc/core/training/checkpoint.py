@@ -1,0 +1,66 @@
+"""`checkpoint.pt`, and weights from any checkpoint. Reading one never runs code."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlhpc.core.benchmark.base import Benchmark
+from mlhpc.core.benchmark.weights import read_torch_file
+from mlhpc.errors import InputError, RunError
+from mlhpc.formats import versions
+from mlhpc.utils.files import replacing
+
+
+def save(path: Path, benchmark: str, content: Mapping[str, Any]) -> None:
+    try:
+        with replacing(path) as aside, aside.open("wb") as stream:
+            torch.save(versions.CHECKPOINT.stamped({"benchmark": benchmark, **content}), stream)
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise RunError(f"cannot write {path} ({cause}); any earlier checkpoint is intact") from None
+
+
+def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
+    """The content of a checkpoint that mlhpc wrote; None for any other file."""
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(4)
+    except OSError as error:
+        raise InputError(f"cannot read the checkpoint {path}: {error.strerror}") from None
+    if not zipfile.is_zipfile(path):
+        if b"PK\x03\x04".startswith(start):
+            raise InputError(f"cannot load {path}: it is {'cut short' if start else 'empty'}; copy it again")
+        return None
+    content = read_torch_file(path)
+    if "format" not in content or "benchmark" not in content:
+        return None
+    if content["benchmark"] != benchmark:
+        raise InputError(f"{path} is a checkpoint of {content['benchmark']}, not of {benchmark}")
+    return versions.CHECKPOINT.upgraded(content, path)
+
+
+def check_fit(state: Mapping[str, Tensor], model: nn.Module, path: Path, benchmark: str) -> None:
+    wanted = model.state_dict()
+    missing, extra = [name for name in wanted if name not in state], [name for name in state if name not in wanted]
+    if len(missing) > len(wanted) // 2:
+        raise InputError(
+            f"{path} is not a checkpoint of {benchmark}: it lacks {missing[0]} and {len(missing) - 1} more"
+        )
+    advice = "it was trained with other model settings or another sample shape"
+    advice += "; add its run's settings with --config FOLDER/config.yaml"
+    if missing or extra:
+        raise InputError(f"{path} {f'lacks {missing[0]}' if missing else f'has an extra {extra[0]}'}; {advice}")
+    for name, value in wanted.items():
+        if state[name].shape != value.shape:
+            raise InputError(f"{path}: {name} is {tuple(state[name].shape)}, not {tuple(value.shape)}; {advice}")
+
+
+def load_weights(path: Path, name: str, benchmark: Benchmark[Any], model: nn.Module) -> None:
+    ours = read_ours(path, name)
+    state = benchmark.reference_weights(path, model) if ours is None else ours["model"]
+    check_fit(state, model, path, name)
+    model.load_state_dict(state)

@@ -1,0 +1,57 @@
+"""Validation alone, of given weights."""
+
+import contextlib
+import math
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core.config.registry import Description
+from mlhpc.core.config.settings import Settings
+from mlhpc.core.data.loader import Loader
+from mlhpc.core.distributed.world import join
+from mlhpc.core.training import eligibility
+from mlhpc.core.training.setup import build, find_data, settle
+from mlhpc.core.training.validation import validate
+from mlhpc.errors import InputError, RunError
+from mlhpc.formats import reasons
+
+
+def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None:
+    """Be one rank of an evaluation. Rank 0 gets the figures."""
+    if asked.weights is None:
+        raise InputError("evaluate needs weights=FILE, a checkpoint of ours or of the reference")
+    with join(asked) as world, contextlib.ExitStack() as cleanup:
+
+        def make_scratch() -> Path:
+            if asked.data.given:
+                return Path()
+            # Other nodes see the working directory, but not this node's temporary files.
+            scratch = Path(tempfile.mkdtemp(prefix="mlhpc-", dir=None if len(world.nodes) == 1 else Path.cwd()))
+            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+            return scratch / "data"
+
+        settings, batching = settle(description, asked, world)
+        data = world.from_root(lambda: find_data(description, settings, None, make_scratch(), world))
+        setup = build(description, settings, batching, data, world)
+        loader = cleanup.enter_context(
+            contextlib.closing(Loader(data.sources, setup.benchmark.collate, world.hardware))
+        )
+        quality = validate(setup.benchmark, setup.model, loader, data.validation, world)
+        assert quality is not None
+        if not math.isfinite(quality.loss):
+            raise world.agreed(RunError("the validation loss is not finite; the weights or the data hold such values"))
+    deviations = eligibility.data_deviations(description, data) + eligibility.model_deviations(settings)
+    figures = {
+        "benchmark": description.name,
+        "eval_loss": quality.loss,
+        "eval_metric": quality.metric,
+        "eval_samples": data.validation.count,
+        "target": setup.target.value,
+        "target_met": setup.target.met_by(quality.metric),
+        "unofficial_because": reasons.texts(deviations),
+        "deviations": reasons.documents(deviations),
+        "official": not deviations,
+    }
+    return figures if world.is_root else None

@@ -1,0 +1,251 @@
+"""The one training loop: the timed region from `run_start` to `run_stop`."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlhpc.core.data import balance
+from mlhpc.core.data.loader import Loader
+from mlhpc.core.data.sampler import Remainder
+from mlhpc.core.metrics.meters import Meters
+from mlhpc.core.metrics.profiler import Tracer
+from mlhpc.core.training import checkpoint
+from mlhpc.core.training.setup import Setup
+from mlhpc.core.training.step import Learner, Report
+from mlhpc.core.training.validation import Quality, validate
+from mlhpc.errors import RunError
+from mlhpc.formats.mllog import RunLog
+from mlhpc.formats.reasons import StopReason
+from mlhpc.formats.run_folder import RunFolder
+from mlhpc.formats.versions import from_fields
+from mlhpc.utils.progress import Progress
+from mlhpc.utils.signals import StopRequest
+
+
+@dataclass
+class EpochMeters:
+    batches: int = 0
+    loss_sum: float = 0.0
+    loss_weight: int = 0
+    seconds: float = 0.0  # of training
+    wait_seconds: float = 0.0
+    load_balance: float = 1.0
+
+
+@dataclass
+class Position:
+    """How far the run has come. Equal on all ranks but for the times, and part of the checkpoint."""
+
+    epochs: int = 0  # finished
+    steps: int = 0
+    updates: int = 0
+    pending: int = 0  # steps since the last update
+    learning_rate: float | None = None  # of the last update
+    seconds: float = 0.0  # on the clock, over all attempts
+    epoch: EpochMeters = field(default_factory=EpochMeters)  # of the one under way
+    history: list[dict[str, Any]] = field(default_factory=list)  # the lines of metrics.jsonl
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Position":
+        return from_fields(cls, {**saved, "epoch": from_fields(EpochMeters, saved["epoch"])})
+
+    def ending(self, setup: Setup) -> StopReason | None:
+        settings = setup.settings
+        if self.history and setup.target.met_by(self.history[-1]["eval_metric"]):
+            return StopReason.TARGET
+        if self.epochs >= settings.max_epochs:
+            return StopReason.MAX_EPOCHS
+        validated = bool(self.history) and self.history[-1]["steps"] == self.steps
+        return StopReason.MAX_STEPS if validated and self.steps >= (settings.max_steps or math.inf) else None
+
+
+@dataclass
+class Loop:
+    setup: Setup
+    learner: Learner
+    loader: Loader
+    position: Position
+    folder: RunFolder
+    log: RunLog
+    progress: Progress
+    stop: StopRequest
+
+    def __post_init__(self) -> None:
+        setup = self.setup
+        assert setup.data.train is not None
+        self._settings, self._world, self._benchmark = setup.settings, setup.world, setup.benchmark
+        self._train, self._batching = setup.data.train, setup.benchmark.batching
+        self._order = self._benchmark.order
+        self._steps_per_epoch = self._order.steps(self._train.count, self._batching)
+        self._carries = self._order.remainder is Remainder.CARRY
+        self._zero_ms: int | None = None  # when the clock would have started, had there been no break
+        self._save_asked = time.monotonic()
+        self._loss: float | None = None
+        self._tracer = Tracer(self._settings.profile, self._world, self.folder.traces, self.progress.say)
+        self.meters = Meters(self._world.hardware.device, reads_node=self._world.local_rank == 0)
+
+    def run(self, stage: Callable[[], bool]) -> StopReason:
+        """`stage` does the staging that belongs on the clock, and returns False if a signal stopped it."""
+        log, position = self.log, self.position
+        self._world.group.barrier()
+        self._start_clock()
+        ending = position.ending(self.setup) if stage() else StopReason.SIGNAL
+        if self._settings.data.balance:
+            self._order = self._order.balanced(balance.stored_sizes(self._train, self._world.group), self._batching)
+        while ending is None:
+            log.start("epoch_start", **self._where())
+            quality = self._validate() if self._train_epoch() else None
+            log.end("epoch_stop", **self._where())
+            if quality is None:
+                ending = StopReason.SIGNAL
+            else:
+                self._close_epoch(quality)
+                ending = position.ending(self.setup)
+            every = self._settings.checkpoint.epochs
+            if ending is None and every and position.epochs % every == 0:
+                self.save()
+
+        self.stop_clock("success" if ending is StopReason.TARGET else "aborted")
+        return ending
+
+    def _where(self) -> dict[str, int]:
+        return {"epoch_num": self.position.epochs + 1, "step_num": self.position.steps}
+
+    def _start_clock(self) -> None:
+        self.meters.start()
+        now = time.time_ns() // 10**6
+        self.log.start("run_start", time_ms=now)
+        self._zero_ms = now - round(1000 * self.position.seconds)
+
+    def stop_clock(self, status: str) -> None:
+        if self._zero_ms is not None:
+            now = time.time_ns() // 10**6
+            self.position.seconds, self._zero_ms = (now - self._zero_ms) / 1000, None
+            self.log.end("run_stop", time_ms=now, status=status)
+            self.meters.stop()
+
+    def _train_epoch(self) -> bool:
+        """Train to the epoch's end or to `max_steps`. False if a signal stopped it."""
+        position, settings, learner, meters = self.position, self._settings, self.learner, self.position.epoch
+        assert settings.seed is not None
+        rank = self._world.rank
+        batches = self._order.batches(self._train.count, self._batching, rank, position.epochs, settings.seed)
+        batches = batches[meters.batches :]
+        if settings.max_steps is not None:
+            batches = batches[: max(0, settings.max_steps - position.steps)]
+        learner.model.train()
+        loads: list[int] = []
+        began, stopped = time.perf_counter() - meters.seconds, False
+        steps = range(position.steps + 1, position.steps + 1 + len(batches))
+        for batch in self._tracer.watching(self.loader.batches(self._train, batches), steps):
+            # Dropout is seeded by position, so a checkpoint needs no generator's state.
+            torch.manual_seed(int(np.random.SeedSequence([settings.seed, rank, position.steps]).generate_state(1)[0]))
+            loads.append(sum(map(torch.numel, batch.values())))
+            learner.accumulate(batch)
+            position.steps += 1
+            position.pending += 1
+            meters.batches += 1
+            epoch_ends = meters.batches == self._steps_per_epoch
+            if position.pending == self._batching.accumulation or (epoch_ends and not self._carries):
+                position.learning_rate = self._benchmark.learning_rate(position.updates, position.epochs)
+                learner.update(position.learning_rate, stop=self.stop.raised, save=self._time_to_save())
+                position.updates, position.pending = position.updates + 1, 0
+            if position.steps == steps[-1] or (settings.log_every and position.steps % settings.log_every == 0):
+                self.log.events({"learning_rate": self._rate(), **learner.step_records()}, **self._where())
+
+            reports = self._take(learner.reports())
+            self._world.watchdog.progress()
+            self.progress.step(position.epochs + 1, meters.batches, self._steps_per_epoch, self._loss)
+            if any(report.save for report in reports):
+                reports += self._take(learner.reports(all_of_them=True))
+                meters.seconds = time.perf_counter() - began
+                self.save()
+                began = time.perf_counter() - meters.seconds
+            if stopped := any(report.stop for report in reports):
+                break
+        learner.park()
+        self._take(learner.reports(all_of_them=True))
+        meters.seconds = time.perf_counter() - began
+        meters.wait_seconds += self.loader.wait_seconds
+        meters.load_balance = balance.load_balance(loads, self._batching.accumulation, self._world.group)
+        return not stopped
+
+    def _rate(self) -> float:
+        rate = self.position.learning_rate
+        return self._benchmark.learning_rate(0, 0) if rate is None else rate
+
+    def _take(self, reports: list[Report]) -> list[Report]:
+        for report in reports:
+            self._demand_finite("training loss", report.loss)
+            # Where an epoch is whole updates they count equally, so accumulating does not change the mean.
+            weight = report.steps if self._carries else 1
+            self.position.epoch.loss_sum += weight * report.loss
+            self.position.epoch.loss_weight += weight
+            self._loss = report.loss
+        return reports
+
+    def _demand_finite(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            where = f"epoch {self.position.epochs + 1}, step {self.position.steps}"
+            advice = "lower the learning rate, set precision=fp32, or look for such values in the data"
+            raise self._world.agreed(RunError(f"the {name} is not finite ({value}) at {where}; {advice}"))
+
+    def _validate(self) -> Quality | None:
+        setup, log, where = self.setup, self.log, self._where()
+        setup.model.load_state_dict(self.learner.mean_statistics(), strict=False)
+        log.start("eval_start", **where)
+        source = setup.data.validation
+        quality = validate(self._benchmark, setup.model, self.loader, source, self._world, lambda: self.stop.raised)
+        if quality is not None:
+            self._demand_finite("validation loss", quality.loss)
+            log.events({setup.target.key: quality.metric, "eval_loss": quality.loss}, **where)
+            if setup.target.met_by(quality.metric):
+                log.event("target_accuracy_reached", setup.target.value, **where)
+        log.end("eval_stop", **where)
+        return quality
+
+    def _close_epoch(self, quality: Quality) -> None:
+        position, meters = self.position, self.position.epoch
+        line = {
+            "epoch": position.epochs + 1,
+            "steps": position.steps,
+            "lr": self._rate(),
+            "train_loss": meters.loss_sum / meters.loss_weight,
+            "eval_loss": quality.loss,
+            "eval_metric": quality.metric,
+            "samples_per_second": min(meters.batches * self._batching.per_step, self._train.count) / meters.seconds,
+            "data_wait_seconds": meters.wait_seconds,
+            "load_balance": meters.load_balance,
+        }
+        position.history[position.epochs :] = [line]  # replaces that of an epoch which max_steps had cut short
+        if meters.batches == self._steps_per_epoch:
+            position.epochs, position.epoch = position.epochs + 1, EpochMeters()
+        if self._world.is_root:
+            self.folder.write_metrics(position.history)
+        self.progress.epoch(line, self.setup.target.metric, meters.seconds)
+
+    def _time_to_save(self) -> bool:
+        interval = self._settings.checkpoint.seconds
+        if not (self._world.is_root and interval and time.monotonic() - self._save_asked >= interval):
+            return False
+        self._save_asked = math.inf  # until the request has gone round and been met
+        return True
+
+    def save(self) -> None:
+        """Every rank calls this, after an update or after `park`."""
+        on_the_clock = self._zero_ms is not None
+        if self._zero_ms is not None:
+            self.position.seconds = time.time() - self._zero_ms / 1000
+            self.log.start("save_start", **self._where())
+        content = {**self.learner.state(), "position": dataclasses.asdict(self.position), "ranks": self._world.size}
+        content["train_samples"] = self._train.count
+        self._world.from_root(lambda: checkpoint.save(self.folder.checkpoint, self.setup.description.name, content))
+        self._save_asked = time.monotonic()
+        if on_the_clock:
+            self.log.end("save_stop", **self._where())

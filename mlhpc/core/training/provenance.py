@@ -1,0 +1,53 @@
+"""The software and hardware of a run, for its result."""
+
+import contextlib
+import json
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import mlhpc
+from mlhpc.core.distributed.device import processor_name
+from mlhpc.core.distributed.world import World
+
+
+def _revision() -> str | None:
+    """The commit, for a checkout or an install from a git URL."""
+    checkout = Path(mlhpc.__file__).resolve().parents[1]
+    with contextlib.suppress(OSError, KeyError, subprocess.SubprocessError, metadata.PackageNotFoundError):
+        if (checkout / ".git").exists():
+            command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+        return json.loads(metadata.distribution("mlhpc").read_text("direct_url.json") or "{}")["vcs_info"]["commit_id"]
+    return None
+
+
+def versions() -> dict[str, Any]:
+    return {
+        "mlhpc": mlhpc.__version__,
+        "revision": _revision(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda or torch.version.hip,
+        **{name: metadata.version(name) for name in ("numpy", "mlperf-logging")},
+    }
+
+
+def hardware(world: World) -> dict[str, Any]:
+    chosen = world.hardware
+    return {
+        "host": platform.node(),
+        "processor": processor_name(),
+        "accelerator": torch.cuda.get_device_name(chosen.device) if chosen.on_gpu else None,
+        "nodes": len(world.nodes),
+        "launcher": world.launcher,
+        "device": chosen.device.type,
+        "precision": chosen.precision,
+        "backend": chosen.backend,
+        "threads": chosen.threads,
+        "workers": chosen.workers,
+    }

@@ -1,0 +1,105 @@
+"""Everything that training and evaluation need before their first batch. None of it is on the clock."""
+
+import copy
+import dataclasses
+import secrets
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mlhpc.core.benchmark import selfcheck
+from mlhpc.core.benchmark.base import Benchmark
+from mlhpc.core.config.registry import Description
+from mlhpc.core.config.settings import Batching, Settings, plan_batches
+from mlhpc.core.data import jobs
+from mlhpc.core.data.datasets import open_data
+from mlhpc.core.data.source import GENERATED_MARK, Data, generation
+from mlhpc.core.data.staging import Staging
+from mlhpc.core.distributed.world import World
+from mlhpc.core.training import checkpoint
+from mlhpc.errors import InputError
+from mlhpc.formats import versions
+from mlhpc.rules import Target
+from mlhpc.utils.progress import Progress
+
+
+@dataclass
+class Setup:
+    description: Description
+    world: World
+    settings: Settings  # with nothing left to chance or to `auto` that bears on the numbers
+    data: Data
+    benchmark: Benchmark[Any]
+    model: nn.Module
+    staging: Staging | None = None
+
+    @property
+    def target(self) -> Target:
+        assert self.settings.target is not None
+        return dataclasses.replace(self.description.rules.target, value=self.settings.target)
+
+
+def settle(description: Description, asked: Settings, world: World) -> tuple[Settings, Batching]:
+    settings, hardware = copy.deepcopy(asked), world.hardware
+    batching = world.from_root(lambda: plan_batches(asked, world.size, description.batch_size))
+    settings.batch_size, settings.hparams.gradient_accumulation_frequency = batching.size, batching.accumulation
+    settings.eval_batch_size = asked.eval_batch_size or batching.size
+    settings.device, settings.precision, settings.backend = hardware.device.type, hardware.precision, hardware.backend
+    if asked.seed is None:
+        settings.seed = world.from_root(lambda: 1 + secrets.randbelow(2**31 - 1))
+    if asked.target is None:
+        settings.target = description.rules.target.value
+    return settings, batching
+
+
+def find_data(
+    description: Description, settings: Settings, batching: Batching | None, scratch: Path, world: World
+) -> Data:
+    """Open the user's data, or generate some in `scratch`. Without `batching`, only for validation."""
+    data_format, wanted, order = description.data_format(), settings.data, description.benchmark().order
+
+    if not wanted.given:
+        count = order.fitting(wanted.generate.train, batching) if batching else wanted.generate.train
+        if count != wanted.generate.train:
+            Progress(True).say(
+                f"generating {count} training samples, not {wanted.generate.train}, to fill whole batches"
+            )
+        recipe = dataclasses.replace(wanted.generate, train=count)
+        edited = not (description.official or description.base or settings.resume)  # a plug-in's code may have been
+        if not (scratch / GENERATED_MARK).exists():
+            if scratch.exists() and any(scratch.glob("[!.]*")):
+                raise InputError(f"{scratch} is in the way of the generated data; choose another out")
+        elif edited or not vars(recipe).items() <= versions.GENERATED.read(scratch / GENERATED_MARK).items():
+            shutil.rmtree(scratch)  # from a refused start. Equal data stays: a live run may be reading it
+        for _ in jobs.run_here(scratch, generation(data_format, scratch, recipe)):
+            world.watchdog.progress()
+        wanted = dataclasses.replace(wanted, dir=scratch)
+    data = open_data(description, wanted, with_train=batching is not None)
+    if batching and data.train:
+        order.check(data.train.count, batching)
+    return data
+
+
+def build(description: Description, settings: Settings, batching: Batching, data: Data, world: World) -> Setup:
+    """Make the model, with rank 0's weights on every rank."""
+    benchmark = description.benchmark()(settings, data.facts, batching, world.hardware, world.group)
+    torch.manual_seed(settings.seed)
+    model = benchmark.model()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{type(benchmark).__name__}.model must return a torch.nn.Module, not {model!r:.60}")
+    weights = settings.weights
+    if weights is not None and not (settings.resume and settings.out and (settings.out / "checkpoint.pt").exists()):
+        world.from_root(lambda: checkpoint.load_weights(weights, description.name, benchmark, model))
+    model.to(world.hardware.device)
+    if world.size > 1:
+        for value in model.state_dict().values():
+            value.copy_(world.group.broadcast_(value.contiguous()))
+    with world.watchdog.computing():
+        selfcheck.check(benchmark, model, data)
+    if settings.compile:
+        benchmark.compile(model)
+    return Setup(description, world, settings, data, benchmark, model)

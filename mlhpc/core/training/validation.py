@@ -1,0 +1,50 @@
+"""One pass over the validation split."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from mlhpc.core.benchmark.base import Benchmark
+from mlhpc.core.data.loader import Loader
+from mlhpc.core.data.sampler import validation_batches
+from mlhpc.core.data.source import Source
+from mlhpc.core.distributed.world import World
+from mlhpc.errors import InputError
+
+
+class Quality(NamedTuple):
+    loss: float
+    metric: float
+
+
+@torch.no_grad()
+def validate(
+    benchmark: Benchmark[Any],
+    model: nn.Module,
+    loader: Loader,
+    source: Source,
+    world: World,
+    stopping: Callable[[], bool] = lambda: False,
+) -> Quality | None:
+    """The same on every rank; None if any of them was asked to stop before it had finished."""
+    size = min(benchmark.settings.eval_batch_size, source.count)
+    sums = torch.zeros(4, dtype=torch.float64, device=world.hardware.device)
+    model.eval()
+    for batch in loader.batches(source, validation_batches(source.count, size, world.rank, world.size)):
+        if stopping():
+            sums[-1] = 1
+            break
+        with world.hardware.autocast():
+            for piece in benchmark.pieces(batch):
+                for index, value in enumerate(benchmark.score(model, piece)):
+                    sums[index] += value
+        world.watchdog.progress()
+    # Shards differ in length, so reduce sums and counts, once; a mean of means would be biased.
+    loss, metric, count, stopped = world.group.read(world.group.sum_(sums))
+    if stopped:
+        return None
+    if count == 0:
+        raise world.agreed(InputError("the validation samples hold nothing to score; use more of them"))
+    return Quality(loss / count, metric / count)

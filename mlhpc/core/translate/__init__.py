@@ -1,0 +1,1 @@
+"""Turning the reference's command lines, YAML files and logs into our settings."""

@@ -1,0 +1,136 @@
+"""Experiments on computing alone: one batch held in memory, and a model that exchanges nothing."""
+
+import contextlib
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch.nn import functional
+
+from mlhpc.core.benchmark.base import Batch, Benchmark
+from mlhpc.core.data.source import Sample
+from mlhpc.core.distributed.collectives import Group
+from mlhpc.core.training.setup import Setup
+from mlhpc.core.training.step import Learner, warm_up
+from mlhpc.diagnose.assess.exchanges import gather, now
+from mlhpc.diagnose.assess.measurements import Lone, Seat
+from mlhpc.diagnose.assess.operations import by_itself
+
+_ROUNDS, _ROUND_SECONDS = 3, 0.35
+_PATIENCE = 30  # seconds, after which no further round begins
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LANES = {"AVX512": 16, "AVX2": 8, "SVE256": 8}  # elsewhere, registers of 128 bits
+
+
+def fresh_batch(benchmark: Benchmark, samples: Sequence[Sample]) -> Batch:
+    """A step may use up its batch."""
+    batch = benchmark.collate(samples)
+    return {name: tensor.to(benchmark.hardware.device, copy=True) for name, tensor in batch.items()}
+
+
+def ready_learner(benchmark: Benchmark, model: torch.nn.Module, samples: Sequence[Sample]) -> Learner:
+    """One that has made its first update, which compiles kernels and allocates the optimiser's state."""
+    if benchmark.hardware.on_gpu:
+        warm_up(benchmark, model, 3, 1)
+    learner = Learner(benchmark, model.train())
+    learner.accumulate(fresh_batch(benchmark, samples))
+    learner.update(0.0)
+    learner.reports(all_of_them=True)
+    return learner
+
+
+def _rate(work: Callable[[], object], operations: int, device: torch.device) -> float:
+    work()
+    times, began = list[float](), time.perf_counter()
+    while not times or time.perf_counter() - began < 0.15:
+        start = now(device)
+        work()
+        times.append(now(device) - start)
+    return operations / min(times)
+
+
+def _peak(device: torch.device, precision: str) -> float:
+    """The better of a matrix product and a convolution: their libraries are tuned for different makes."""
+    size, side = (8192, 512) if device.type == "cuda" else (384, 20)  # on a core, short enough for one time slice
+    random = functools.partial(torch.rand, device=device, dtype=_TYPES[precision])
+    matrix = random(size, size)
+    image, kernel = (
+        random(shape).contiguous(memory_format=torch.channels_last)
+        for shape in ((4, 128, side, side), (128, 128, 3, 3))
+    )
+    return max(
+        _rate(lambda: matrix @ matrix, 2 * size**3, device),
+        _rate(lambda: functional.conv2d(image, kernel, padding=1), 2 * 4 * side**2 * kernel.numel(), device),
+    )
+
+
+class Trials:
+    def __init__(self, setup: Setup, seat: Seat, samples: Sequence[Sample]) -> None:
+        self._world, self._seat, self._samples = setup.world, seat, samples
+        self._hardware, self._accumulation = setup.world.hardware, setup.benchmark.batching.accumulation
+        self._benchmark = by_itself(setup.benchmark, self._hardware)
+        model = self._benchmark.model().to(self._hardware.device)
+        if setup.settings.compile:
+            self._benchmark.compile(model)
+        self._learner = ready_learner(self._benchmark, model, samples)
+        self._issuing = 0.0
+
+    @contextlib.contextmanager
+    def _using(self, threads: int) -> Iterator[None]:
+        self._benchmark.hardware = dataclasses.replace(self._hardware, threads=threads)
+        torch.set_num_threads(threads)
+        yield
+        torch.set_num_threads(self._hardware.threads)
+
+    def _round(self, threads: int) -> float:
+        """The mean time of a step, with its part of an update."""
+        device, times, began = self._hardware.device, list[float](), time.perf_counter()
+        with self._using(threads):
+            while not times or time.perf_counter() - began < _ROUND_SECONDS:
+                batch = fresh_batch(self._benchmark, self._samples)
+                start = now(device)
+                self._learner.accumulate(batch)
+                issued, passed = time.perf_counter(), now(device)
+                self._learner.update(0.0)
+                times.append(passed - start + (now(device) - passed) / self._accumulation)
+                self._issuing = (issued - start) / (passed - start)
+                self._learner.reports(all_of_them=True)
+                self._world.watchdog.progress()
+        return statistics.fmean(times)
+
+    def _compare(self, counts: Sequence[int], group: Group) -> list[float]:
+        """A step's time for each number of threads. They take turns, and the best round counts, to outlast noise."""
+        rounds, began = list[list[float]](), time.perf_counter()
+        while len(rounds) < _ROUNDS and not group.count(time.perf_counter() - began > _PATIENCE):
+            rounds.append([])
+            for threads in counts:
+                group.barrier()
+                rounds[-1].append(self._round(threads))
+        return list(map(min, zip(*rounds, strict=True)))
+
+    def _alone(self) -> Lone:
+        seat, hardware = self._seat, self._hardware
+        halvings = [] if hardware.on_gpu else [seat.cores >> shift for shift in range(seat.cores.bit_length())]
+        counts = sorted({seat.threads, *halvings})
+        steps = self._compare(counts, Group())
+        with self._using(1):
+            peaks = {precision: _peak(hardware.device, precision) for precision in {"fp32", hardware.precision}}
+        lanes = _LANES.get(torch.backends.cpu.get_cpu_capability(), 4)
+        issuing = self._issuing if hardware.on_gpu else None
+        return Lone(counts, steps, peaks[hardware.precision], peaks["fp32"], lanes, issuing)
+
+    def run(self) -> tuple[float, float, Lone]:
+        """This rank's step beside all others, with its own threads and with one per core; and the fastest's alone."""
+        group, seat = self._world.group, self._seat
+        fitted = seat.threads if self._hardware.on_gpu else seat.cores
+        if group.size == 1:
+            lone = self._alone()
+            return lone.steps[lone.threads.index(seat.threads)], lone.steps[lone.threads.index(fitted)], lone
+        times = self._compare([seat.threads, fitted] if group.count(fitted != seat.threads) else [fitted], group)
+        everyone = gather(group, times[0])
+        fastest = everyone.index(min(everyone))
+        found = gather(group, vars(self._alone()) if group.rank == fastest else None)
+        return times[0], times[-1], Lone(**found[fastest])

@@ -1,0 +1,105 @@
+"""What the experiments hand to the analysis: times in seconds, with nothing concluded from them yet."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlhpc.errors import InputError
+from mlhpc.formats.versions import MEASUREMENTS, from_fields
+from mlhpc.utils import files
+
+FILE = "measurements.json"
+
+
+@dataclass
+class Updates:
+    """One rank's training on the data: an entry per optimiser update."""
+
+    wait: list[float]  # for batches
+    passes: list[float]  # forward and backward
+    optimizer: list[float]
+    exchange: list[float]  # in collectives, which includes waiting for later ranks
+    samples: list[float]
+    load: list[float]  # elements in the batches
+
+
+@dataclass
+class Seat:
+    """What a rank has to compute with."""
+
+    host: str
+    threads: int
+    workers: int
+    cores: int  # whole physical cores, once the ranks on its machine have divided them
+    cpus: float  # logical ones, divided likewise
+    free_cpus: float | None = None  # what other work left of all that it may use
+
+
+@dataclass
+class Rank:
+    seat: Seat
+    updates: Updates
+    same_batch: float  # a step on one batch that all ranks work on at once, without exchanges
+    same_batch_on_cores: float  # the same with a thread per core
+    read: float  # a sample, straight after the flush
+    read_cpu: float
+
+
+@dataclass
+class Lone:
+    """The fastest rank, while the others wait."""
+
+    threads: list[int]
+    steps: list[float]  # on that same batch, for each number of threads
+    peak: float  # FLOP/s of dense products in the run's precision, on one core or GPU
+    peak_fp32: float
+    lanes: int  # float32 values in a vector register
+    issuing: float | None  # the share of a GPU step in which the host is still handing out work
+
+
+@dataclass
+class Network:
+    gradient_bytes: int
+    latency: float  # of a sum over all ranks
+    bandwidth: float  # bytes a second that each rank sends in a large one
+    within_node: float  # summing the gradients among a node's ranks, where there are several nodes
+
+
+@dataclass
+class Measurements:
+    benchmark: str
+    site: str
+    device: str
+    processor: str
+    precision: str
+    backend: str
+    batch_size: int
+    accumulation: int
+    max_epochs: int
+    data: str | None  # None if generated
+    cached_because: str | None
+    staging: float | None  # seconds on the clock per training sample
+    operations: float  # per training sample
+    counted: str  # "plain" or "executed"; see operations.py
+    ranks: list[Rank]
+    lone: Lone
+    network: Network | None
+
+    def write(self, path: Path) -> None:
+        files.write_text(path, json.dumps(MEASUREMENTS.stamped(dataclasses.asdict(self)), allow_nan=False) + "\n")
+
+
+def rank_from(entry: dict) -> Rank:
+    parts = {"seat": from_fields(Seat, entry["seat"]), "updates": from_fields(Updates, entry["updates"])}
+    return from_fields(Rank, entry | parts)
+
+
+def read(path: Path) -> Measurements:
+    document = MEASUREMENTS.read(path)
+    try:
+        parts = {"ranks": list(map(rank_from, document["ranks"])), "lone": from_fields(Lone, document["lone"])}
+        parts["network"] = document["network"] and from_fields(Network, document["network"])
+        return from_fields(Measurements, document | parts)
+    except (KeyError, TypeError):
+        raise InputError(f"{path} is damaged; run the assessment again") from None

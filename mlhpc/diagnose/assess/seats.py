@@ -1,0 +1,54 @@
+"""The processors that a rank really has: not shared with other ranks, nor taken by other work."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from mlhpc.cluster import cpus as cores
+from mlhpc.core.distributed.world import World
+from mlhpc.diagnose.assess.exchanges import gather
+from mlhpc.diagnose.assess.measurements import Seat
+
+
+def _machine(host: str) -> str:
+    """Containers have host names of their own, and yet may share their processors."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return host
+
+
+class Seating:
+    def __init__(self, world: World) -> None:
+        self._group, member = world.group, cores.this_member()
+        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        machine = _machine(member.host)
+        everyone = gather(world.group, [machine, member.cores, sum(1 << cpu for cpu in cpus)])
+        near = [rank for rank, (where, _, _) in enumerate(everyone) if where == machine]
+        self._masks: dict[int, int] = {rank: everyone[rank][2] for rank in near}
+        self._parts = {cpu: 1 / sum(mask >> cpu & 1 for mask in self._masks.values()) for cpu in cpus}
+        own = cores.share(member, [cores.Member(member.host, everyone[rank][1]) for rank in near], None)
+        share = min(sum(self._parts.values()), (cores.quota() or float("inf")) / len(world.node))
+        self.seat = Seat(member.host, world.hardware.threads, world.hardware.workers, min(own, world.cores), share)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Meanwhile, see how much of this rank's processors is used, and not by the ranks."""
+        self._group.barrier()
+        before, began, used = psutil.cpu_times(percpu=True), time.perf_counter(), time.process_time()
+        yield
+        after = psutil.cpu_times(percpu=True)
+        loads = gather(self._group, (time.process_time() - used) / (time.perf_counter() - began))
+        if len(after) <= max(self._parts):  # some are off line, so the rows are not numbered as the CPUs are
+            return
+        free = 0.0
+        for cpu, part in self._parts.items():
+            spent = {name: value - getattr(before[cpu], name) for name, value in after[cpu]._asdict().items()}
+            if sum(spent.values()) <= 0:  # a sandbox that keeps no accounts
+                return
+            ours = sum(loads[rank] / mask.bit_count() for rank, mask in self._masks.items() if mask >> cpu & 1)
+            free += part * (ours + (spent["idle"] + spent.get("iowait", 0)) / sum(spent.values()))
+        self.seat.free_cpus = free

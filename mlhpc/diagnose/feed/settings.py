@@ -1,0 +1,106 @@
+"""The settings that `mlhpc feed` adds to a benchmark's, and the accelerator that they describe."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core.config import loader, schema
+from mlhpc.core.config.registry import Description
+from mlhpc.core.config.schema import setting
+from mlhpc.core.config.settings import Settings
+from mlhpc.errors import InputError, suggest
+
+_WORKERS = 4  # MLPerf Storage's reader threads
+_UTILISATION = 0.9  # what it asks of its other workloads
+_GENERATED = 256  # samples; a training run's default would be over before the loaders had settled
+
+
+@dataclass(frozen=True)
+class _Published:
+    batch_size: int
+    utilisation: float
+    step_seconds: dict[str, float]  # the first is the default
+
+
+# CosmoFlow's are from the rules of MLPerf Storage v2.0; the others are the best training rates in MLPerf HPC's results.
+_PUBLISHED = {
+    "cosmoflow": _Published(1, 0.7, {"h100": 0.0035, "a100": 0.00551}),
+    "deepcam": _Published(2, _UTILISATION, {"h100": 2 / 82}),
+    "oc20": _Published(8, _UTILISATION, {"h100": 8 / 375}),
+}
+
+
+@dataclass
+class Feed:
+    accelerator: str | None = setting(None, "take its published rate: h100 (the default); for cosmoflow also a100")
+    samples_per_second: float | None = setting(None, "your own rate, of one accelerator", at_least=0.001, at_most=1e9)
+    utilisation: float | None = setting(None, "the share to hold; by default 0.9, or as published", above=0, below=1)
+    seconds: float = setting(5.0, "how long each count is measured", above=0, at_most=86400)
+    accelerators: int | None = setting(None, "try just this count, over all ranks", at_least=1)
+    most: int | None = setting(None, "end the search at this count, over all ranks", at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.accelerator and self.samples_per_second:
+            raise InputError("give feed.accelerator for a published rate or feed.samples_per_second, not both")
+        if self.accelerators and self.most:
+            raise InputError("feed.accelerators tries one count and feed.most bounds a search; give only one")
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """What is emulated."""
+
+    name: str | None  # of one with a published rate
+    step_seconds: float
+    batch_size: int
+    workers: int
+    utilisation: float  # that it must hold
+
+
+def _accelerator(description: Description, settings: Settings, feed: Feed, batch_is_chosen: bool) -> Accelerator:
+    published, name, rate = _PUBLISHED.get(description.name), None, feed.samples_per_second
+    if rate is None:
+        if published is None:
+            raise InputError(
+                f"no rate is published for {description.name}; give feed.samples_per_second=N, "
+                f"the samples/s that `mlhpc train {description.name}` shows on one accelerator"
+            )
+        name = (feed.accelerator or next(iter(published.step_seconds))).lower()
+        if name not in published.step_seconds:
+            hint = suggest(name, published.step_seconds)
+            raise InputError(f"feed.accelerator cannot be {name!r}; {hint} (or give feed.samples_per_second)")
+        rate = published.batch_size / published.step_seconds[name]
+    size = settings.batch_size or description.batch_size
+    if published and not batch_is_chosen:
+        size = published.batch_size
+    workers = _WORKERS if settings.data.workers is None else settings.data.workers
+    utilisation = feed.utilisation or (published.utilisation if published else _UTILISATION)
+    return Accelerator(name, size / rate, size, workers, utilisation)
+
+
+def _refuse_launch_settings(description: Description, keys: Iterable[object]) -> None:
+    for key in keys:
+        if str(key).partition(".")[0] in ("site", "launch"):
+            raise InputError(
+                f"feed starts no ranks, so it takes no {key}; leave that out, and for several nodes run "
+                f"`srun --nodes=N --ntasks-per-node=1 --exclusive mlhpc feed {description.name} ...`"
+            )
+
+
+def load(description: Description, file: Path | None, pairs: Sequence[str]) -> tuple[Settings, Feed, Accelerator]:
+    section = ("feed", Feed, dataclasses.field(default_factory=Feed))
+    kind: Any = dataclasses.make_dataclass("FeedSettings", [section], bases=(description.settings,))
+
+    def check(values: dict[str, Any]) -> dict[str, Any]:
+        _refuse_launch_settings(description, values)
+        return schema.checked(kind, loader.nested(values))
+
+    layers = [loader.read_file(description, file, check)] if file else []
+    _refuse_launch_settings(description, (pair.partition("=")[0] for pair in pairs))
+    layers.append(loader.read_pairs(kind, pairs))
+    feed = schema.built(Feed, {key: value for layer in layers for key, value in layer.pop("feed", {}).items()})
+    settings = loader.combine(description, [{"data": {"generate": {"train": _GENERATED}}}, *layers])
+    batch_is_chosen = any(key in layer for layer in layers for key in ("batch_size", "preset"))
+    return settings, feed, _accelerator(description, settings, feed, batch_is_chosen)

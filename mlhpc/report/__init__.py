@@ -1,0 +1,1 @@
+"""Self-contained web pages: the report on results, and the leaderboard. No torch."""

@@ -1,0 +1,60 @@
+"""What the report and the leaderboard share: self-contained pages that show other people's text as text.
+
+A page's template extends "base.html.j2" and fills the blocks `title`, `header`, `main` and, if it likes, `footer`.
+Every page carries its style and script within it, and its policy allows those two and nothing else: no request, no
+`style=` or `onclick=` attribute. The head of `pages.css` lists the classes; `sort.js` says how to sort a table.
+"""
+
+import base64
+import functools
+import hashlib
+import importlib.resources
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from mlhpc import __version__
+from mlhpc.submission.scoring.result import UNVERIFIED
+from mlhpc.utils import text as formats
+
+
+def _shown(value: Any) -> Any:
+    if value is None:
+        return formats.ABSENT
+    return value if isinstance(value, Markup | int | float) else formats.legible(str(value))
+
+
+@functools.cache
+def environment(package: str) -> jinja2.Environment:
+    """For the templates in a package's own folder. Each function of `formats` is a filter; None shows as a dash."""
+    made = jinja2.Environment(
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name, ".") for name in (package, __name__)]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    made.filters.update({name: getattr(formats, name) for name in formats.FILTERS})
+    made.globals.update(version=__version__, unverified=UNVERIFIED)
+    return made
+
+
+@functools.cache
+def _inline(package: str, shared: str, own: tuple[str, ...]) -> tuple[Markup, str]:
+    """The files' text, and its name in the policy."""
+    files = [importlib.resources.files(__name__) / shared, *(importlib.resources.files(package) / name for name in own)]
+    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
+    return Markup(text), f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
+
+
+def render(
+    package: str, template: str, /, styles: Sequence[str] = (), scripts: Sequence[str] = (), **values: Any
+) -> str:
+    """A whole page. `styles` and `scripts` name files of `package`, which follow the shared ones."""
+    style, style_hash = _inline(package, "pages.css", tuple(styles))
+    script, script_hash = _inline(package, "sort.js", tuple(scripts))
+    inline = {"style": style, "style_hash": style_hash, "script": script, "script_hash": script_hash}
+    return environment(package).get_template(template).render(inline=inline, **values)

@@ -1,0 +1,136 @@
+"""Which results may be ranked together, and their ranks."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlhpc.report.leaderboard.entries import Entry
+from mlhpc.submission.findings import errors_in
+from mlhpc.submission.packaging.research import Member
+from mlhpc.submission.reading.folders import SINGLE
+from mlhpc.submission.scoring import lineage
+from mlhpc.submission.scoring.summary import FEW, Outcome
+
+MEASURES = {"tts": "Time to solution", "throughput": "Throughput", FEW: "Mean of a few runs", SINGLE: "Single runs"}
+
+
+class Conditions(NamedTuple):
+    """Results share a board if all of these agree."""
+
+    benchmark: str
+    data: str
+    data_name: str | None  # of a set that its label does not identify
+    kind: str
+    measure: str
+    rules: str
+    metric: str
+    higher_is_better: bool
+    target: float
+    given_weights: bool
+    unofficial: bool  # in the closed or the open division; research is free to depart from the rules
+
+
+@dataclass
+class Row:
+    entry: Entry
+    member: Member
+    by_quality: int | None = None
+    by_time: int | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.member.outcome
+
+    @property
+    def errors(self) -> list[str]:
+        """The codes of its errors, but for those that its board or its want of a time already tells of."""
+        codes = {found.code for found in errors_in(self.member.result.findings)}
+        return sorted(codes - {"not-converged", "resumed", "too-few-runs" if self.outcome.measure == FEW else ""})
+
+    @property
+    def exceeded(self) -> list[str]:
+        """The declared limits that the measured figures are above."""
+        if self.entry.metadata is None:
+            return []
+        budget, outcome = self.entry.metadata.budget, self.outcome
+        peak = max(outcome.peak_host_memory_bytes or 0, outcome.peak_device_memory_bytes or 0)
+        pairs = {
+            "power": (outcome.power_watts, budget.power_watts),
+            "energy": (outcome.energy_joules, budget.energy_joules),
+            "memory": (peak / 1e9, budget.memory_gb),
+        }
+        return [name for name, (used, limit) in pairs.items() if used and limit and used > limit]
+
+
+@dataclass
+class Board:
+    conditions: Conditions
+    ranked_by: str  # quality or time
+    rows: list[Row]
+
+    @property
+    def anchor(self) -> str:
+        return f"board-{lineage.digest(tuple(self.conditions))}"
+
+    def rank(self, row: Row) -> int | None:
+        return row.by_quality if self.ranked_by == "quality" else row.by_time
+
+
+def _conditions(entry: Entry, outcome: Outcome) -> Conditions:
+    name = outcome.data_origin and f"set {outcome.data_origin}"
+    if entry.metadata and outcome.data.startswith(lineage.OTHER_DATA):  # each author keeps a copy in another place
+        name = " ".join((entry.metadata.dataset or "").lower().split())
+    return Conditions(
+        outcome.benchmark,
+        outcome.data,
+        name,
+        entry.kind_name,
+        outcome.measure,
+        outcome.rules,
+        outcome.metric,
+        outcome.higher_is_better,
+        outcome.target,
+        outcome.given_weights,
+        bool(outcome.unofficial_because) and not entry.metadata,
+    )
+
+
+def ranks(costs: Sequence[float | None]) -> list[int | None]:
+    """The lowest cost is first. Equals share a rank, as in 1, 2, 2, 4, and an unknown cost has none."""
+    known = sorted(cost for cost in costs if cost is not None)
+    return [None if cost is None else bisect.bisect_left(known, cost) + 1 for cost in costs]
+
+
+def _costs(outcome: Outcome) -> tuple[float | None, float | None]:
+    """In quality and in time."""
+    quality = outcome.quality and (-outcome.quality if outcome.higher_is_better else outcome.quality)
+    rate = outcome.models_per_minute and -outcome.models_per_minute
+    return quality, rate if outcome.measure == "throughput" else outcome.seconds
+
+
+def _board(conditions: Conditions, rows: list[Row]) -> Board:
+    in_quality, in_time = zip(*(_costs(row.outcome) for row in rows), strict=True)
+    for row, by_quality, by_time in zip(rows, ranks(in_quality), ranks(in_time), strict=True):
+        row.by_quality, row.by_time = by_quality, by_time
+    first = rows[0].entry
+    board = Board(conditions, "quality" if first.metadata and first.kind != "system" else "time", rows)
+    rows.sort(key=lambda row: (board.rank(row) or len(rows) + 1, row.by_quality or 0, row.entry.title))
+    return board
+
+
+def _order(board: Board) -> tuple[object, ...]:
+    """By benchmark and data; then the latest rules first."""
+    of = board.conditions
+    age = [-int(part) for part in of.rules.split(".")]
+    data = (of.data != lineage.OFFICIAL_DATA, of.data, of.data_name or "")
+    return of.benchmark, data, of.kind, list(MEASURES).index(of.measure), age, repr(of)
+
+
+def boards(entries: Sequence[Entry]) -> list[Board]:
+    groups = defaultdict(list)
+    for entry in entries:
+        for member in entry.members:
+            groups[_conditions(entry, member.outcome)].append(Row(entry, member))
+    return sorted((_board(conditions, rows) for conditions, rows in groups.items()), key=_order)

@@ -1,0 +1,93 @@
+"""Quality against epoch and against time."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlhpc.report.results import charts
+from mlhpc.report.results.charts import Axis, Plot
+from mlhpc.report.results.entries import Entry, Member
+from mlhpc.report.results.groups import Group
+from mlhpc.utils import text
+
+_CROWD = 40  # runs, beyond which lines are drawn faint
+_MOST_COLOURED = 5  # the later colours are too like those of pruned and failed runs
+
+
+class _Curve(NamedTuple):
+    member: Member
+    kind: str
+    legend: str
+    title: str
+
+
+def _curves(group: Group) -> list[_Curve]:
+    """Of one result, every run by its fate. Of several, each one's typical run, by its colour."""
+    if len(group.entries) > 1:
+        middles = [(entry, _middle(entry)) for entry in group.entries]
+        return [
+            _Curve(member, group.colour(entry), group.legend(entry), group.label(entry))
+            for entry, member in middles
+            if member
+        ]
+    curves, members = [], group.entries[0].members
+    for index, member in enumerate(members):
+        if member.pruned:
+            kind, legend = "pruned", "Pruned"
+        elif member.epochs is None:
+            kind, legend = "failed", "Did not converge"
+        elif 1 < len(members) <= _MOST_COLOURED and not group.entries[0].is_throughput:
+            kind, legend = f"c{index}", member.name
+        else:
+            kind, legend = "c0", "Reached the target"
+        if member.trace.points:
+            curves.append(_Curve(member, kind, legend, member.name))
+    return sorted(curves, key=lambda curve: curve.kind)
+
+
+def _middle(entry: Entry) -> Member | None:
+    measured = sorted((member for member in entry.typical if member.trace.points), key=lambda one: one.seconds or 0)
+    return measured[(len(measured) - 1) // 2] if measured else None
+
+
+def _quality_axis(title: str, values: Sequence[float], targets: Sequence[float]) -> Axis:
+    """An error falls by decades, and a run that diverges must not flatten the rest."""
+    ordered = sorted([*values, *targets])
+    if ordered[0] <= 0 or ordered[-1] < 5 * ordered[0] or min(targets, default=0) > ordered[len(ordered) // 2]:
+        return charts.linear(title, ordered, margin=0.08)
+    top = min(ordered[-1], 100 * ordered[len(ordered) // 2])
+    return charts.logarithmic(f"{title}, logarithmic", (ordered[0], top, *targets))
+
+
+def plots(group: Group) -> list[Plot]:
+    curves, made = _curves(group), []
+    if not curves:
+        return []
+    points = [point for curve in curves for point in curve.member.trace.points]
+    target = next((entry.target for entry in group.entries if entry.target), None)
+    targets = sorted({entry.target.value for entry in group.entries if entry.target})
+    name = f"Validation {target.metric}" if target else "Validation quality"
+    y = _quality_axis(name, [point.quality for point in points], targets)
+    unit, seconds = charts.time_unit(max(point.seconds or 0 for point in points))
+    word = group.entries[0].epoch_word
+    for title, along, column, scale in (
+        (f"Quality against {word}", word.capitalize(), 0, 1),
+        ("Quality against time", f"{unit.capitalize()} on the clock", 1, seconds),
+    ):
+        lines = [
+            [(x / scale, point.quality) for point in curve.member.trace.points if (x := point[column]) is not None]
+            for curve in curves
+        ]
+        if not any(lines):
+            continue
+        x_axis = charts.linear(along, [0, *(x for line in lines for x, _ in line)], whole=column == 0)
+        plot = Plot(title, x_axis, y, "crowd" * (len(curves) > _CROWD) or "few" * (len(curves) <= charts.COLOURS))
+        for curve, line in sorted(zip(curves, lines, strict=True), key=lambda pair: pair[0].kind != "rest"):
+            if line:
+                plot.legend[curve.legend] = f"stroke {curve.kind}"
+                plot.line(curve.kind, curve.title, line)
+                if len(curves) <= _CROWD or len(line) == 1:
+                    plot.dot(curve.kind, f"{curve.title}: {text.number(line[-1][1])}", *line[-1])
+        for value in targets:
+            plot.level(f"target {text.number(value)}", value)
+        made.append(plot)
+    return made

@@ -1,0 +1,295 @@
+"""A checked result, with all that the page says of it and of each of its runs."""
+
+import contextlib
+import dataclasses
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlhpc.errors import InputError
+from mlhpc.formats import logs, reasons, versions
+from mlhpc.formats.logs import Record
+from mlhpc.formats.mllog import RESUMED_RECORD, RUN_RECORD
+from mlhpc.formats.reasons import DATA_DEVIATIONS, Deviation
+from mlhpc.formats.run_folder import LAUNCH_FILE, RunFolder
+from mlhpc.report.results import traces
+from mlhpc.report.results.traces import Trace
+from mlhpc.rules import OFFICIAL, Target
+from mlhpc.submission import Result
+from mlhpc.submission import system as description
+from mlhpc.submission.reading.records import RunRecord, record_of
+from mlhpc.submission.reading.run import Run, own_record
+from mlhpc.submission.scoring.result import Throughput
+from mlhpc.submission.scoring.score import commonest
+from mlhpc.utils.values import count, number
+
+_METRICS = {"tts": "time to solution", "throughput": "throughput", "run": "single run", None: "runs"}
+_TITLES = {"cosmoflow": "CosmoFlow", "deepcam": "DeepCAM", "oc20": "OpenCatalyst", "openfold": "OpenFold"}
+_COUNTS_SAMPLES = ("openfold",)  # in its logs' epoch_num
+
+
+def benchmark_title(name: str | None) -> str:
+    return _TITLES.get(name or "", name or "Unknown benchmark")
+
+
+def median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
+
+
+def _flat(settings: Mapping[Any, Any], prefix: str = "", depth: int = 3) -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and depth:
+            yield from _flat(value, f"{prefix}{key}.", depth - 1)
+        elif value is not None:
+            yield f"{prefix}{key}", str(value).replace("'", "") if isinstance(value, list | dict) else str(value)
+
+
+@dataclass
+class Member:
+    """One of a result's runs."""
+
+    run: Run
+    name: str
+    trace: Trace
+    record: RunRecord | None
+    target: Target | None
+    pruned: bool
+    counted: bool
+    hosts: str = ""
+
+    @cached_property
+    def epochs(self) -> float | None:
+        """To the target. A resumed run has no time, but it may well have got there."""
+        if RESUMED_RECORD not in self.run.first:
+            return self.run.epochs
+        return (
+            self.epochs_run if self.target and self.quality is not None and self.target.met_by(self.quality) else None
+        )
+
+    @property
+    def quality(self) -> float | None:
+        return self.trace.points[-1].quality if self.trace.points else None
+
+    @property
+    def seconds(self) -> float | None:
+        """On the clock, whether the run counts or not."""
+        return self.trace.seconds(*traces.TIMED) if self.trace.span else None
+
+    @property
+    def epochs_run(self) -> float | None:
+        return self.trace.points[-1].epoch if self.trace.points else None
+
+    @property
+    def epoch_seconds(self) -> float | None:
+        return self.trace.seconds(traces.TRAINING, traces.EVALUATION) / self.epochs_run if self.epochs_run else None
+
+    @property
+    def state(self) -> tuple[str, str]:
+        """In a word or two, and its tone."""
+        if self.run.valid:
+            return ("pruned", "warn") if self.pruned else ("valid", "good") if self.counted else ("not scored", "")
+        if RESUMED_RECORD in self.run.first:
+            return "resumed", "warn"
+        missed = any(fault.code == "not-converged" for fault in self.run.faults)
+        word = "did not converge" if missed else "invalid" if "run_stop" in self.run.first else "unfinished"
+        return f"pruned, {word}" if self.pruned else word, "bad"
+
+    @property
+    def ending(self) -> str | None:
+        """Why one of our own runs stopped short of its target."""
+        result = self.record.result if self.record else {}
+        return str(result["reason"]) if result.get("reason") and result.get("status") != "success" else None
+
+    @property
+    def data_wait_seconds(self) -> float | None:
+        epochs = RunFolder(self.record.folder).read_metrics() if self.record else []
+        try:
+            return number(sum(epoch["data_wait_seconds"] for epoch in epochs)) if epochs else None
+        except (KeyError, TypeError):
+            return None
+
+
+@dataclass
+class Entry:
+    result: Result
+    members: list[Member]
+    target: Target | None
+    lost: list[dict[str, Any]] = field(default_factory=list)  # a launch's instances that did not succeed
+    whole_check: bool = True
+    name: str = ""
+    anchor: str = ""
+    point: str = ""  # its settings, if it is a point of a sweep
+
+    @property
+    def benchmark(self) -> str:
+        return benchmark_title(self.result.benchmark)
+
+    @property
+    def metric(self) -> str:
+        return _METRICS[self.result.folder.metric]
+
+    @property
+    def epoch_word(self) -> str:
+        return "samples" if self.result.benchmark in _COUNTS_SAMPLES else "epochs"
+
+    @property
+    def is_throughput(self) -> bool:
+        return isinstance(self.result.figures, Throughput)
+
+    @property
+    def typical(self) -> list[Member]:
+        """The runs that stand for the result: those scored, or failing that all."""
+        return [member for member in self.members if member.counted and member.run.valid] or self.members
+
+    def usual(self, key: str) -> int | None:
+        return commonest(count(member.run.value(key)) for member in self.members)
+
+    def header(self, key: str) -> str | None:
+        text = commonest(member.run.text(key) for member in self.members)
+        return None if text == "unspecified" or description.is_placeholder(text) else text
+
+    def described(self, key: str) -> str | None:
+        value = (self.result.folder.system or {}).get(key)
+        return None if description.is_blank(value) or str(value).upper() in ("N/A", "NONE", "-") else str(value)
+
+    @property
+    def record(self) -> RunRecord | None:
+        return next((member.record for member in self.members if member.record), None)
+
+    def recorded(self, section: str, key: str) -> Any:
+        return self.record.section(section).get(key) if self.record else None
+
+    @property
+    def organisation(self) -> str | None:
+        return self.described("submitter") or self.header("submission_org")
+
+    @property
+    def system(self) -> str | None:
+        return self.described("system_name") or self.header("submission_platform")
+
+    @property
+    def processor(self) -> str | None:
+        return self.described("host_processor_model_name") or self.recorded("hardware", "processor")
+
+    @property
+    def accelerator(self) -> str | None:
+        return self.described("accelerator_model_name") or self.recorded("hardware", "accelerator")
+
+    @property
+    def batch(self) -> int | None:
+        return commonest(member.run.batch for member in self.members)
+
+    @property
+    def unit(self) -> str:
+        """What the rules measure a system in."""
+        described = count((self.result.folder.system or {}).get("accelerators_per_node"))
+        return "accelerator" if (self.usual("accelerators_per_node") if described is None else described) else "node"
+
+    @property
+    def size(self) -> tuple[float | None, str]:
+        """Of one run, and its unit. Our own runs may share a node, so they count ranks."""
+        figures = self.result.figures
+        if any(member.run.standing for member in self.members):
+            return self.usual("number_of_ranks"), "rank"
+        stated = figures.S if isinstance(figures, Throughput) else figures.scale
+        return stated or commonest(member.run.units for member in self.members), self.unit
+
+    @property
+    def minutes(self) -> float | None:
+        """The score."""
+        figures = self.result.figures
+        if self.result.folder.is_one_log:
+            return self.result.runs[0].minutes
+        return figures.ttta_minutes if isinstance(figures, Throughput) else figures.tts_minutes
+
+    @property
+    def median_minutes(self) -> float | None:
+        """Of the valid runs, which may be too few for a score."""
+        return median(run.minutes for run in self.result.runs)
+
+    @property
+    def epochs(self) -> float | None:
+        return median(member.epochs for member in self.members if not member.pruned)
+
+    @property
+    def quality(self) -> float | None:
+        return median(member.quality for member in self.typical)
+
+    @cached_property
+    def unofficial_because(self) -> list[str]:
+        return self.result.unofficial_because
+
+    @property
+    def label(self) -> str:
+        """What goes beside the result wherever it appears, if it is not official."""
+        if reasons.find(self.result.deviations, Deviation.GENERATED_DATA):
+            return "generated data"
+        return "unofficial" if self.unofficial_because else ""
+
+    @property
+    def data_deviations(self) -> tuple[tuple[Deviation, object], ...]:
+        return tuple((reason.code, reason.value) for reason in self.result.deviations if reason.code in DATA_DEVIATIONS)
+
+    @property
+    def has_official_task(self) -> bool:
+        """Whether its data and target are the reference's, so that their epochs can be compared."""
+        rules = OFFICIAL.get(self.result.benchmark or "")
+        return rules is not None and self.target == rules.target and not self.data_deviations
+
+    @cached_property
+    def config(self) -> dict[str, str]:
+        """The settings of one of our own runs, by their keys."""
+        if self.record:
+            with contextlib.suppress(InputError):
+                return dict(_flat(self.record.settings()))
+        return {}
+
+
+def _target(run: Run, records: Sequence[Record]) -> Target | None:
+    """An unofficial run may have its own, and change it when resumed. Its log says so among the reasons."""
+    if run.rules is None:
+        return None
+    latest = next((record.value for record in reversed(records) if record.key == RUN_RECORD), None)
+    stated = reasons.find(reasons.read_all(own_record(latest, run.path).get("deviations")), Deviation.TARGET)
+    return (
+        dataclasses.replace(run.rules.target, value=own)
+        if stated and (own := number(stated.value)) is not None
+        else run.rules.target
+    )
+
+
+def _instances(result: Result) -> list[dict[str, Any]]:
+    file = result.folder.path / LAUNCH_FILE
+    listed = versions.LAUNCH.read(file).get("instances") if file.is_file() and not result.folder.is_one_log else None
+    return [instance for instance in listed if isinstance(instance, dict)] if isinstance(listed, list) else []
+
+
+def entry_of(result: Result, whole_check: bool) -> Entry:
+    instances, counted, members = _instances(result), {run.name for run in result.counted}, []
+    hosts = {Path(str(one.get("log"))).name: one["hosts"] for one in instances if isinstance(one.get("hosts"), list)}
+    for index, run in enumerate(result.runs + result.pruned):
+        record = record_of(run, result.folder.path) if run.standing else None
+        records = logs.read(run.path)[0]
+        target = _target(run, records)
+        key = target.key if target else next((key for key in ("eval_error", "eval_accuracy") if key in run.first), None)
+        name = run.name.removesuffix("/mllog.txt").rpartition("/")[2].removesuffix(".txt")
+        where = [str(host) for host in hosts.get(run.path.name, [])]
+        members.append(
+            Member(
+                run,
+                "this run" if name == "mllog" else name,
+                traces.trace(records, key),
+                record,
+                target,
+                pruned=index >= len(result.runs),
+                counted=run.name in counted,
+                hosts=", ".join(where) if len(where) <= 2 else f"{where[0]} and {len(where) - 1} more",
+            )
+        )
+    target = commonest(member.target for member in members if member.run.benchmark == result.benchmark)
+    lost = [instance for instance in instances if instance.get("status") != "success"]
+    return Entry(result, members, target, lost, whole_check)

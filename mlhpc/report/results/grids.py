@@ -1,0 +1,38 @@
+"""A sweep over settings: its points in the order of merit, each with its result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlhpc.launch.config import axes
+from mlhpc.launch.modes import ranking
+from mlhpc.report.results.entries import Entry, benchmark_title
+from mlhpc.report.results.naming import short_names
+
+
+@dataclass
+class Grid:
+    folder: Path
+    benchmark: str
+    quality: str
+    varied: dict[str, str]  # of the varied settings, with their short forms
+    points: list[tuple[dict[str, Any], Entry | None]]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for _, entry in self.points if entry]
+
+
+def read(folder: Path, entries: Sequence[Entry]) -> Grid:
+    """Also tells each of the grid's entries its settings."""
+    index = ranking.read_index(folder)
+    varied = list(dict.fromkeys(key for point in index["points"] for key in point["settings"]))
+    keys = dict(zip(varied, short_names([(None, key.split("."), 1) for key in varied], "."), strict=True))
+    found = {entry.result.folder.path: entry for entry in entries}
+    points = [(row, found.get(folder / row["folder"])) for row in ranking.rows(folder, index)]
+    for row, entry in points:
+        row["settings"] = {key: axes.shown(value) for key, value in row["settings"].items()}
+        if entry:
+            entry.point = " ".join(f"{keys[key]}={value}" for key, value in row["settings"].items()) or row["folder"]
+    return Grid(folder, benchmark_title(index["benchmark"]), str(index["quality"].get("name", "quality")), keys, points)

@@ -1,0 +1,1 @@
+"""Whether MLCommons would accept a result."""

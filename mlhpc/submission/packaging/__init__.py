@@ -1,0 +1,1 @@
+"""Building submission trees and research bundles."""

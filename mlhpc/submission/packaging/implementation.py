@@ -1,0 +1,198 @@
+"""The part of a package that repeats its runs: benchmarks/<benchmark>/implementations/."""
+
+import json
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlhpc import __version__
+from mlhpc.formats.run_folder import LAUNCH_FILE
+from mlhpc.formats.versions import IMPLEMENTATION
+from mlhpc.submission.findings import Finding, warning
+from mlhpc.submission.packaging import source
+from mlhpc.submission.packaging.entries import file_name
+from mlhpc.submission.reading.folders import PLACES
+from mlhpc.submission.reading.records import CONFIG, RESULT, RunRecord, record_of
+from mlhpc.submission.reading.run import Run
+from mlhpc.submission.scoring.result import Result
+from mlhpc.utils import files
+from mlhpc.utils.values import count
+
+_LAUNCH_SUFFIXES = (".sh", ".sbatch", ".slurm", ".yaml", ".yml")
+_RECORDED = ("torch", "numpy", "mlperf-logging")
+_STARTERS = {
+    "torchrun": "torchrun --nnodes {nodes} --nproc-per-node {per_node} --no-python",
+    "srun": "srun --nodes {nodes} --ntasks {ranks}",
+}
+_PREAMBLE = '#!/bin/bash\n# {purpose}\nset -euo pipefail\nhere=$(cd "$(dirname "$0")" && pwd)\n'
+_SETUP = """python3 -m venv --system-site-packages "${{1:-venv}}"
+copy=$(mktemp -d)  # pip builds in place, and the submission must stay as it is
+trap 'rm -rf "$copy"' EXIT
+cp -RL "$here"/../{code}/. "$copy"
+"${{1:-venv}}/bin/pip" install --constraint "$here/requirements.txt" "$copy"
+"""
+_DATA = """if [ $# -eq 0 ] && ! grep -rhE --include=config.yaml '^  dir: ' "$here/runs" | grep -v ': null$'; then
+    echo "The runs generate their own data."
+    exit
+fi
+data=${{1:?give the folder that holds the {benchmark} data set here}}
+test -d "$data" || {{ echo "$data is not a folder" >&2; exit 2; }}
+echo "Add data.dir=$data to run_and_time.sh."
+"""
+_RUN = """run=${{1:?name a run, such as {example}}}
+shift
+case $run in
+{cases}
+    *) echo "no settings were kept for $run" >&2; exit 2 ;;
+esac
+exec ${{LAUNCHER-$launcher}} mlhpc train {benchmark} --config "$here/runs/$run/config.yaml" "$@"
+"""
+_README = """# {benchmark} on {system}
+
+The code is in `../{code}`. {origin}
+
+```bash
+./setup.sh ~/venv && . ~/venv/bin/activate   # the code, with the versions in requirements.txt
+./init_datasets.sh DATA
+./run_and_time.sh {example} out=again   # and data.dir=DATA, if the data has moved
+```
+
+`run_and_time.sh` repeats one run, with its settings and seed, on as many ranks as it had; `LAUNCHER` replaces the
+command that starts them. For a throughput result, start every run under `runs/weak` at once, each on its own nodes.
+
+| Path | Content |
+|---|---|
+| `runs/<strong or weak>/result_<i>/` | its `config.yaml`, metrics and `result.json` (command, versions, hardware) |
+| `runs/<strong or weak>/` | the plan and scripts of the launch, where there was one |
+"""
+
+
+class Placed(NamedTuple):
+    """A result, and the name in the package of each of its logs."""
+
+    result: Result
+    logs: Sequence[tuple[Run, str]]
+
+
+def _copy_records(placed: Placed, home: Path, notes: list[Finding]) -> dict[str, RunRecord]:
+    folder, records, lacking = placed.result.folder, {}, []
+    place = PLACES[str(folder.metric)]
+    for run, name in placed.logs:
+        if (record := record_of(run, folder.path)) is None:
+            lacking.append(run)
+            continue
+        records[key := f"{place}/{file_name(Path(name).stem)}"] = record
+        (home / "runs" / key).mkdir(parents=True, exist_ok=True)
+        for file in (CONFIG, RESULT, "metrics.jsonl"):
+            if (record.folder / file).is_file():
+                shutil.copyfile(record.folder / file, home / "runs" / key / file)
+    for path in folder.path.iterdir():
+        if path.is_file() and (path.name == LAUNCH_FILE or path.suffix in _LAUNCH_SUFFIXES):
+            (home / "runs" / place).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, home / "runs" / place / file_name(path.name))
+    if lacking:
+        message = f"no run folder was found for {len(lacking)} log(s), such as this, so their settings are not packaged"
+        notes.append(warning("code-missing", message, lacking[0].path))
+    return records
+
+
+def _our_code(versions: Mapping[str, Any], root: Path, where: Path, notes: list[Finding]) -> tuple[str, str]:
+    """Write this suite's code as it ran. Returns its folder's name and where it came from."""
+    revision, version = str(versions.get("revision") or ""), versions.get("mlhpc")
+    name = file_name(f"mlhpc-{revision[:12]}")
+    if (
+        revision
+        and not revision.endswith("-dirty")
+        and ((root / name).is_dir() or source.export(revision, root / name))
+    ):
+        return name, f"It is revision {revision}."
+    if not (root / "mlhpc" / "pyproject.toml").exists():
+        source.copy_installation(root / "mlhpc")
+    if version != __version__ or (re.fullmatch("[0-9a-f]+", revision) and revision != source.installed_revision()):
+        message = f"the runs used mlhpc {version} at revision {revision or 'unknown'}, which is not at hand"
+        notes.append(Finding("code-differs", message, where))
+    elif revision.endswith("-dirty"):
+        message = f"the runs used uncommitted changes ({revision}); the code is packaged as it is now"
+        notes.append(warning("code-differs", message, where))
+    return (
+        "mlhpc",
+        f"It is mlhpc {__version__} as installed at packaging; the runs' revision is {revision or 'unknown'}.",
+    )
+
+
+def _starter(record: RunRecord) -> str:
+    hardware = record.section("hardware")
+    ranks, nodes = count(record.result.get("ranks")) or 1, count(hardware.get("nodes")) or 1
+    starter = _STARTERS.get(str(hardware.get("launcher")), "mpiexec -n {ranks}")
+    return starter.format(ranks=ranks, nodes=nodes, per_node=-(-ranks // nodes)) if ranks > 1 else ""
+
+
+def _requirements(recorded: Mapping[str, Any]) -> str:
+    """Without a build's label such as +cpu, which no package index takes; result.json has it."""
+    ours = {name: str(recorded[name]) for name in _RECORDED if recorded.get(name)}
+    others = {name: version for name, version in source.installed_dependencies().items() if name not in ours}
+    lines = []
+    for origin, versions in (("As the runs recorded them", ours), ("As installed at packaging", others)):
+        releases = {name: re.match(r"[\w.!]+", version) for name, version in versions.items()}
+        lines += [f"# {origin}", *(f"{name}=={release[0]}" for name, release in releases.items() if release)]
+    return "\n".join(lines) + "\n"
+
+
+def _write_scripts(home: Path, benchmark: str, code: str, origin: str, records: Mapping[str, RunRecord]) -> None:
+    cases = "\n".join(f"    {key}) launcher={shlex.quote(_starter(record))} ;;" for key, record in records.items())
+    words = {"benchmark": benchmark, "code": code, "cases": cases, "example": next(iter(records))}
+    for name, purpose, body in (
+        ("setup.sh", "Install the code in a new environment: setup.sh [FOLDER]", _SETUP),
+        (
+            "init_datasets.sh",
+            "Show the data that the runs read, and confirm its place here: init_datasets.sh DATA",
+            _DATA,
+        ),
+        ("run_and_time.sh", "Repeat one run: run_and_time.sh RUN [KEY=VALUE...]", _RUN),
+    ):
+        files.write_text(home / name, _PREAMBLE.format(purpose=purpose) + body.format(**words))
+        (home / name).chmod(0o755)
+    files.write_text(home / "requirements.txt", _requirements(next(iter(records.values())).section("versions")))
+    files.write_text(home / "README.md", _README.format(system=home.name, origin=origin, **words))
+
+
+def write(root: Path, system: str, results: Sequence[Placed], code: Path | None) -> list[Finding]:
+    """Fill `root`/benchmarks for one benchmark on one system."""
+    first = results[0].result
+    benchmark, where = str(first.benchmark), first.folder.path
+    implementations = root / "benchmarks" / benchmark / "implementations"
+    published = first.folder.organisation and first.folder.organisation / "benchmarks" / benchmark
+    if code is None and published and published.is_dir():
+        source.copy_folder(published, implementations.parent)
+        return []
+    home = implementations / system
+    home.mkdir(parents=True, exist_ok=True)
+    notes: list[Finding] = []
+    records = {key: record for placed in results for key, record in _copy_records(placed, home, notes).items()}
+    environments = [record.section("versions") for record in records.values()]
+    environments = environments or [{"mlhpc": run.standing.get("version")} for run in first.runs if run.standing]
+    if len({(str(own.get("mlhpc")), str(own.get("revision"))) for own in environments}) > 1:
+        kind = Finding if code is None else warning  # whoever supplies the code vouches for it
+        notes.append(kind("code-differs", "the runs did not all use one revision of the code", where))
+
+    if code is not None:
+        name, origin = file_name(code.resolve().name), "It was supplied at packaging."
+        source.copy_folder(code, implementations / name)
+    elif environments:
+        name, origin = _our_code(environments[0], implementations, where, notes)
+    else:
+        files.write_text(home / "README.md", f"# {benchmark} on {system}\n\nThe code was not supplied.\n")
+        return [warning("code-missing", "these logs are not this suite's, and no code was given", where)]
+    reasons = dict.fromkeys(reason for placed in results for reason in placed.result.unofficial_because)
+    remarks = f"{origin}\n\n**These runs are unofficial:** {json.dumps('; '.join(reasons))}." if reasons else origin
+    if records:
+        _write_scripts(home, benchmark, name, remarks, records)
+    else:
+        files.write_text(home / "README.md", f"# {benchmark} on {system}\n\nThe code is in `../{name}`. {remarks}\n")
+    distinct = [own for index, own in enumerate(environments) if own not in environments[:index]]
+    summary = {"implementation": name, "origin": origin, "versions": distinct}
+    IMPLEMENTATION.write(home / f"{system}_{name}.json", summary)
+    return notes

@@ -1,0 +1,1 @@
+"""Finding results under a path, and judging each log."""

@@ -1,0 +1,214 @@
+"""Finding results under a path, and what their surroundings say: metric, rule set and system."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlhpc.errors import InputError, suggest
+from mlhpc.formats import versions
+from mlhpc.formats.run_folder import LAUNCH_FILE
+from mlhpc.rules import LATEST_RULES, RULE_SETS
+from mlhpc.submission.findings import Finding, warning
+from mlhpc.submission.system import units
+from mlhpc.utils import files
+from mlhpc.utils.values import count
+
+LOG_PATTERN = "result_*.txt"
+RUN_LOG = "mllog.txt"
+PRUNED = "pruned_results"
+FAILED = "failed_runs"
+POWER = "power"
+PACKAGE_FILE = "mlhpc_package.json"
+SCALING_FILE = "scaling.json"
+PLACES = {"tts": "strong", "throughput": "weak"}  # metric: its folder in a submission
+SINGLE = "run"  # the metric of one log by itself
+_NOTES = re.compile(r"(?i)readme.*|.*\.(md|json)|.*_checker\.log")  # MLCommons' tools drop the last where they run
+_METRICS = {place: metric for metric, place in PLACES.items()}
+
+
+@dataclass
+class Folder:
+    """The logs of one result."""
+
+    path: Path
+    label: str  # relative to the path that the user gave
+    metric: str | None
+    rule_set: str
+    logs: list[str]  # relative to `path`
+    pruned: list[str] = field(default_factory=list)
+    system: dict[str, Any] | None = None
+    system_file: Path | None = None
+    organisation: Path | None = None  # the root of the submission tree that holds it
+    faults: list[Finding] = field(default_factory=list)
+
+    @property
+    def is_one_log(self) -> bool:
+        return self.metric == SINGLE
+
+    @property
+    def location(self) -> Path:
+        return _location(self.path)
+
+    def spelt(self, path: Path) -> Path:
+        """An absolute path of its surroundings, made relative if the user's was."""
+        return path if self.path.is_absolute() else Path(os.path.relpath(path))
+
+
+def submitted_names(logs: Sequence[str]) -> dict[str, str]:
+    """The name that each log has in a submission: its own, unless one lies in a run's folder."""
+    if all("/" not in name and fnmatch.fnmatchcase(name, LOG_PATTERN) for name in logs):
+        return {name: name for name in logs}
+    return {name: f"result_{index}.txt" for index, name in enumerate(logs)}
+
+
+def rule_set_named(text: str, source: str = "") -> str:
+    """Accept 2, 2.0 and v2.0 for 2.0.0."""
+    name = ".".join([*text.strip().lower().removeprefix("v").split("."), "0", "0"][:3])
+    if name not in RULE_SETS or text.count(".") > 2:
+        raise InputError(f"{source}unknown rule set {text!r}; give --rules with one of {', '.join(RULE_SETS)}")
+    return name
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sorted as people count: result_2 before result_10."""
+    return sorted(names, key=lambda name: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name))
+
+
+def _entries(path: Path) -> list[str]:
+    try:
+        return in_order(name for name in os.listdir(path) if not name.startswith("."))
+    except OSError as error:
+        raise InputError(f"{path}: cannot list the folder: {error.strerror}; mend its permissions") from None
+
+
+def _pruned_logs(path: Path) -> list[str]:
+    """Whatever lies among the pruned logs claims to be one, but for notes."""
+    if not (path / PRUNED).is_dir():
+        return []
+    names = [name for name in _entries(path / PRUNED) if not _NOTES.fullmatch(name)]
+    return [f"{PRUNED}/{name}" for name in names if not (path / PRUNED / name).is_dir()]
+
+
+def _location(path: Path) -> Path:
+    """Where a folder stands: where it is named, or else where a link to it leads."""
+    named = Path(os.path.abspath(path))
+    return named if named.parent.name in _METRICS else path.resolve()
+
+
+def _organisation(location: Path) -> Path | None:
+    """The root above results/<system>/<strong or weak>/<benchmark>."""
+    parents = location.parents
+    return parents[3] if len(parents) > 3 and parents[0].name in _METRICS and parents[2].name == "results" else None
+
+
+def _implied_rule_set(location: Path, launch_file: Path | None) -> str:
+    organisation = _organisation(location)
+    package_file = organisation and organisation / PACKAGE_FILE
+    for file, stored_format in ((launch_file, versions.LAUNCH), (package_file, versions.PACKAGE)):
+        if file and file.is_file() and (stated := stored_format.read(file).get("rules")) is not None:
+            return rule_set_named(str(stated), f"{file}: ")
+    inner = organisation or location  # a system's name may end in its framework's version
+    for folder in (inner, *inner.parents):
+        if named := re.search(r"hpc_results_v(\d+\.\d+)", folder.name) or re.search(
+            r"_v([123]\.0)(\.0)?$", folder.name
+        ):
+            return rule_set_named(named[1], f"{folder}: ")
+    return LATEST_RULES
+
+
+def _attach_system(folder: Folder, location: Path, launch: dict[str, Any]) -> None:
+    folder.organisation = _organisation(location)
+    if folder.organisation:
+        folder.system_file = folder.spelt(folder.organisation / "systems" / f"{location.parents[1].name}.json")
+        try:
+            folder.system = files.read_json(folder.system_file, "mend the file")
+        except InputError as error:
+            cause = str(error).removeprefix(f"{folder.system_file}: ")
+            folder.faults.append(warning("system-invalid", f"the sizes are unknown: {cause}", folder.system_file))
+    elif isinstance(launch.get("system"), dict):
+        folder.system, folder.system_file = launch["system"], folder.path / LAUNCH_FILE
+    if folder.system is not None and folder.system_file and units(folder.system) is None:
+        message = "the sizes are unknown: number_of_nodes or accelerators_per_node is not a count"
+        folder.faults.append(warning("system-invalid", message, folder.system_file))
+
+
+def _overlooked(folder: Folder, launch: dict[str, Any]) -> Iterator[Finding]:
+    """Runs that the score would pass over in silence."""
+    names = _entries(folder.path)
+    for name in names:
+        if re.fullmatch(r"(?i)results?[-_ ]?[0-9]+(\.(txt|log|out)(\.gz|\.txt)?)?", name) and name not in folder.logs:
+            yield warning("log-misnamed", "this is not named result_<i>.txt, so it is not scored", folder.path / name)
+    names += [*folder.pruned, *(_entries(folder.path / FAILED) if (folder.path / FAILED).is_dir() else [])]
+    logged = {int(named[1]) for name in names if (named := re.search(r"result_([0-9]+)\.txt$", name))}
+    instances = launch.get("instances")
+    for instance in instances if isinstance(instances, list) else []:
+        index = count(instance.get("index")) if isinstance(instance, dict) else None
+        if index is not None and index not in logged:
+            outcome = ": ".join(str(instance[key]) for key in ("status", "reason") if instance.get(key))
+            message = f"instance {index} ({outcome or 'no outcome'}) has no result_{index}.txt"
+            yield warning("log-absent", message, folder.path / LAUNCH_FILE)
+
+
+def _results_folder(path: Path, label: str, logs: list[str], metric: str | None, rule_set: str | None) -> Folder:
+    location = _location(path)
+    launch = versions.LAUNCH.read(path / LAUNCH_FILE) if (path / LAUNCH_FILE).exists() else {}
+    stated = _METRICS.get(location.parent.name) or next((m for m in PLACES if m == launch.get("metric")), None)
+    rule_set = rule_set or _implied_rule_set(location, path / LAUNCH_FILE)
+    folder = Folder(path, label, stated or metric, rule_set, logs, _pruned_logs(path))
+    _attach_system(folder, location, launch)
+    folder.faults += _overlooked(folder, launch)
+    return folder
+
+
+def _single(log: Path, label: str, rule_set: str | None) -> Folder:
+    home = _location(log.parent)
+    # A launch's log lies in its folder, in pruned_results/ or in runs/<i>/.
+    launches = [folder / LAUNCH_FILE for folder in (home, *home.parents)[:3] if (folder / LAUNCH_FILE).is_file()]
+    rule_set = rule_set or _implied_rule_set(home, launches[0] if launches else None)
+    return Folder(log.parent, label, SINGLE, rule_set, [log.name])
+
+
+def _walk(path: Path, root: Path, metric: str | None, rule_set: str | None, seen: set[Path]) -> Iterator[Folder]:
+    if path.resolve() in seen:  # links can form a loop
+        return
+    seen.add(path.resolve())
+    label, names = path.relative_to(root).as_posix(), _entries(path)
+    logs = fnmatch.filter(names, LOG_PATTERN)
+    placed = _location(path).parent.name in _METRICS
+    if not logs and LAUNCH_FILE not in names and RUN_LOG not in names and (metric or placed):
+        logs = [f"{name}/{RUN_LOG}" for name in names if os.path.isfile(path / name / RUN_LOG)]
+    if logs or LAUNCH_FILE in names or PRUNED in names or _organisation(_location(path)):
+        yield _results_folder(path, label, logs, metric, rule_set)
+    elif RUN_LOG in names:
+        yield _single(path / RUN_LOG, label, rule_set)
+    else:
+        # A submission's code may hold sample logs.
+        for name in ["results"] if {"results", "systems"} <= set(names) else names:
+            if os.path.isdir(path / name):
+                yield from _walk(path / name, root, metric, rule_set, seen)
+
+
+def find(path: Path, metric: str | None = None, rule_set: str | None = None, insist: bool = True) -> list[Folder]:
+    """Every result under `path`. `rule_set` overrides.
+
+    `metric` is for folders that do not state theirs. With `insist`, `path` itself may not state another.
+    """
+    if metric is not None and metric not in PLACES:
+        raise InputError(f"unknown metric {metric!r}; {suggest(metric, PLACES)}")
+    rule_set = rule_set and rule_set_named(rule_set)
+    files.check_exists(path, "give a log, a results folder or a results repository")
+    if not path.is_dir():
+        return [_single(path, path.name, rule_set)]
+    found = list(_walk(path, path, metric, rule_set, set())) or [_results_folder(path, ".", [], metric, rule_set)]
+    if insist and metric and found[0].label == "." and found[0].metric not in (metric, SINGLE):
+        raise InputError(f"{path} holds a {found[0].metric} result, not a {metric} one; give the folder of a {metric}")
+    if all(folder.metric is None and folder.logs for folder in found):
+        raise InputError(
+            f"{found[0].path}: nothing says whether these logs are a time to solution or a throughput;"
+            " add --metric tts or --metric throughput"
+        )
+    return found

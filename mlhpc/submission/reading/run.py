@@ -1,0 +1,251 @@
+"""One log, judged: what it says of its run, and whether that run counts."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlhpc.core.config import registry
+from mlhpc.errors import InputError
+from mlhpc.formats import logs, reasons, versions
+from mlhpc.formats.logs import Record
+from mlhpc.formats.mllog import EFFECTIVE_BATCH_RECORD, RESUMED_RECORD, RUN_RECORD, USAGE_RECORD
+from mlhpc.formats.reasons import Deviation, Reason
+from mlhpc.formats.usage import Usage
+from mlhpc.rules import OFFICIAL, BenchmarkRules, Target
+from mlhpc.submission import mlcommons
+from mlhpc.submission.findings import Finding, Severity, errors_in, of_damage, regraded
+from mlhpc.submission.reading import timeline
+from mlhpc.utils.values import count, number
+
+_SETTING = re.compile(
+    r"(sgd_)?opt_(?!step$)|scheduler_|gradient_accum|dropout$|batchnorm_|(global|effective)_batch_size"
+)
+
+
+def _plain(value: Any) -> str:
+    return re.sub(r"[0-9]+\.[0-9]+(e-?[0-9]+)?", lambda digits: f"{float(digits[0]):.6g}", str(value))
+
+
+@functools.cache
+def rules_of(benchmark: str | None) -> BenchmarkRules | None:
+    """The rules of an official benchmark or of an installed plug-in."""
+    if benchmark is None or benchmark in OFFICIAL:
+        return OFFICIAL.get(benchmark or "")
+    try:
+        return registry.find(benchmark).rules
+    except (InputError, ImportError):
+        return None
+
+
+def _stated_rules(stated: Any) -> BenchmarkRules | None:
+    with contextlib.suppress(KeyError, TypeError):
+        target, runs = stated["target"], count(stated["runs"])
+        if runs and (value := number(target["value"])) is not None:
+            higher = target["higher_is_better"] is True
+            return BenchmarkRules(Target(str(target["key"]), str(target["metric"]), value, higher), runs)
+    return None
+
+
+def own_record(value: Any, log: Path, stored_format: versions.Format = versions.RUN_RECORD) -> dict[str, Any]:
+    """Return the value of one of this suite's records in its current version, or nothing if it is damaged."""
+    return stored_format.upgraded(value, log) if isinstance(value, dict) and value else {}
+
+
+@dataclass
+class Run:
+    path: Path
+    name: str  # its path within the results folder
+    first: dict[str, Record]  # of each key
+    faults: list[Finding] = field(default_factory=list)  # an error among them makes the run invalid
+    compliant: bool = False  # by MLCommons' checker
+    epochs: float | None = None  # to converge; None if it did not
+    quality: float | None = None  # the last before run_stop
+    fingerprint: bytes = b""  # equal for copies of one run
+    usage: Usage = field(default_factory=Usage)  # by this suite's own record
+    mlperf_power_joules: float | None = None  # by the power logs beside it
+
+    def value(self, key: str) -> Any:
+        return self.first[key].value if key in self.first else None
+
+    def text(self, key: str) -> str | None:
+        value = self.value(key)
+        return value if isinstance(value, str) else None
+
+    def line(self, key: str) -> int | None:
+        return self.first[key].line if key in self.first else None
+
+    def time(self, key: str) -> float | None:
+        return self.first[key].time_ms if key in self.first else None
+
+    @property
+    def valid(self) -> bool:
+        return not errors_in(self.faults)
+
+    @property
+    def why_invalid(self) -> str:
+        return errors_in(self.faults)[0].message
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """Of a valid run, in milliseconds."""
+        return self.first["run_start"].time_ms, self.first["run_stop"].time_ms
+
+    @property
+    def minutes(self) -> float | None:
+        return (self.span[1] - self.span[0]) / 60_000 if self.valid else None
+
+    @property
+    def benchmark(self) -> str | None:
+        return self.text("submission_benchmark")
+
+    @property
+    def division(self) -> str | None:
+        return self.text("submission_division")
+
+    @property
+    def seed(self) -> int | None:
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return int(self.value("seed"))
+        return None
+
+    @property
+    def logged_batch(self) -> int | None:
+        return count(self.value("global_batch_size"))
+
+    @property
+    def batch(self) -> int | None:
+        """What convergence is judged by: the samples per update where the log states them, as ours do."""
+        return count(self.value(EFFECTIVE_BATCH_RECORD)) or self.logged_batch
+
+    @property
+    def rival_batch(self) -> int | None:
+        """The other reading of a log with accumulation, which DeepCAM leaves out of global_batch_size."""
+        if EFFECTIVE_BATCH_RECORD in self.first or not self.logged_batch:
+            return self.logged_batch
+        return self.logged_batch * (count(self.value("gradient_accumulation_frequency")) or 1)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The logged hyperparameters, to the digits that survive single precision."""
+        return {key: _plain(record.value) for key, record in self.first.items() if _SETTING.match(key)}
+
+    @property
+    def units(self) -> int | None:
+        """The logged size: accelerators, or nodes where there are none."""
+        nodes, accelerators = count(self.value("number_of_nodes")), count(self.value("accelerators_per_node"))
+        return nodes * max(1, accelerators) if nodes and accelerators is not None else None
+
+    @functools.cached_property
+    def standing(self) -> dict[str, Any]:
+        """This suite's own record; empty in other people's logs."""
+        return own_record(self.value(RUN_RECORD), self.path)
+
+    @property
+    def rules(self) -> BenchmarkRules | None:
+        """Of a plug-in that is not installed here, those that its log states."""
+        return None if self.benchmark is None else rules_of(self.benchmark) or _stated_rules(self.standing.get("rules"))
+
+    @property
+    def deviations(self) -> list[Reason]:
+        found, standing = [], self.standing
+        if standing and standing.get("official") is not True:
+            found = reasons.read_all(standing.get("deviations")) or [Reason(Deviation.OTHER, "its log says so")]
+        if RESUMED_RECORD in self.first:
+            found.append(Reason(Deviation.RESUMED, "the run was resumed"))
+        if not found and self.benchmark is not None and self.benchmark not in OFFICIAL:
+            found.append(Reason(Deviation.NOT_MLPERF, "it is not an MLPerf HPC benchmark"))
+        return found
+
+    @property
+    def unofficial_because(self) -> list[str]:
+        return reasons.texts(self.deviations)
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "log": self.name,
+            "valid": self.valid,
+            "converged": self.epochs is not None,
+            "compliant": self.compliant,
+            "minutes": self.minutes,
+            "epochs": self.epochs,
+            "quality": self.quality,
+            "seed": self.seed,
+            **self.usage.document(),
+            "mlperf_power_joules": self.mlperf_power_joules,
+        }
+
+
+def _judge_convergence(run: Run, records: Sequence[Record], target: Target) -> None:
+    stop = run.first.get("run_stop")
+    if RESUMED_RECORD in run.first:  # it has no time, but its last attempt says how far it came
+        latest = next(record for record in reversed(records) if record.key in (RESUMED_RECORD, "run_stop"))
+        stop = latest if latest.key == "run_stop" else None
+    measured = [record for record in records[: stop.order if stop else None] if record.key == target.key]
+    qualities = [quality for record in measured if (quality := number(record.value)) is not None]
+    run.quality = qualities[-1] if qualities else None
+    if stop is None:
+        return
+    epochs = number(measured[-1].about("epoch_num")) if measured else None
+    if not any(map(target.met_by, qualities)):
+        last = "none is logged" if run.quality is None else f"the last is {run.quality:g}"
+        cause = f"no {target.key} before run_stop meets the target, {target}; {last}"
+    elif stop.about("status") != "success":
+        cause = f"run_stop has status {stop.about('status')!r}, although the target was met"
+    elif epochs is None or not 0 <= epochs < 2**53:
+        cause = f"the last {target.key} has no usable epoch_num"
+    else:
+        run.epochs = round(epochs, 3)
+        return
+    run.faults.append(Finding("not-converged", f"the run did not converge: {cause}", run.path, stop.line))
+
+
+def _target(run: Run, rules: BenchmarkRules) -> Target:
+    """The benchmark's target, unless the run calls itself unofficial and states its own."""
+    own = number(run.value("target_accuracy_reached")) if run.unofficial_because else None
+    return rules.target if own is None else dataclasses.replace(rules.target, value=own)
+
+
+def read_run(path: Path, name: str, rule_set: str) -> Run:
+    records, faults = logs.read(path)
+    damage = of_damage(faults, path)
+    run = Run(path, name, {record.key: record for record in reversed(records)}, list(damage))
+    if not records:
+        return run
+    events = list(dict.fromkeys((record.time_ms, record.key) for record in records))
+    run.fingerprint = hashlib.blake2b(repr((run.seed, events)).encode(), digest_size=16).digest()
+    # That of a resumed run's last attempt covers them all.
+    latest = next((record for record in reversed(records) if record.key in (USAGE_RECORD, "run_start")), None)
+    run.usage = Usage.read(own_record(latest and latest.value, path, versions.USAGE_RECORD))
+    if fault := timeline.fault(records, run.first, path):
+        run.faults.append(fault)
+
+    rules = run.rules
+    if rules is None:
+        said = "the log names no benchmark" if run.benchmark is None else f"{run.benchmark!r} is not a known benchmark"
+        run.faults.append(Finding("unknown-benchmark", said, path, run.line("submission_benchmark")))
+        return run
+    _judge_convergence(run, records, _target(run, rules))
+
+    if run.benchmark in OFFICIAL:
+        complaints = mlcommons.compliance(records, rule_set, path)
+        run.compliant = not complaints and not errors_in(damage)
+        if run.valid:  # otherwise the checker would only repeat the cause, at length
+            # A trial on generated data gets its time, under the label that it gave itself.
+            run.faults += regraded(complaints, "warning") if run.unofficial_because else complaints
+    return run
+
+
+def one_for_all(
+    code: str, runs: Sequence[Run], key: str, message: str, severity: Severity = "warning"
+) -> list[Finding]:
+    """One finding for a fault that several logs share, placed at the first of them."""
+    if not runs:
+        return []
+    others = f" (and in {len(runs) - 1} more)" if len(runs) > 1 else ""
+    return [Finding(code, f"{message}{others}", runs[0].path, runs[0].line(key), severity)]

@@ -1,0 +1,1 @@
+"""Time to solution, throughput, the convergence test and pruning."""

@@ -12,8 +12,8 @@ from typing import Any
 
 from mlhpc import __version__
 from mlhpc.errors import InputError, RunError
-from mlhpc.utils.files import in_units
 from mlhpc.utils.progress import Progress
+from mlhpc.utils.text import byte_size
 
 _SILENCE_SECONDS = 60
 _ATTEMPTS = 5  # in a row that get no further
@@ -86,7 +86,7 @@ def _continue(url: str, partial: Path, progress: Progress) -> None:
             have += stream.write(block)
             progress.count(url.rpartition("/")[2], have // 10**6, (total or have) // 10**6, "MB")
     if total is not None and have != total:
-        raise _Interrupted(f"the connection closed after {in_units(have)} of {in_units(total)}")
+        raise _Interrupted(f"the connection closed after {byte_size(have)} of {byte_size(total)}")
 
 
 def fetch(url: str, partial: Path, progress: Progress) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from mlhpc.errors import InputError
+from mlhpc.utils.text import byte_size
 
 
 @contextlib.contextmanager
@@ -106,15 +107,6 @@ def check_room(folder: Path, needed: float, content: str) -> None:
     free = shutil.disk_usage(existing).free
     if needed > free:
         raise InputError(
-            f"{content} needs about {in_units(needed)}, but {existing} has only {in_units(free)} free; "
+            f"{content} needs about {byte_size(needed)}, but {existing} has only {byte_size(free)} free; "
             "make room, or choose another folder"
         )
-
-
-def in_units(size: float) -> str:
-    """Bytes, for people."""
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"

@@ -1,24 +1,16 @@
-"""Numbers as people read them. Whatever is not a finite number shows as a dash."""
+"""Numbers, units, plurals and tables as people read them. Whatever is not a finite number shows as a dash."""
 
 import math
-import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mlhpc.utils import values
 
 ABSENT = "\N{EN DASH}"
-FILTERS = ("number", "duration", "percent", "size", "energy", "counted")
-_SPACE = "\N{NO-BREAK SPACE}"
-# Control characters, halves of surrogate pairs (from file names that are not UTF-8) and overrides of text direction.
-_ILLEGIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
-
-
-def legible(text: str) -> str:
-    return _ILLEGIBLE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def number(value: Any, digits: int = 4) -> str:
-    """At least `digits` significant digits, less trailing zeros: 0.1235, 495.7, 82,944."""
+    """Format a number with at least `digits` significant digits and no trailing zeros: 0.1235, 495.7, 82,944."""
     known = values.number(value)
     if known is None:
         return ABSENT
@@ -31,13 +23,15 @@ def number(value: Any, digits: int = 4) -> str:
 
 
 def _in_units(value: Any, units: dict[str, float], digits: int, switch: float = 0.9995) -> str:
-    """In the largest unit of which there are `switch` or more."""
+    """Format a value in the largest unit of which it holds at least `switch`. The units are in rising order."""
     known = values.number(value)
     if known is None:
         return ABSENT
-    unit = max((name for name in units if abs(known) >= switch * units[name]), key=units.__getitem__, default=None)
-    unit = unit or next(iter(units))
-    return f"{number(known / units[unit], digits)}{_SPACE}{unit}"
+    unit = next(iter(units))
+    for name, amount in units.items():
+        if abs(known) >= switch * amount:
+            unit = name
+    return f"{number(known / units[unit], digits)} {unit}"
 
 
 def duration(seconds: Any, digits: int = 3) -> str:
@@ -46,8 +40,7 @@ def duration(seconds: Any, digits: int = 3) -> str:
     return _in_units(seconds, {"s": 1, "min": 60, "h": 3600}, digits, switch=2)
 
 
-def size(count: Any, digits: int = 3) -> str:
-    """Of bytes."""
+def byte_size(count: Any, digits: int = 3) -> str:
     return _in_units(count, {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12, "PB": 1e15}, digits)
 
 
@@ -56,7 +49,7 @@ def energy(joules: Any, digits: int = 3) -> str:
 
 
 def percent(share: Any) -> str:
-    """Of a share of 1."""
+    """Format a share of 1, with a decimal where it would otherwise round to one digit or to 100%."""
     known = values.number(share)
     if known is None:
         return ABSENT
@@ -64,5 +57,23 @@ def percent(share: Any) -> str:
 
 
 def counted(count: Any, noun: str, plural: str = "") -> str:
-    """1 run, 2 runs."""
+    """Put a count before its noun: 1 run, 2 runs. Give the `plural` where adding an s does not make it."""
     return f"{number(count)} {noun if count == 1 else plural or noun + 's'}"
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would act on, in text that comes from a log or a file's name."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Lay out rows in aligned columns for a terminal."""
+    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

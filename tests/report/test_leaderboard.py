@@ -274,5 +274,5 @@ def test_zipped_bundles_are_ranked_and_other_archives_are_named(tmp_path, monkey
     wanted = {"cut.zip": "cannot be unpacked", "tarred.tar.gz": "unpack this one", "wrong.zip": "holds no bundle.json"}
     assert reasons.keys() == wanted.keys() and all(wanted[name] in reasons[name] for name in wanted)
     monkeypatch.setattr(archives, "LARGEST", 100)
-    with pytest.raises(InputError, match="holds over 100 bytes"):
+    with pytest.raises(InputError, match="holds over 100 B"):
         build(tmp_path, handed / "flat.zip")

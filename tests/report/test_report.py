@@ -232,7 +232,7 @@ def test_the_timeline_names_stragglers_with_their_cause_and_marks_pruned_runs(tm
     kinds = {row.label: row.bars[0].kind for row in timeline.chart.rows if row.bars[0].kind != "c0"}
     assert kinds == {"result_9": "straggler", "result_10": "straggler", "result_11": "pruned", "result_12": "failed"}
     assert "result_9 (epochs took 100% longer); result_10 (10 epochs against 7)" in timeline.text
-    assert "1 ended up to 3\xa0min after" in timeline.text
+    assert "1 ended up to 3 min after" in timeline.text
 
 
 def test_strong_scaling_joins_only_the_sizes_of_one_machine(tmp_path):

@@ -9,7 +9,7 @@ from mlhpc.cli import options
 from mlhpc.cli.output import Output
 from mlhpc.core.config import registry
 from mlhpc.diagnose.feed import settings
-from mlhpc.utils.files import in_units
+from mlhpc.utils.text import byte_size
 
 EXAMPLE = "srun --ntasks-per-node=1 mlhpc feed cosmoflow data.dir=/data/cosmoflow feed.accelerator=a100"
 _LIMITS = {
@@ -36,7 +36,7 @@ def _summary(result: dict[str, Any]) -> str:
     return (
         f"{result['data']['dir']} {verdict} accelerator(s) ({kind}) {result['required_utilisation']:.0%} busy\n"
         f"utilisation {result['utilisation']:.1%}, {result['samples_per_second']:,.0f} samples/s, "
-        f"{in_units(result['bytes_per_second'])}/s on {result['nodes']} node(s)"
+        f"{byte_size(result['bytes_per_second'])}/s on {result['nodes']} node(s)"
         f"{', on generated data' * result['data']['generated']}\n"
         f"{_LIMITS[result['limited_by']]}\nresults in {result['out']}"
     )

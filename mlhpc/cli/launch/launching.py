@@ -28,6 +28,7 @@ from mlhpc.launch.modes.plan import Plan
 from mlhpc.launch.supervisor import campaign
 from mlhpc.launch.supervisor.loop import Stop
 from mlhpc.submission import Result
+from mlhpc.utils.text import printable
 
 REPORT_FILE = "report.html"
 
@@ -47,7 +48,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def _say(text: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal is no reason to end the runs
-        print(submissions.printable(text), file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def _dry_run(jobs: Sequence[Plan], output: Output) -> int:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from mlhpc.cli.results import submissions
 from mlhpc.launch.config import axes
 from mlhpc.launch.modes import estimate
-from mlhpc.utils.files import in_units
+from mlhpc.utils.text import byte_size, duration, printable, table
 
 _SHOWN = 10
 
@@ -17,25 +16,15 @@ def doctor_lines(doctor: dict[str, Any]) -> list[str]:
     return lines + [f"  {host}: {why}" for host, why in list(excluded.items())[:_SHOWN]]
 
 
-def _duration(seconds: float) -> str:
-    return (
-        f"{seconds:.3g} s"
-        if seconds < 120
-        else f"{seconds / 60:.3g} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
-
-
 def _size(count: int | None) -> str:
-    return "not measured" if count is None else in_units(count)
+    return "not measured" if count is None else byte_size(count)
 
 
 def _cells(part: dict[str, Any]) -> list[Any]:
     name = " ".join([f"{part['ranks']} rank(s)", *axes.words(part["settings"])])
     if not part["rehearsed"]:
         return [name, *[None] * 6]
-    times = (_duration(part[key]) for key in ("start_up_seconds", "epoch_seconds", "run_seconds"))
+    times = (duration(part[key]) for key in ("start_up_seconds", "epoch_seconds", "run_seconds"))
     return [name, f"{part['device']} {part['precision']}", f"{part['samples_per_second']:.4g}", *times, part["runs"]]
 
 
@@ -44,9 +33,9 @@ def as_text(state: dict[str, Any]) -> str:
     if "reason" in state:
         lines.append(f"it could not be made: {state['reason']}")
     if not state["parts"]:
-        return "\n".join(map(submissions.printable, lines))
+        return "\n".join(map(printable, lines))
     header = ["runs with", "on", "samples/s", "start-up", "an epoch", "a run", "runs"]
-    lines += submissions.table(header, map(_cells, state["parts"])).splitlines()
+    lines += table(header, map(_cells, state["parts"])).splitlines()
     lines += doctor_lines(state["doctor"]) if state["doctor"] else []
     failures = [failure for part in state["parts"] for failure in part["failures"]]
     lines += [f"run {run['index']} failed on {','.join(run['hosts'])}: {run['reason']}" for run in failures[:_SHOWN]]
@@ -59,8 +48,8 @@ def as_text(state: dict[str, Any]) -> str:
         )
         lines.append(f"transport: {state['transport']}")
     if (expected := state["projected_seconds"]) is not None:
-        most = f", and {_duration(state['most_seconds'])} if no run converges" * (state["most_seconds"] > expected)
+        most = f", and {duration(state['most_seconds'])} if no run converges" * (state["most_seconds"] > expected)
         margin = f"site.time={state['time_limit']} leaves {estimate.MARGIN - 1:.0%} or more to spare"
-        lines.append(f"projected wall time: {_duration(expected)}{most}; {margin}. This assumes:")
+        lines.append(f"projected wall time: {duration(expected)}{most}; {margin}. This assumes:")
         lines += [f"  - {text}" for text in state["assumptions"]]
-    return "\n".join(map(submissions.printable, lines))
+    return "\n".join(map(printable, lines))

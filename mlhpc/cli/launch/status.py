@@ -9,9 +9,9 @@ from typing import Any
 
 from mlhpc.cli.launch import rehearsal
 from mlhpc.cli.output import Output
-from mlhpc.cli.results import submissions
 from mlhpc.launch import status
 from mlhpc.launch.config import axes
+from mlhpc.utils.text import printable, table
 
 EXAMPLE = "mlhpc status runs/night --watch"
 _SHOWN = 40
@@ -68,7 +68,7 @@ def _ranking(state: dict[str, Any]) -> str:
         ]
         for point in points
     )
-    return submissions.table([*header, "by epochs", "best quality", "note"], rows)
+    return table([*header, "by epochs", "best quality", "note"], rows)
 
 
 def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = True) -> str:
@@ -76,8 +76,8 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
         return rehearsal.as_text(state)
     if "sizes" in state:
         rows = ([row[key] for key in _SWEEP_COLUMNS] for row in state["sizes"])
-        title = submissions.printable(f"sweep in {state['out']}: {state['state']}")
-        return f"{title}\n{submissions.table(list(_SWEEP_COLUMNS.values()), rows)}"
+        title = printable(f"sweep in {state['out']}: {state['state']}")
+        return f"{title}\n{table(list(_SWEEP_COLUMNS.values()), rows)}"
     runs = state["instances"]
     tally = ", ".join(
         f"{count} {name}" for name, count in Counter(run["phase"] or run["status"] for run in runs).items()
@@ -90,13 +90,13 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
         lines.append(f"the job could not begin: {state['refusal']['reason']}")
     if state["doctor"]:
         lines += rehearsal.doctor_lines(state["doctor"])
-    lines = list(map(submissions.printable, lines))
+    lines = list(map(printable, lines))
     if "points" in state:
         lines.append(_ranking(state))
     if runs and (everything or "points" not in state):
         shown = runs if everything else sorted(runs, key=lambda run: _ORDER.index(run["status"]))[:_SHOWN]
         cells = (_cells(run) for run in sorted(shown, key=lambda run: run["index"]))
-        lines.append(submissions.table(["run", "state", "nodes", "epochs", "quality", "seconds", "reason"], cells))
+        lines.append(table(["run", "state", "nodes", "epochs", "quality", "seconds", "reason"], cells))
         if len(shown) < len(runs):
             lines.append(f"... and {len(runs) - len(shown)} more; `mlhpc status --all` lists them")
     if state.get("score") and with_score:

@@ -6,6 +6,7 @@ from pathlib import Path
 from mlhpc.cli.output import Output
 from mlhpc.cli.results import submissions
 from mlhpc.submission import Result, check
+from mlhpc.utils.text import printable
 
 EXAMPLE = "mlhpc check rerun/results/big/weak/deepcam --original first/results/big/weak/deepcam"
 
@@ -27,7 +28,7 @@ def _report(result: Result) -> str:
         lines.append(f"convergence (RCP): {result.rcp.verdict}: {result.rcp.reason}{factor}")
     if result.checkers:
         lines.append(f"MLCommons' checkers: {', '.join(map(' '.join, result.checkers.items()))}")
-    return "\n".join([*map(submissions.printable, lines), *submissions.findings_text(result.findings)])
+    return "\n".join([*map(printable, lines), *submissions.findings_text(result.findings)])
 
 
 @submissions.naming_files()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mlhpc.cli.output import Output
 from mlhpc.cli.results import submissions
+from mlhpc.utils.text import counted, printable
 
 EXAMPLE = "mlhpc leaderboard bundles hpc_results_v3.0 --out site"
 
@@ -21,11 +22,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 @submissions.naming_files()
 def run(args: argparse.Namespace, output: Output) -> int:
     from mlhpc.report.leaderboard import site
-    from mlhpc.utils.text import counted
 
     built = site.build(args.paths, args.out, args.title, args.metric, args.rules)
     lines = [f"warning: left out {fault['source']}: {fault['reason']}" for fault in built["left_out"]]
     entries, boards = counted(len(built["entries"]), "entry", "entries"), counted(len(built["boards"]), "board")
     lines.append(f"Wrote {built['index']}, with {entries} on {boards}.")
-    output.answer(built, "\n".join(map(submissions.printable, lines)))
+    output.answer(built, "\n".join(map(printable, lines)))
     return 0

@@ -11,6 +11,7 @@ from mlhpc.formats import versions
 from mlhpc.rules import DIVISIONS
 from mlhpc.submission.packaging import package
 from mlhpc.submission.scoring.result import UNVERIFIED
+from mlhpc.utils.text import printable, table
 
 EXAMPLE = """mlhpc package runs/tts runs/night --system system.json --out submission
   mlhpc package runs/mine --division research --template > entry.yaml
@@ -58,8 +59,8 @@ def _bundle(args: argparse.Namespace, output: Output) -> int:
     columns |= {"seconds to target": "seconds", "joules": "energy_joules", "peak bytes": "peak_host_memory_bytes"}
     rows = [[result[key] for key in columns.values()] for result in results]
     blocks = [
-        "\n".join(f"warning: left out: {submissions.printable(note)}" for note in notes),
-        f"{submissions.table(list(columns), rows)}\n\n{UNVERIFIED}" if rows else "",
+        "\n".join(f"warning: left out: {printable(note)}" for note in notes),
+        f"{table(list(columns), rows)}\n\n{UNVERIFIED}" if rows else "",
         f"Wrote and checked {bundle.root}.",
     ]
     document: dict[str, object] = {

@@ -9,6 +9,7 @@ from mlhpc.cli.results import submissions
 from mlhpc.formats import versions
 from mlhpc.submission.scoring import moving, prune
 from mlhpc.submission.scoring.result import UNVERIFIED
+from mlhpc.utils.text import printable, table
 
 EXAMPLE = "mlhpc prune runs/night --apply"
 
@@ -25,7 +26,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _listing(moves: Sequence[prune.Move]) -> str:
-    return submissions.table(["log", "goes to", "because"], moves) if moves else "No log has to move."
+    return table(["log", "goes to", "because"], moves) if moves else "No log has to move."
 
 
 @submissions.naming_files()
@@ -52,10 +53,10 @@ def run(args: argparse.Namespace, output: Output) -> int:
     }
     gain = plan.options[-1].models_per_minute / plan.options[0].models_per_minute - 1
     lines = [
-        submissions.table(["choice", "models", "TTTa min", "models/min", "mean epochs", "RCP"], plan.options),
+        table(["choice", "models", "TTTa min", "models/min", "mean epochs", "RCP"], plan.options),
         f"The best changes the models per minute by {gain:+.1%}.",
         *([f"The convergence test wants {plan.min_epochs:.6g} epochs on average."] if plan.min_epochs else []),
-        *([submissions.printable(f"Unofficial: {'; '.join(unofficial)}.")] if unofficial else []),
+        *([printable(f"Unofficial: {'; '.join(unofficial)}.")] if unofficial else []),
         UNVERIFIED,
         "",
         _listing(plan.moves),

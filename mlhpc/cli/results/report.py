@@ -6,6 +6,7 @@ from pathlib import Path
 from mlhpc.cli.output import Output
 from mlhpc.cli.results import submissions
 from mlhpc.formats import versions
+from mlhpc.utils.text import printable
 
 EXAMPLE = "mlhpc report runs/before runs/after --out comparison.html"
 
@@ -44,5 +45,5 @@ def run(args: argparse.Namespace, output: Output) -> int:
     ]
     studies = [str(study.file) for _, study in material.studies]
     document = {"format": versions.ANSWER.version, "out": str(args.out), "results": results, "studies": studies}
-    output.answer(document, submissions.printable(f"wrote {args.out}"))
+    output.answer(document, printable(f"wrote {args.out}"))
     return 0

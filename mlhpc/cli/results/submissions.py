@@ -18,6 +18,7 @@ from mlhpc.rules import LATEST_RULES, RULE_SETS
 from mlhpc.submission.findings import Finding
 from mlhpc.submission.reading.folders import PLACES, SINGLE
 from mlhpc.submission.scoring.result import UNVERIFIED, Result, Throughput, TimeToSolution
+from mlhpc.utils.text import printable, table
 
 _SHOWN_PER_CODE = 20
 _CSV_COLUMNS = (
@@ -70,21 +71,6 @@ def add_rules(parser: argparse.ArgumentParser) -> None:
 
 def add_metric(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metric", choices=list(PLACES), help="for a folder that does not say which it is")
-
-
-def printable(text: str) -> str:
-    """Text from a log or a file's name, with nothing left that a terminal would act on."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
-def _cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else printable(str(value))
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def findings_text(findings: Iterable[Finding], remedies: bool = True) -> list[str]:

@@ -26,6 +26,7 @@ from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.utils import files
 from mlhpc.utils.parallel import in_parallel
+from mlhpc.utils.text import byte_size
 
 _PART_BYTES = 2**29
 _FEWEST_PARTS = 16  # per rank and split, for parallel copying and for a share that fits in part
@@ -114,8 +115,8 @@ class Staging:
         if self._partial and (len(lacking) < len(on_node) or room >= min(part.size for part in lacking)):
             return room
         raise InputError(
-            f"data.stage_dir {self._root} has {files.in_units(free)} to spare, but this node's share needs "
-            f"{files.in_units(needed)}; make room (`mlhpc data stage --clean`), use more nodes, or do not stage"
+            f"data.stage_dir {self._root} has {byte_size(free)} to spare, but this node's share needs "
+            f"{byte_size(needed)}; make room (`mlhpc data stage --clean`), use more nodes, or do not stage"
         )
 
     def _stage(self, part: Part) -> tuple[int, int]:

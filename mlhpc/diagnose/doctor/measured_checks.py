@@ -4,7 +4,7 @@ import statistics
 
 from mlhpc.diagnose.doctor.examination import good, weak_links
 from mlhpc.diagnose.doctor.remarks import FAIL, LEAVE_OUT, OK, SKIP, WARN, Case, Remark, Remarks, few, span
-from mlhpc.utils.files import in_units
+from mlhpc.utils.text import byte_size
 
 _SKEW_WARN, _SKEW_FAIL = 0.1, 1.0  # seconds
 
@@ -60,8 +60,8 @@ def all_reduce(case: Case) -> Remarks:
     weak = weak_links(links)
     if slow := [node for node in weak if "error" not in links[node]]:
         usual = statistics.median_high(link.get("bytes_per_second", 0) for link in links.values())
-        rates = few(f"{node} reaches {in_units(links[node]['bytes_per_second'])}/s" for node in slow)
-        detail = f"with any partner {rates}, and other pairs of nodes {in_units(usual)}/s"
+        rates = few(f"{node} reaches {byte_size(links[node]['bytes_per_second'])}/s" for node in slow)
+        detail = f"with any partner {rates}, and other pairs of nodes {byte_size(usual)}/s"
         yield Remark(FAIL, detail, f"its cable, card or switch port is at fault; {LEAVE_OUT}", slow)
     remedy = "name the fabric's interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; NCCL_DEBUG=INFO tells more"
     if broken := [node for node in weak if "error" in links[node]]:
@@ -70,7 +70,7 @@ def all_reduce(case: Case) -> Remarks:
     if "error" in whole:
         yield Remark(FAIL, f"it fails among {whole['ranks']} ranks: {whole['error']}", remedy)
     elif whole:
-        rate, size = in_units(whole["bytes_per_second"]), in_units(whole["bytes"])
+        rate, size = byte_size(whole["bytes_per_second"]), byte_size(whole["bytes"])
         yield Remark(OK, f"{whole['backend']} sums {size} over {whole['ranks']} ranks at {rate}/s")
     else:
         yield Remark(SKIP, "it needs two sound ranks or more")

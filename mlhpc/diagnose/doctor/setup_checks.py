@@ -8,7 +8,7 @@ from collections import Counter
 from mlhpc.diagnose.doctor.examination import MPI_LAUNCHERS, Answers, good, shares
 from mlhpc.diagnose.doctor.plan import absent_nodes, listed
 from mlhpc.diagnose.doctor.remarks import FAIL, LEAVE_OUT, OK, SKIP, WARN, Case, Remark, Remarks, few, grouped, span
-from mlhpc.utils.files import in_units
+from mlhpc.utils.text import byte_size
 
 _MUST_MATCH = ("mlhpc", "python", "torch", "numpy")
 _TORCH_FLOOR = (2, 4)
@@ -91,11 +91,11 @@ def devices(case: Case) -> Remarks:
     memory = {case.panel.nodes[rank]: facts["memory"] for rank, facts in case.facts.items()}
     typical = statistics.median_high(memory.values()) if memory else 0
     if small := [node for node, size in memory.items() if size < 0.95 * typical]:
-        detail = f"{few(small)} has {in_units(memory[small[0]])} of memory, and the others {in_units(typical)}"
+        detail = f"{few(small)} has {byte_size(memory[small[0]])} of memory, and the others {byte_size(typical)}"
         yield Remark(WARN, detail, "a module may have failed; tell the site")
     for name in list(grouped(names))[:1]:
         what = f"{usual} x {name}" if usual else f"no GPU in use; {name}"
-        yield Remark(OK, f"{what}, {in_units(typical)} of memory")
+        yield Remark(OK, f"{what}, {byte_size(typical)} of memory")
 
 
 def binding(case: Case) -> Remarks:
@@ -168,7 +168,7 @@ def mpi(case: Case) -> Remarks:
 def _room(case: Case, answers: Answers, least: int, remedy: str) -> Remarks:
     if tight := {rank: answer for rank, answer in good(answers).items() if answer["free"] < least}:
         worst = min(tight.values(), key=lambda answer: answer["free"])
-        detail = f"{worst['path']} has only {in_units(worst['free'])} free on {few(case.nodes(tight))}"
+        detail = f"{worst['path']} has only {byte_size(worst['free'])} free on {few(case.nodes(tight))}"
         yield Remark(WARN, detail, remedy)
 
 
@@ -180,7 +180,7 @@ def shared_folders(case: Case) -> Remarks:
     remedy = "check data.dir, and that its file system is mounted on every node"
     yield from case.errors(folders.get("data", {}), f"cannot read {data}", remedy)
     for answer in list(good(folders["out"]).values())[:1]:
-        detail = f"{folder} ({answer['kind']}, {in_units(answer['free'])} free) is writable"
+        detail = f"{folder} ({answer['kind']}, {byte_size(answer['free'])} free) is writable"
         yield Remark(OK, detail + (f", and {data} readable" if data else "") + ", on every node that came")
 
 
@@ -198,4 +198,4 @@ def scratch_folders(case: Case) -> Remarks:
     yield from _room(case, memory, _ROOM, remedy)
     if answers := [answer for kind in (scratch, memory) for answer in good(kind).values()]:
         least = {answer["path"]: answer["free"] for answer in sorted(answers, key=lambda answer: -answer["free"])}
-        yield Remark(OK, few(f"{path} has {in_units(free)} free" for path, free in least.items()))
+        yield Remark(OK, few(f"{path} has {byte_size(free)} free" for path, free in least.items()))

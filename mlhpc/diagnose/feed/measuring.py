@@ -31,8 +31,8 @@ from mlhpc.formats import versions
 from mlhpc.formats.reasons import GENERATED, texts
 from mlhpc.formats.run_folder import fresh_name
 from mlhpc.utils import files
-from mlhpc.utils.files import in_units
 from mlhpc.utils.progress import Progress
+from mlhpc.utils.text import byte_size
 
 Document = dict[str, Any]
 FILE = "feed.json"
@@ -150,7 +150,7 @@ class _Measurement:
         )
         Progress(world.is_root).say(
             f"{count:5} accelerator(s): {utilisation:6.1%} busy, {rate:,.0f} samples/s, "
-            f"{in_units(rate * self._sample_bytes)}/s"
+            f"{byte_size(rate * self._sample_bytes)}/s"
         )
         return utilisation
 
@@ -178,10 +178,10 @@ class _Measurement:
         dropped = not world.group.count(self._obstacle is not None)
         generated = GENERATED in self._data.deviations
         warnings = {
-            f"the data ({in_units(size)}) would fit in memory ({in_units(memory)}), so caches of the storage or of a "
+            f"the data ({byte_size(size)}) would fit in memory ({byte_size(memory)}), so caches of the storage or of a "
             "hypervisor may have served it": size <= memory,
             f"MLPerf Storage wants data of {_TIMES_MEMORY} times the memory, which is "
-            f"{in_units(_TIMES_MEMORY * memory)}": memory < size < _TIMES_MEMORY * memory,
+            f"{byte_size(_TIMES_MEMORY * memory)}": memory < size < _TIMES_MEMORY * memory,
             f"MLPerf Storage wants {_STEPS_EACH} batches an accelerator, and the data has fewer": (
                 source.count < _STEPS_EACH * emulated.batch_size * best["accelerators"]
             ),

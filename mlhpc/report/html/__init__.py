@@ -9,6 +9,7 @@ import base64
 import functools
 import hashlib
 import importlib.resources
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,18 +18,25 @@ from markupsafe import Markup
 
 from mlhpc import __version__
 from mlhpc.submission.scoring.result import UNVERIFIED
-from mlhpc.utils import text as formats
+from mlhpc.utils.text import ABSENT, byte_size, counted, duration, energy, number, percent
+
+# Control characters, halves of surrogate pairs (from file names that are not UTF-8) and overrides of text direction.
+_ILLEGIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+def legible(text: str) -> str:
+    return _ILLEGIBLE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def _shown(value: Any) -> Any:
     if value is None:
-        return formats.ABSENT
-    return value if isinstance(value, Markup | int | float) else formats.legible(str(value))
+        return ABSENT
+    return value if isinstance(value, Markup | int | float) else legible(str(value))
 
 
 @functools.cache
 def environment(package: str) -> jinja2.Environment:
-    """For the templates in a package's own folder. Each function of `formats` is a filter; None shows as a dash."""
+    """Return the environment for the templates in a package's folder. None shows as a dash."""
     made = jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name, ".") for name in (package, __name__)]),
         autoescape=True,
@@ -37,7 +45,7 @@ def environment(package: str) -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    made.filters.update({name: getattr(formats, name) for name in formats.FILTERS})
+    made.filters.update({form.__name__: form for form in (number, duration, percent, byte_size, energy, counted)})
     made.globals.update(version=__version__, unverified=UNVERIFIED)
     return made
 

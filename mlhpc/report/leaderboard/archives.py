@@ -8,7 +8,7 @@ from pathlib import Path
 from mlhpc.errors import InputError
 from mlhpc.submission.packaging import discovery
 from mlhpc.submission.packaging.discovery import BUNDLE_FILE, Place
-from mlhpc.utils import files
+from mlhpc.utils.text import byte_size
 
 LARGEST, MOST_FILES = 500 * 10**6, 20_000
 
@@ -26,9 +26,7 @@ def bundles(archive: Place, scratch: Path) -> list[Place]:
             if not any(Path(member.filename).name == BUNDLE_FILE for member in members):
                 raise InputError(f"it holds no {BUNDLE_FILE}; zip the folder that `mlhpc package` wrote")
             if len(members) > MOST_FILES or sum(member.file_size for member in members) > LARGEST:
-                raise InputError(
-                    f"it holds over {files.in_units(LARGEST)} or {MOST_FILES:,} files; zip only the bundle"
-                )
+                raise InputError(f"it holds over {byte_size(LARGEST)} or {MOST_FILES:,} files; zip only the bundle")
             packed.extractall(folder, members)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         reason = str(error) if isinstance(error, zipfile.BadZipFile) else "damaged, encrypted or oddly compressed"

@@ -8,8 +8,8 @@ from pathlib import Path
 from markdown_it.token import Token
 from markupsafe import Markup
 
+from mlhpc.report.html import legible
 from mlhpc.submission.packaging import write_up
-from mlhpc.utils.text import legible
 
 _SAFE_LINK = re.compile(r"(?i)https?://|mailto:")
 _EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")

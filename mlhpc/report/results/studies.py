@@ -158,8 +158,8 @@ def _feed(file: Path, document: dict[str, Any]) -> Feed:
         ),
         Tile(
             "Read rate",
-            f"{formats.size(document['bytes_per_second'])}/s",
-            f"from {formats.size(data['bytes'])}{', packed' * bool(data['packed'])}",
+            f"{formats.byte_size(document['bytes_per_second'])}/s",
+            f"from {formats.byte_size(data['bytes'])}{', packed' * bool(data['packed'])}",
         ),
     ]
     return Feed(

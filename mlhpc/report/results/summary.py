@@ -11,8 +11,7 @@ from mlhpc.report.results.entries import Entry
 from mlhpc.report.results.groups import Group
 from mlhpc.submission import Finding
 from mlhpc.submission.scoring.result import Throughput
-from mlhpc.utils import text
-from mlhpc.utils.text import counted, duration, energy, number
+from mlhpc.utils.text import byte_size, counted, duration, energy, number
 
 _SHOWN_PER_CODE = 10
 # Where and how a run kept its files is no part of an experiment.
@@ -39,7 +38,7 @@ class Differences(NamedTuple):
 
 
 def _minutes(minutes: float | None) -> str:
-    return "none" if minutes is None else f"{number(minutes)}\N{NO-BREAK SPACE}min"
+    return "none" if minutes is None else f"{number(minutes)} min"
 
 
 def tiles(entry: Entry) -> Iterator[Tile]:
@@ -105,11 +104,11 @@ def usage(entry: Entry) -> list[Tile]:
         ),
         (
             used.peak_host_memory_bytes,
-            Tile("Peak host memory", text.size(used.peak_host_memory_bytes), "of the largest rank"),
+            Tile("Peak host memory", byte_size(used.peak_host_memory_bytes), "of the largest rank"),
         ),
         (
             used.peak_device_memory_bytes,
-            Tile("Peak device memory", text.size(used.peak_device_memory_bytes), "of the largest rank"),
+            Tile("Peak device memory", byte_size(used.peak_device_memory_bytes), "of the largest rank"),
         ),
     ]
     return [tile for value, tile in known if value]

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from mlhpc.errors import InputError
-from mlhpc.utils.files import in_units
+from mlhpc.utils.text import byte_size
 
 IMAGE_TYPES = {
     ".png": "image/png",
@@ -39,7 +39,7 @@ def read_file(path: Path, largest: int) -> bytes:
         if not path.is_file():
             raise InputError(f"{path}: there is no such file")
         if (size := path.stat().st_size) > largest:
-            raise InputError(f"{path} has {in_units(size)}, and may have {in_units(largest)}; make it smaller")
+            raise InputError(f"{path} has {byte_size(size)}, and may have {byte_size(largest)}; make it smaller")
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
@@ -56,7 +56,7 @@ def read(path: Path) -> str:
     if not text.strip():
         raise InputError(f"{path} is empty; say in it what you did and what you found")
     if len(text.encode()) > LARGEST_TEXT:  # as the bundle stores it
-        raise InputError(f"{path} may have {in_units(LARGEST_TEXT)} in UTF-8; make it smaller")
+        raise InputError(f"{path} may have {byte_size(LARGEST_TEXT)} in UTF-8; make it smaller")
     return re.sub(r"\r\n?", "\n", text)
 
 

@@ -15,9 +15,8 @@ class _Pooled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, layer: Any, group: Group) -> Tensor:
         # Means and variances are gathered. Summing squares would cancel badly where a mean is large.
-        moments = weight.new_zeros(group.size, 2, len(weight))
-        moments[group.rank] = torch.stack(torch.var_mean(x.to(weight.dtype), (0, 2, 3), correction=0))
-        variances, means = group.sum_(moments).unbind(1)
+        moments = torch.stack(torch.var_mean(x.to(weight.dtype), (0, 2, 3), correction=0))
+        variances, means = group.all_gather(moments).unbind(1)
         mean, variance = means.mean(0), variances.mean(0) + means.var(0, correction=0)
         ctx.count, ctx.group, ctx.eps = group.size * x.numel() // len(weight), group, layer.eps
         ctx.save_for_backward(x, weight, mean, variance)
@@ -34,7 +33,7 @@ class _Pooled(torch.autograd.Function):
         for_x, for_weight, for_bias = torch.ops.aten.native_batch_norm_backward(
             gradient, x, weight, mean, variance, mean, inverse, False, ctx.eps, [True, True, True]
         )
-        spread, shift = ctx.group.sum_(torch.stack([for_weight, for_bias])) * (weight * inverse / ctx.count)
+        spread, shift = ctx.group.all_reduce(torch.stack([for_weight, for_bias])) * (weight * inverse / ctx.count)
         slope = (spread * inverse).view(-1, 1, 1)
         for_x.sub_(torch.addcmul(shift.view(-1, 1, 1), x - mean.view(-1, 1, 1), slope))
         return for_x, for_weight, for_bias, None, None

@@ -21,11 +21,12 @@ from mlhpc.launch.modes import system
 from mlhpc.launch.modes.plan import Plan, Say, in_folder
 from mlhpc.launch.supervisor import campaign, health
 from mlhpc.launch.supervisor.loop import Stop, Supervisor
+from mlhpc.rules import INIT_MINUTES
 from mlhpc.submission import Result, check
 from mlhpc.utils import files
 
 Entered = list[tuple[Instance, Request]]  # runs that are in a ledger already, each with what it is to run
-_UNTIMED_MINUTES = {"closed": 28, "open": 238}  # a little less than the rules allow
+_SPARE_MINUTES = 2  # an instance leaves the start barrier this long before its initialisation would break the rules
 _LEASE = 10  # times timeout.silence
 
 
@@ -59,7 +60,7 @@ def _orders(plan: Plan, name: str, starter: starters.Starter, entered: Entered) 
         poll_seconds=min(max(0.2, plan.layout.slots / 500), 5),
         pulse_seconds=min(settings.timeout.silence / 4, 5),
         lease_seconds=_LEASE * settings.timeout.silence,
-        untimed_seconds=60 * _UNTIMED_MINUTES[settings.submission.division],
+        untimed_seconds=60 * (INIT_MINUTES[settings.submission.division] - _SPARE_MINUTES),
         stop_seconds=requeue.stop_seconds(request),
         words=words,
         homes={str(run.index): str(own.out) for run, own in entered},

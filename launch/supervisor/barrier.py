@@ -10,7 +10,7 @@ from mlhpc.launch.config.settings import Launch
 STARTING = "starting"  # no pulse yet
 _PHASES = (
     STARTING,
-    barrier.MEETING,
+    barrier.RENDEZVOUS,
     barrier.PREPARING,
     barrier.STAGING,
     barrier.STAGED,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 RULE_SETS = ("1.0.0", "2.0.0", "3.0.0")
 LATEST_RULES = RULE_SETS[-1]
 DIVISIONS = ("closed", "open")
+INIT_MINUTES = {"closed": 30, "open": 240}  # the most that may pass before the clock starts, by division
 STATUSES = ("onprem", "cloud", "preview", "research")
 
 

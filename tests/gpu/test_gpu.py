@@ -42,7 +42,7 @@ def test_nccl_carries_sums_and_objects():
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     group = TorchGroup(dist.group.WORLD, None, torch.device("cuda"), datetime.timedelta(seconds=60))
     try:
-        assert group.count(True) == 1 and group.read(group.broadcast_(torch.ones(2, device="cuda"))) == [1, 1]
+        assert group.count(True) == 1 and group.read(group.broadcast(torch.ones(2, device="cuda"))) == [1, 1]
     finally:
         group.close()
 

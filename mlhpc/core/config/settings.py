@@ -10,6 +10,7 @@ from mlhpc.core.config.schema import setting
 from mlhpc.errors import InputError
 
 UNSPECIFIED = "unspecified"
+GPU_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}  # by type of device. ROCm goes by CUDA's names
 _WEEK = 604_800
 
 
@@ -143,11 +144,11 @@ class Settings:
     target: float | None = setting(None, "stop at this validation quality; by default the official one", at_least=0)
     weights: Path | None = setting(None, "start from this checkpoint's weights, ours or the reference's")
     resume: bool = setting(False, "continue the run in out")
-    device: str = setting("auto", "where to compute", choices=("auto", "cpu", "cuda"))
+    device: str = setting("auto", "where to compute", choices=("auto", "cpu", *GPU_BACKENDS))
     precision: str = setting("auto", "float32, or mixed precision", choices=("auto", "fp32", "bf16", "fp16"))
     channels_last: bool | None = setting(None, "memory layout of convolutions; by default what suits the device")
     compile: bool = setting(False, "use torch.compile")
-    backend: str = setting("auto", "what carries the gradients", choices=("auto", "nccl", "gloo", "mpi"))
+    backend: str = setting("auto", "what carries the gradients", choices=("auto", "nccl", "xccl", "gloo", "mpi"))
     threads: int | None = setting(None, "compute threads per rank; by default from its cores", at_least=1)
     warmup_batches: int | None = setting(None, "untimed steps on made-up data; by default 1, or 3 on a GPU", at_least=0)
     log_every: int = setting(0, "steps between training records in the MLLOG; 0: at each epoch's end", at_least=0)

@@ -13,7 +13,7 @@ def stored_sizes(source: Source, group: Group) -> np.ndarray:
     sizes = torch.zeros(source.count)
     sizes[start:stop] = torch.tensor([source.size(index) for index in range(start, stop)])
     source.release()
-    return np.array(group.read(group.sum_(sizes.to(group.device))))
+    return np.array(group.read(group.all_reduce(sizes.to(group.device))))
 
 
 def load_balance(loads: list[int], accumulation: int, group: Group) -> float:
@@ -21,7 +21,6 @@ def load_balance(loads: list[int], accumulation: int, group: Group) -> float:
     if group.size == 1 or not loads:
         return 1.0
     own = torch.tensor(np.add.reduceat(loads, range(0, len(loads), accumulation)), dtype=torch.float32)
-    table = torch.zeros(group.size, len(own), device=group.device)
-    table[group.rank] = own
-    group.sum_(table)
-    return group.read(table.mean(0).sum() / table.amax(0).sum())
+    own = own.to(group.device)
+    mean, largest = group.all_reduce(own.sum()) / group.size, group.all_reduce(own, "max").sum()
+    return group.read(mean / largest)

@@ -1,7 +1,7 @@
-"""A run's side of a launch: showing the supervisor its progress, and waiting for the other instances.
+"""A run's side of a launch: its heartbeat for the supervisor, and its waits for the other instances.
 
-There are two gates. Past the first, the instances have staged, so none refills a page cache that its neighbour on the
-node has flushed. At the second they agree on a moment to start their clocks.
+There are two barriers. Past the first, all instances have staged, so none refills a page cache that its neighbour on
+the node has flushed. At the second, the start barrier, they agree on a moment to start their clocks.
 """
 
 import json
@@ -15,56 +15,58 @@ from pathlib import Path
 from mlhpc.formats import notes
 
 TICKET_VARIABLE = "MLHPC_TICKET"
-# What a run passes through, in order. It waits in STAGED and READY.
-MEETING, PREPARING, STAGING, STAGED = "meeting", "preparing", "staging", "staged"
+# The phases of a run, in order, as they are stored. It waits in STAGED and READY.
+RENDEZVOUS, PREPARING, STAGING, STAGED = "meeting", "preparing", "staging", "staged"
 FLUSHING, READY, TRAINING = "flushing", "ready", "training"
 
 
 @dataclass(frozen=True)
 class Ticket:
-    notice: str  # the supervisor's note: under "gates", the Unix time at which each opens
-    pulse: str  # this run's note
+    """What the agent tells a rank about its launch."""
+
+    notice: str  # the supervisor's file: under "gates", the Unix time at which each barrier opens
+    heartbeat: str  # this run's file
     poll_seconds: float
-    pulse_seconds: float
+    heartbeat_seconds: float
     untimed_seconds: float  # the longest that the rules let a run take, staging aside, before its clock starts
 
 
 class Supervision:
-    """Only rank 0 talks; the others wait for it at their next barrier. Outside a launch it does nothing."""
+    """Rank 0 talks to the supervisor; the others wait for it at their next barrier. Outside a launch it is idle."""
 
     def __init__(self, is_root: bool) -> None:
         text = os.environ.get(TICKET_VARIABLE)
         self.in_launch = bool(text)
-        self.progress: Callable[[], int] = lambda: 0  # grows whenever any rank gets on
+        self.progress: Callable[[], int] = lambda: 0  # grows whenever any rank makes progress
         self.device: str | None = None
         self._ticket = Ticket(**json.loads(text)) if text and is_root else None
-        self._phase, self._changed = MEETING, threading.Event()
+        self._phase, self._changed = RENDEZVOUS, threading.Event()
         if self._ticket:
-            threading.Thread(target=self._beat, args=(self._ticket,), name="pulse", daemon=True).start()
+            threading.Thread(target=self._beat, args=(self._ticket,), name="launch heartbeat", daemon=True).start()
 
     def _beat(self, ticket: Ticket) -> None:
         while True:
             self._changed.clear()
-            pulse = {"time": time.time(), "phase": self._phase, "progress": self.progress(), "device": self.device}
-            notes.write(Path(ticket.pulse), pulse)
-            self._changed.wait(ticket.pulse_seconds)
+            beat = {"time": time.time(), "phase": self._phase, "progress": self.progress(), "device": self.device}
+            notes.write(Path(ticket.heartbeat), beat)
+            self._changed.wait(ticket.heartbeat_seconds)
 
     def enter(self, phase: str) -> None:
         self._phase = phase
         self._changed.set()
 
-    def wait(self, gate: str, go_on: Callable[[], bool], untimed_since: float | None) -> None:
-        """Return when the gate opens, when `go_on` is false, or before the wait could make the run invalid.
+    def wait(self, barrier: str, go_on: Callable[[], bool], untimed_since: float | None) -> None:
+        """Return when the barrier opens, when `go_on` is false, or before the wait could make the run invalid.
 
-        `untimed_since` is the Unix time from which initialisation counts; None while it does not. Should the
-        supervisor vanish, the rank's keeper ends the run.
+        `untimed_since` is the Unix time from which initialisation counts, or None while it does not count. Should the
+        supervisor vanish, the rank's agent ends the run.
         """
         if (ticket := self._ticket) is None:
             return
-        self.enter(gate)
+        self.enter(barrier)
         while go_on() and (untimed_since is None or time.time() - untimed_since < ticket.untimed_seconds):
             notice = notes.read(Path(ticket.notice))
-            if (opens := notice.get("gates", {}).get(gate)) is not None:
+            if (opens := notice.get("gates", {}).get(barrier)) is not None:
                 # The score compares the nodes' own clocks, so go by this one, unless it is far behind.
                 time.sleep(max(0.0, min(opens - time.time(), opens - notice["time"] + 5)))
                 return

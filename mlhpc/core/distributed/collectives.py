@@ -1,12 +1,14 @@
-"""Exchanges between ranks, over torch.distributed or MPI. All are built on an in-place sum and a broadcast."""
+"""Collective operations over torch.distributed or MPI."""
 
 import contextlib
 import faulthandler
 import pickle
 import sys
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -14,21 +16,92 @@ from torch import Tensor
 
 from mlhpc.cluster.rank_env import Placement
 from mlhpc.core.config.settings import Timeouts
+from mlhpc.core.distributed.device import synchronize
 from mlhpc.core.distributed.watchdog import LostContact, Watchdog
 from mlhpc.errors import InputError
 
+Reduction = Literal["sum", "max"]
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # torch has renamed it
+
+
+@dataclass
+class Stopwatch:
+    """Adds up the time spent in collectives. While it runs, each of them waits for the device."""
+
+    running: bool = False
+    seconds: float = 0.0
+
 
 class Group:
-    """Ranks that exchange tensors. This base class is a lone rank."""
+    """A set of ranks, all of which must call the same collectives in the same order. This base class is a lone rank.
+
+    Tensors must be contiguous and on `device`.
+    """
 
     def __init__(self, watchdog: Watchdog | None = None, device: torch.device | None = None) -> None:
         self.rank, self.size = 0, 1
         self.device = device or torch.device("cpu")
+        self.process_group: Any = None  # torch's own handle, for its functional collectives; None under MPI
+        self.stopwatch = Stopwatch()  # shared with the groups that are split from this one
         self._watchdog = watchdog
+
+    def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Tensor:
+        """Replace the tensor by its sum, or its maximum, over the ranks, and return it."""
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Return every rank's tensor, stacked along a new first dimension. Their shapes must be equal."""
+        return tensor.unsqueeze(0).clone()
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Replace the tensor by rank 0's, and return it."""
+        return tensor
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        return self.all_reduce(tensor)
+
+    def broadcast_(self, tensor: Tensor) -> Tensor:
+        return self.broadcast(tensor)
+
+    def barrier(self) -> None:
+        self.count(True)
+
+    def count(self, flag: bool) -> int:
+        """Return how many ranks passed a true flag. This is also a barrier."""
+        # Kept, since torch 2.4 deadlocks in ending a group while one of Gloo's threads has the last reference.
+        self._votes = torch.tensor(float(flag), device=self.device)
+        return int(self.read(self.all_reduce(self._votes)))
+
+    def broadcast_object(self, value: Any) -> Any:
+        if self.size == 1:
+            return value
+        packed = pickle.dumps(value) if self.rank == 0 else b""
+        length = self.read(self.broadcast(torch.tensor(len(packed), device=self.device)))
+        received = self._to_host(self.broadcast(self._padded(packed, length)))
+        return value if self.rank == 0 else pickle.loads(received)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Return every rank's value, in rank order."""
+        packed = pickle.dumps(value)
+        longest = self.read(self.all_reduce(torch.tensor(len(packed), device=self.device), "max"))
+        rows = self._to_host(self.all_gather(self._padded(packed, longest)))
+        return [pickle.loads(row) for row in rows]  # pickle ignores the padding
+
+    def split(self, size: int) -> "Group":
+        """Divide the ranks into groups of `size` consecutive ones, and return this rank's."""
+        return self
+
+    def close(self) -> None:
+        pass
+
+    def read(self, tensor: Tensor) -> Any:
+        """Return a collective's result as Python numbers. On a GPU, this is where the host waits for it."""
+        with self.waiting():
+            return tensor.tolist()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Mark a wait for other ranks, so that a hang is blamed on those that are elsewhere."""
+        """Mark a wait for other ranks, so that the watchdog does not blame a hang on this one."""
         if self._watchdog is None or self.size == 1:
             yield
             return
@@ -40,78 +113,66 @@ class Group:
         self._watchdog.waiting = False
         self._watchdog.progress()
 
-    def sum_(self, tensor: Tensor) -> Tensor:
-        """Replace a contiguous tensor on `device` by its sum over the ranks."""
-        return tensor
-
-    def broadcast_(self, tensor: Tensor) -> Tensor:
-        """Replace a contiguous tensor on `device` by rank 0's."""
-        return tensor
-
-    def split(self, size: int) -> "Group":
-        """The group of `size` consecutive ranks that this one is in. All ranks call it."""
-        return self
-
-    def close(self) -> None:
-        pass
-
-    def read(self, tensor: Tensor) -> Any:
-        """The outcome of an exchange as Python numbers. On a GPU this is where the wait happens."""
+    @contextlib.contextmanager
+    def _collective(self) -> Iterator[None]:
+        timed = self.stopwatch.running
+        if timed:
+            synchronize(self.device)
+        began = time.perf_counter()
         with self.waiting():
-            return tensor.tolist()
+            yield
+            if timed:
+                synchronize(self.device)
+                self.stopwatch.seconds += time.perf_counter() - began
 
-    def count(self, flag: bool) -> int:
-        """How many ranks raise the flag. Also a barrier."""
-        # Kept, since torch 2.4 deadlocks in ending a group while one of Gloo's threads has the last reference.
-        self._votes = torch.tensor(float(flag), device=self.device)
-        return int(self.read(self.sum_(self._votes)))
+    def _padded(self, packed: bytes, length: int) -> Tensor:
+        return torch.frombuffer(bytearray(packed.ljust(length)), dtype=torch.uint8).to(self.device)
 
-    def barrier(self) -> None:
-        self.count(True)
-
-    def broadcast_object(self, value: Any) -> Any:
-        if self.size == 1:
-            return value
-        packed = bytearray(pickle.dumps(value) if self.rank == 0 else b"")
-        length = self.read(self.broadcast_(torch.tensor(len(packed), device=self.device)))
-        buffer = torch.frombuffer(packed or bytearray(length), dtype=torch.uint8).to(self.device)
-        self.broadcast_(buffer)
-        return value if self.rank == 0 else pickle.loads(buffer.cpu().numpy().data)
+    def _to_host(self, tensor: Tensor) -> Any:
+        with self.waiting():
+            return tensor.cpu().numpy()
 
 
 class TorchGroup(Group):
-    def __init__(self, handle: Any, watchdog: Watchdog, device: torch.device, timeout: timedelta) -> None:
+    def __init__(self, process_group: Any, watchdog: Watchdog | None, device: torch.device, timeout: timedelta) -> None:
         super().__init__(watchdog, device)
-        self.rank, self.size = dist.get_rank(handle), dist.get_world_size(handle)
-        self._handle, self._timeout = handle, timeout
+        self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
+        self.process_group, self._timeout = process_group, timeout
 
-    def sum_(self, tensor: Tensor) -> Tensor:
-        with self.waiting():
-            dist.all_reduce(tensor, group=self._handle)
+    def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Tensor:
+        with self._collective():
+            dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, self.process_group)
         return tensor
 
-    def broadcast_(self, tensor: Tensor) -> Tensor:
-        with self.waiting():
-            dist.broadcast(tensor, dist.get_global_rank(self._handle, 0), group=self._handle)
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        gathered = tensor.new_empty((self.size, *tensor.shape))
+        with self._collective():
+            _all_gather(gathered.view(-1), tensor.view(-1), self.process_group)
+        return gathered
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        with self._collective():
+            dist.broadcast(tensor, dist.get_global_rank(self.process_group, 0), self.process_group)
         return tensor
 
     def split(self, size: int) -> Group:
-        assert self._watchdog is not None
         if size == self.size:
             return self
         with self.waiting():
             starts = range(0, self.size, size)
             handles = [dist.new_group(list(range(start, start + size)), self._timeout) for start in starts]
-        return TorchGroup(handles[self.rank // size], self._watchdog, self.device, self._timeout)
+        part = TorchGroup(handles[self.rank // size], self._watchdog, self.device, self._timeout)
+        part.stopwatch = self.stopwatch
+        return part
 
     def close(self) -> None:
         dist.destroy_process_group()
 
 
 class MpiGroup(Group):
-    """GPU tensors pass through the host, since a site's MPI need not know of CUDA."""
+    """GPU tensors pass through the host, since a site's MPI need not know of GPUs."""
 
-    def __init__(self, communicator: Any, watchdog: Watchdog, device: torch.device) -> None:
+    def __init__(self, communicator: Any, watchdog: Watchdog | None, device: torch.device) -> None:
         super().__init__(watchdog, device)
         self.rank, self.size = communicator.Get_rank(), communicator.Get_size()
         self._communicator = communicator
@@ -119,27 +180,37 @@ class MpiGroup(Group):
     @contextlib.contextmanager
     def _on_host(self, tensor: Tensor) -> Iterator[Any]:
         host = tensor.detach().cpu()
-        with self.waiting():
+        with self._collective():
             yield host.view(-1).numpy()
         if tensor.device != host.device:
             tensor.copy_(host)
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Tensor:
         from mpi4py import MPI
 
         with self._on_host(tensor) as array:
-            self._communicator.Allreduce(MPI.IN_PLACE, array)
+            self._communicator.Allreduce(MPI.IN_PLACE, array, MPI.SUM if op == "sum" else MPI.MAX)
         return tensor
 
-    def broadcast_(self, tensor: Tensor) -> Tensor:
-        with self._on_host(tensor) as array:
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        from mpi4py import MPI
+
+        gathered = tensor.new_empty((self.size, *tensor.shape))
+        gathered[self.rank] = tensor
+        with self._on_host(gathered.view(-1).view(torch.uint8)) as array:  # as bytes, since MPI has no 16-bit floats
+            self._communicator.Allgather(MPI.IN_PLACE, array)
+        return gathered
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        with self._on_host(tensor.view(-1).view(torch.uint8)) as array:
             self._communicator.Bcast(array)
         return tensor
 
     def split(self, size: int) -> Group:
-        assert self._watchdog is not None
         with self.waiting():
-            return MpiGroup(self._communicator.Split(self.rank // size, self.rank), self._watchdog, self.device)
+            part = MpiGroup(self._communicator.Split(self.rank // size, self.rank), self._watchdog, self.device)
+        part.stopwatch = self.stopwatch
+        return part
 
 
 def open_mpi(place: Placement, watchdog: Watchdog, device: torch.device, timeouts: Timeouts) -> Group:

@@ -1,23 +1,40 @@
-"""Settling `auto` for the device, the number format, the backend, the threads and the loaders."""
+"""Chooses a rank's device, precision, backend, threads and loader workers, and hides which kind of GPU it has."""
 
 import contextlib
 import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from mlhpc.cluster.kernel_caches import cache_variables
-from mlhpc.core.config.settings import Settings
+from mlhpc.core.config.settings import GPU_BACKENDS, Settings
 from mlhpc.core.distributed.allocator import keep_freed_memory
 from mlhpc.errors import InputError
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type in GPU_BACKENDS
+
+
+def device_module(device: torch.device) -> Any:
+    """Return `torch.cuda` (which also serves ROCm), `torch.xpu` or `torch.cpu`."""
+    return getattr(torch, device.type) if is_gpu(device) else torch.cpu
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait until the device has done all that it was given."""
+    device_module(device).synchronize(device)
+
+
 @dataclass(frozen=True)
 class Hardware:
+    """What a rank computes with. Code that goes through this class runs on every kind of GPU."""
+
     device: torch.device
     precision: str = "fp32"
     backend: str = "gloo"
@@ -28,7 +45,35 @@ class Hardware:
 
     @property
     def on_gpu(self) -> bool:
-        return self.device.type == "cuda"
+        return is_gpu(self.device)
+
+    @property
+    def module(self) -> Any:
+        """torch's module for the device: `Stream`, `stream`, `current_stream`, `Event`, and memory statistics."""
+        return device_module(self.device)
+
+    @property
+    def gpu_name(self) -> str | None:
+        return self.module.get_device_name(self.device) if self.on_gpu else None
+
+    def synchronize(self) -> None:
+        synchronize(self.device)
+
+    def record_event(self) -> Any:
+        """Return an event that completes with the work now on the current stream, or None on a CPU."""
+        if not self.on_gpu:
+            return None
+        event = self.module.Event()
+        event.record()
+        return event
+
+    def new_graph(self) -> Any:
+        return getattr(self.module, f"{self.device.type.upper()}Graph")()
+
+    def capturing(self, graph: Any, pool: Any = None) -> contextlib.AbstractContextManager[object]:
+        """Record the enclosed work into `graph`. Other threads may go on using the device meanwhile."""
+        options = {"capture_error_mode": "thread_local"} if self.device.type == "cuda" else {}
+        return self.module.graph(graph, pool, **options)
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.precision not in _AUTOCAST:
@@ -64,22 +109,41 @@ def cpu_precision(flags: str) -> str:
     return "bf16" if {"amx_bf16", "avx512_bf16"} & set(flags.split()) else "fp32"
 
 
+def _is_built_for(kind: str) -> bool:
+    return torch.backends.cuda.is_built() if kind == "cuda" else torch.xpu._is_compiled()
+
+
+def visible_gpu_type(wanted: str) -> str | None:
+    """Return the type of GPU that this process can use under `device=wanted`, or None if there is none."""
+    kinds = (kind for kind in GPU_BACKENDS if wanted in ("auto", kind))
+    return next((kind for kind in kinds if getattr(torch, kind).is_available()), None)
+
+
 def device_type(settings: Settings) -> str:
-    """Refuses what this machine cannot do. Called before the ranks meet."""
-    if torch.backends.cuda.is_built():
+    """Return the type of device to compute on, and refuse settings that this node cannot meet."""
+    if any(map(_is_built_for, GPU_BACKENDS)):
         for name, folder in cache_variables().items():
             os.environ.setdefault(name, folder)
-    has_gpu = settings.device != "cpu" and torch.cuda.is_available()
-    if settings.device == "cuda" and not has_gpu:
-        cause = (
-            "no GPU is visible" if torch.backends.cuda.is_built() else f"torch {torch.__version__} has no GPU support"
+    kind, wanted = visible_gpu_type(settings.device) or "cpu", settings.device
+    if wanted not in ("auto", kind):
+        cause = "no GPU is visible" if _is_built_for(wanted) else f"torch {torch.__version__} has no GPU support for it"
+        raise InputError(
+            f"device={wanted}, but {cause}; run on a GPU node with a GPU build of torch, or set device=cpu"
         )
-        raise InputError(f"device=cuda, but {cause}; run on a GPU node with a GPU build of torch, or set device=cpu")
-    if settings.gpu.graphs and has_gpu and (settings.backend not in ("auto", "nccl") or settings.precision == "fp16"):
-        raise InputError("gpu.graphs needs backend=nccl, and a precision other than fp16")
-    if settings.backend == "nccl" and not has_gpu:
-        raise InputError("backend=nccl needs GPUs, and this run is on CPUs; use backend=gloo or backend=mpi")
-    return "cuda" if has_gpu else "cpu"
+    usual = GPU_BACKENDS.get(kind, "gloo")
+    if settings.backend in GPU_BACKENDS.values() and settings.backend != usual:
+        needed = next(name for name, backend in GPU_BACKENDS.items() if backend == settings.backend)
+        raise InputError(
+            f"backend={settings.backend} needs GPUs (device={needed}), and this run is on {kind}; "
+            f"use backend={usual} or backend=mpi"
+        )
+    if (
+        settings.gpu.graphs
+        and kind != "cpu"
+        and (settings.backend not in ("auto", usual) or settings.precision == "fp16")
+    ):
+        raise InputError(f"gpu.graphs needs backend={usual}, and a precision other than fp16")
+    return kind
 
 
 def _asked_threads() -> int | None:
@@ -91,16 +155,16 @@ def _asked_threads() -> int | None:
 
 def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
     """Choose for this rank, and set torch up accordingly."""
-    workers = settings.data.workers
-    if device_type(settings) == "cuda":
-        # With one GPU per task, each rank sees only its own.
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+    workers, kind = settings.data.workers, device_type(settings)
+    if kind != "cpu":
+        module = getattr(torch, kind)
+        device = torch.device(kind, local_rank % module.device_count())  # with one GPU per task, each sees only its own
+        module.set_device(device)
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = settings.gpu.tf32 or settings.precision != "fp32"
         torch.backends.cuda.matmul.allow_tf32 = settings.gpu.tf32  # what autocast leaves in float32 needs its digits
-        has_bf16 = torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
-        precision, backend = "bf16" if has_bf16 else "fp16", "nccl"
+        has_bf16 = module.is_bf16_supported(including_emulation=False)
+        precision, backend = "bf16" if has_bf16 else "fp16", GPU_BACKENDS[kind]
         workers = min(max(cores - 1, 1), 12) if workers is None else workers
         threads = max(1, cores - workers)
     else:
@@ -112,6 +176,6 @@ def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
     threads = settings.threads or _asked_threads() or threads
     torch.set_num_threads(threads)
     precision = precision if settings.precision == "auto" else settings.precision
-    backend, on_gpu = backend if settings.backend == "auto" else settings.backend, device.type == "cuda"
+    backend, on_gpu = backend if settings.backend == "auto" else settings.backend, is_gpu(device)
     extras = on_gpu and settings.gpu.graphs, on_gpu and settings.gpu.side_stream
     return Hardware(device, precision, backend, threads, workers, *extras)

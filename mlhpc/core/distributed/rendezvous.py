@@ -38,7 +38,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     address: Address
     store: dist.Store
     members: list[Member]  # by rank
@@ -134,7 +134,7 @@ def _gather(place: Placement, store: dist.Store, timeout: float, deadline: float
     return [Member(*member) for member in roster["members"]]
 
 
-def meet(place: Placement, folder: Path, timeout: float) -> Meeting:
+def join(place: Placement, folder: Path, timeout: float) -> Rendezvous:
     """Wait for every rank. Where the launcher names no address, rank 0 leaves its own in the shared `folder`."""
     deadline, notice = time.monotonic() + timeout, folder / f".address-{place.launch_id}"
     with contextlib.ExitStack() as stack:
@@ -146,6 +146,6 @@ def meet(place: Placement, folder: Path, timeout: float) -> Meeting:
         else:
             address, store = _find(place, notice, timeout, deadline)
         try:
-            return Meeting(address, store, _gather(place, store, timeout, deadline))
+            return Rendezvous(address, store, _gather(place, store, timeout, deadline))
         except RuntimeError:
             raise RunError(f"lost rank 0 at {address.host}:{address.port} while waiting for the others") from None

@@ -22,8 +22,7 @@ from mlhpc.cluster.cpus import Member
 from mlhpc.core.config.settings import Timeouts
 from mlhpc.core.distributed.rendezvous import name_ranks
 from mlhpc.errors import InputError, MlhpcError, RunError
-
-_INIT_SECONDS = 1800  # what MLCommons' checker allows
+from mlhpc.rules import INIT_MINUTES
 
 
 class LostContact(RunError):
@@ -76,7 +75,7 @@ class Watchdog:
 
         def watch() -> None:
             period = min(5.0, self._timeouts.stall / 4)
-            before, deadline = _processor_seconds(), time.monotonic() + _INIT_SECONDS
+            before, deadline = _processor_seconds(), time.monotonic() + 60 * INIT_MINUTES["closed"]
             while not done.wait(period) and time.monotonic() < deadline:
                 now = _processor_seconds()
                 if now - before > period / 10 and not self.waiting:  # a wait in NCCL or MPI spins

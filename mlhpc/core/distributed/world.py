@@ -36,6 +36,7 @@ class World:
         self.cores = min(self.cores, int(os.environ.get(rank_env.CORES_VARIABLE, self.cores)))
         self.hardware = devices.configure(settings, self.local_rank, self.cores)
         self.group = collectives.Group(watchdog, self.hardware.device)
+        self.before_close = contextlib.ExitStack()  # give it whatever holds a captured graph, to release
         self._agreed: BaseException | None = None
 
     @property
@@ -78,14 +79,14 @@ def _in_words(error: BaseException) -> MlhpcError:
     return RunError(f"{type(error).__name__}: {summary}")
 
 
-def _meet(settings: Settings, place: rank_env.Placement) -> rendezvous.Meeting:
+def _rendezvous(settings: Settings, place: rank_env.Placement) -> rendezvous.Rendezvous:
     timeout = settings.timeout.start
     late = RunError(f"rank 0 froze while the ranks were meeting; gave up after {timeout:g} s (timeout.start)")
     backstop = threading.Timer(timeout + 30, leave, (late, place.rank))
     backstop.daemon = True
     backstop.start()
     try:
-        return rendezvous.meet(place, settings.out or RUNS, timeout)
+        return rendezvous.join(place, settings.out or RUNS, timeout)
     finally:
         backstop.cancel()
 
@@ -98,9 +99,9 @@ def join(settings: Settings) -> Iterator[World]:
     store: dist.Store = dist.HashStore()
     heartbeats, members = store, [cpus.this_member()]
     if place.size > 1:
-        meeting = _meet(settings, place)
+        joined = _rendezvous(settings, place)
         # Heartbeats get their own connection, which a wait on the first cannot block.
-        store, heartbeats, members = meeting.store, meeting.address.connect(timeouts.silence), meeting.members
+        store, heartbeats, members = joined.store, joined.address.connect(timeouts.silence), joined.members
     watchdog = Watchdog(heartbeats, members, place.rank, timeouts)
     world = None
     try:
@@ -124,4 +125,5 @@ def join(settings: Settings) -> Iterator[World]:
     finally:
         watchdog.close()
         if world is not None:
+            world.before_close.close()
             world.group.close()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from mlhpc.core.distributed.collectives import Group
+from mlhpc.core.distributed.device import device_module, is_gpu
 from mlhpc.core.metrics import counters, energy, memory
 from mlhpc.formats.usage import Usage, largest
 
@@ -27,9 +28,11 @@ class Meters:
 
     def __init__(self, device: torch.device, reads_node: bool) -> None:
         self.reading: Reading | None = None  # once stopped
-        self._gpu = device if device.type == "cuda" else None
+        self._gpu = device if is_gpu(device) else None
         self._counters = counters.of_node() if reads_node else []
-        if self._gpu is not None and (uuid := getattr(torch.cuda.get_device_properties(device), "uuid", None)):
+        if device.type == "cuda" and (
+            uuid := getattr(device_module(device).get_device_properties(device), "uuid", None)
+        ):
             self._counters += counters.of_gpu(str(uuid))
         self._workers = [child.pid for child in multiprocessing.active_children() if child.pid]
         self._joules: dict[str, float] = {}
@@ -49,19 +52,13 @@ class Meters:
         """The sampler takes the last readings too, so that a driver that hangs cannot hold up the result."""
         self._stopping.set()
         self._sampler.join(patience)
-        on_device = 0 if self._gpu is None else torch.cuda.max_memory_reserved(self._gpu)
+        on_device = 0 if self._gpu is None else device_module(self._gpu).max_memory_reserved(self._gpu)
         self.reading = Reading(self._joules, memory.peak_bytes(self._workers), on_device)
 
 
 def gathered(own: Reading, group: Group) -> list[Reading]:
-    """Every rank's. All call it."""
-    row = [own.host_bytes, own.device_bytes, *(own.joules.get(source, 0) for source in counters.SOURCES)]
-    table = torch.zeros(group.size, len(row), dtype=torch.float64)
-    table[group.rank] = torch.tensor(row, dtype=torch.float64)
-    return [
-        Reading({name: part for name, part in zip(counters.SOURCES, joules, strict=True) if part}, int(host), int(gpu))
-        for host, gpu, *joules in group.read(group.sum_(table.to(group.device)))
-    ]
+    """Return every rank's reading. Collective: all ranks must call it."""
+    return group.all_gather_object(own)
 
 
 def usage_of(ranks: Sequence[Reading], nodes: int) -> Usage:

@@ -28,7 +28,9 @@ class Tracer:
         yield from batches
 
     def _traced(self, batches: Iterator[Batch], steps: list[int]) -> Iterator[Batch]:
-        activities = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * self._world.hardware.on_gpu
+        activities = [profiler.ProfilerActivity.CPU]
+        if self._world.hardware.on_gpu:
+            activities.append(getattr(profiler.ProfilerActivity, self._world.hardware.device.type.upper()))
         with profiler.profile(activities=activities, record_shapes=True) as trace:
             for step in steps:
                 with profiler.record_function(f"step {step}"):

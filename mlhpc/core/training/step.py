@@ -103,12 +103,9 @@ class Learner:
                 self._buffer.zero_()
 
     def _exchange(self) -> None:
-        self._group.sum_(self._buffer)
-        copy, arrived = self._tally.to("cpu", non_blocking=True, copy=True), None
-        if self._hardware.on_gpu:
-            arrived = torch.cuda.Event()
-            arrived.record()
-        self._reports.append((copy, self._steps, arrived))
+        self._group.all_reduce(self._buffer)
+        copy = self._tally.to("cpu", non_blocking=True, copy=True)
+        self._reports.append((copy, self._steps, self._hardware.record_event()))
         self._steps = 0
 
     def reports(self, all_of_them: bool = False) -> list[Report]:
@@ -131,7 +128,7 @@ class Learner:
         sums = torch.zeros(len(keys) + 1, device=self._hardware.device)
         if self._latest is not None:
             sums[:-1], sums[-1] = torch.stack(list(self._latest.records())), 1
-        *values, ranks = self._group.read(self._group.sum_(sums))
+        *values, ranks = self._group.read(self._group.all_reduce(sums))
         return {key: value / max(ranks, 1) for key, value in zip(keys, values, strict=True)}
 
     def mean_statistics(self) -> dict[str, Tensor]:
@@ -139,7 +136,7 @@ class Learner:
         own = {name: value for name, value in self.model.named_buffers() if name.endswith(("_mean", "_var"))}
         if self._group.size == 1 or not own:
             return {}
-        means = self._group.sum_(torch.cat([value.flatten() for value in own.values()])) / self._group.size
+        means = self._group.all_reduce(torch.cat([value.flatten() for value in own.values()])) / self._group.size
         parts = means.split([value.numel() for value in own.values()])
         return {name: part.view_as(value).clone() for (name, value), part in zip(own.items(), parts, strict=True)}
 

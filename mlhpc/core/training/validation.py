@@ -42,7 +42,7 @@ def validate(
                     sums[index] += value
         world.watchdog.progress()
     # Shards differ in length, so reduce sums and counts, once; a mean of means would be biased.
-    loss, metric, count, stopped = world.group.read(world.group.sum_(sums))
+    loss, metric, count, stopped = world.group.read(world.group.all_reduce(sums))
     if stopped:
         return None
     if count == 0:

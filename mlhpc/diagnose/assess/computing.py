@@ -15,7 +15,7 @@ from mlhpc.core.data.source import Sample
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.training.setup import Setup
 from mlhpc.core.training.step import Learner, warm_up
-from mlhpc.diagnose.assess.exchanges import gather, now
+from mlhpc.diagnose.assess.exchanges import now
 from mlhpc.diagnose.assess.measurements import Lone, Seat
 from mlhpc.diagnose.assess.operations import by_itself
 
@@ -130,7 +130,7 @@ class Trials:
             lone = self._alone()
             return lone.steps[lone.threads.index(seat.threads)], lone.steps[lone.threads.index(fitted)], lone
         times = self._compare([seat.threads, fitted] if group.count(fitted != seat.threads) else [fitted], group)
-        everyone = gather(group, times[0])
+        everyone = group.all_gather_object(times[0])
         fastest = everyone.index(min(everyone))
-        found = gather(group, vars(self._alone()) if group.rank == fastest else None)
+        found = group.all_gather_object(vars(self._alone()) if group.rank == fastest else None)
         return times[0], times[-1], Lone(**found[fastest])

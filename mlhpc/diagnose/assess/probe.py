@@ -52,7 +52,6 @@ def _stage(setup: Setup, cleanup: contextlib.ExitStack) -> float | None:
 
 
 def _measure(description: Description, asked: Settings, world: World, site: str, folder: RunFolder) -> None:
-    stopwatch = exchanges.Stopwatch(world.group)
     settings, batching = settle(description, asked, world)
     world.from_root(lambda: settings.review(batching))
     data = world.from_root(lambda: find_data(description, settings, batching, folder.generated_data, world))
@@ -71,19 +70,19 @@ def _measure(description: Description, asked: Settings, world: World, site: str,
                 same_batch, on_cores, lone = trials.run()
             del trials
             gc.collect()  # its learner refers to itself, and holds a second model
-            training = Training(setup, loader, stopwatch)
+            training = Training(setup, loader)
             updates = training.run(samples, same_batch)
         read, read_cpu = training.reading()
     torch.set_num_threads(1)  # idle threads spin, and would be taken for a slow network
     network = exchanges.network(world, sum(value.numel() for value in setup.model.parameters() if value.requires_grad))
     own = Rank(seating.seat, updates, same_batch, on_cores, read, read_cpu)
-    ranks = exchanges.gather(world.group, dataclasses.asdict(own))
+    ranks = world.group.all_gather_object(dataclasses.asdict(own))
     if world.is_root:
         Measurements(
             benchmark=description.name,
             site=site,
             device=hardware.device.type,
-            processor=torch.cuda.get_device_name(hardware.device) if hardware.on_gpu else processor_name(),
+            processor=hardware.gpu_name or processor_name(),
             precision=hardware.precision,
             backend=hardware.backend,
             batch_size=batching.size,

@@ -10,7 +10,6 @@ import psutil
 
 from mlhpc.cluster import cpus as cores
 from mlhpc.core.distributed.world import World
-from mlhpc.diagnose.assess.exchanges import gather
 from mlhpc.diagnose.assess.measurements import Seat
 
 
@@ -26,7 +25,7 @@ class Seating:
         self._group, member = world.group, cores.this_member()
         cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         machine = _machine(member.host)
-        everyone = gather(world.group, [machine, member.cores, sum(1 << cpu for cpu in cpus)])
+        everyone = world.group.all_gather_object([machine, member.cores, sum(1 << cpu for cpu in cpus)])
         near = [rank for rank, (where, _, _) in enumerate(everyone) if where == machine]
         self._masks: dict[int, int] = {rank: everyone[rank][2] for rank in near}
         self._parts = {cpu: 1 / sum(mask >> cpu & 1 for mask in self._masks.values()) for cpu in cpus}
@@ -41,7 +40,7 @@ class Seating:
         before, began, used = psutil.cpu_times(percpu=True), time.perf_counter(), time.process_time()
         yield
         after = psutil.cpu_times(percpu=True)
-        loads = gather(self._group, (time.process_time() - used) / (time.perf_counter() - began))
+        loads = self._group.all_gather_object((time.process_time() - used) / (time.perf_counter() - began))
         if len(after) <= max(self._parts):  # some are off line, so the rows are not numbered as the CPUs are
             return
         free = 0.0

@@ -12,7 +12,7 @@ from mlhpc.core.data.loader import Loader
 from mlhpc.core.data.source import Sample
 from mlhpc.core.training.setup import Setup
 from mlhpc.diagnose.assess.computing import ready_learner
-from mlhpc.diagnose.assess.exchanges import Stopwatch, gather, now
+from mlhpc.diagnose.assess.exchanges import now
 from mlhpc.diagnose.assess.measurements import Updates
 
 _SECONDS, _FEWEST, _MOST = 4.0, 4, 400  # of training, and its updates
@@ -21,9 +21,9 @@ _READ_SECONDS = 0.5
 
 
 class Training:
-    def __init__(self, setup: Setup, loader: Loader, stopwatch: Stopwatch) -> None:
+    def __init__(self, setup: Setup, loader: Loader) -> None:
         assert setup.data.train is not None
-        self._setup, self._loader, self._stopwatch = setup, loader, stopwatch
+        self._setup, self._loader = setup, loader
         self._world, self._source, self._batching = setup.world, setup.data.train, setup.benchmark.batching
         self._order = setup.benchmark.order
         if setup.settings.data.balance:
@@ -36,7 +36,7 @@ class Training:
         world.group.barrier()
         if world.local_rank == 0:
             obstacle = page_cache.flush(self._setup.settings.cache, self._source.files(), world.watchdog.progress)
-        self.cached_because = next(filter(None, gather(world.group, obstacle)), None)
+        self.cached_because = next(filter(None, world.group.all_gather_object(obstacle)), None)
 
     def _epoch(self, epoch: int) -> list[list[int]]:
         seed = self._setup.settings.seed
@@ -56,10 +56,12 @@ class Training:
                 asked = time.perf_counter()
 
     def run(self, samples: Sequence[Sample], step_seconds: float) -> Updates:
-        world, benchmark, stopwatch = self._world, self._setup.benchmark, self._stopwatch
+        world, benchmark, stopwatch = self._world, self._setup.benchmark, self._world.group.stopwatch
         with world.watchdog.computing():
             learner = ready_learner(benchmark, self._setup.model, samples)
-        slowest, workers = map(max, zip(*gather(world.group, [step_seconds, world.hardware.workers]), strict=True))
+        slowest, workers = map(
+            max, zip(*world.group.all_gather_object([step_seconds, world.hardware.workers]), strict=True)
+        )
         steps = min(self._batching.accumulation, max(1, int(_UPDATE_SECONDS / slowest)))
         scale = self._batching.accumulation / steps
         # Workers deliver in bursts, and the first has nothing to hide behind; so whole bursts count, but for that one.

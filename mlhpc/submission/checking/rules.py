@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mlhpc.rules import OFFICIAL
+from mlhpc.rules import INIT_MINUTES, OFFICIAL
 from mlhpc.submission import system
 from mlhpc.submission.findings import Finding, Severity, regraded, warning
 from mlhpc.submission.reading.folders import PRUNED
@@ -10,8 +10,6 @@ from mlhpc.submission.reading.run import Run, one_for_all
 from mlhpc.submission.scoring.result import Result
 from mlhpc.submission.scoring.score import commonest
 from mlhpc.utils.values import count
-
-_INIT_MINUTES = {"closed": 30, "open": 240}
 
 
 def review(result: Result) -> None:
@@ -53,7 +51,7 @@ def _conduct(result: Result, runs: list[Run]) -> Iterator[Finding]:
     """How each run was carried out."""
     unflushed = [run for run in runs if run.value("cache_clear") is False]
     yield from one_for_all("cache-not-cleared", unflushed, "cache_clear", "cache_clear is false here")
-    allowed = _INIT_MINUTES.get(result.division or "", _INIT_MINUTES["open"])
+    allowed = INIT_MINUTES.get(result.division or "", INIT_MINUTES["open"])
     if slow := [run for run in runs if _untimed_minutes(run) > allowed]:
         message = f"{_untimed_minutes(slow[0]):.1f} minutes pass before the clock starts here; {allowed} are allowed"
         yield from one_for_all("init-too-long", slow, "run_start", message, "error")

@@ -160,7 +160,7 @@ class Staging:
                     if stopping():
                         counts[_STOPPED] = 1
                         break
-        *totals, stopped = world.group.read(world.group.sum_(torch.tensor(counts, device=world.hardware.device)))
+        *totals, stopped = world.group.read(world.group.all_reduce(torch.tensor(counts, device=world.hardware.device)))
         if not stopped and not totals[_COPIED] + totals[_REUSED]:
             raise world.agreed(InputError(f"data.stage_dir {self._root} is full; make room there, or leave it out"))
         return None if stopped else Outcome(*totals)

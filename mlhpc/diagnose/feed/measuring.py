@@ -72,11 +72,6 @@ class _Measurement:
         self._obstacle: str | None = None  # why the cache could not be emptied
         self._trials: list[Document] = []
 
-    def _of_each(self, value: float) -> list[float]:
-        values = torch.zeros(self._world.size, dtype=torch.float64)
-        values[self._world.rank] = value
-        return self._world.group.read(self._world.group.sum_(values))
-
     def _loaded_bytes(self) -> int:
         sample = self._source.read(0)
         self._source.release()
@@ -92,7 +87,7 @@ class _Measurement:
             room = min(room, shutil.disk_usage("/dev/shm").free / in_flight)
         bounds = {
             "data": self._source.count // (needed * world.size),
-            "memory": max(1, int(min(self._of_each(room / len(world.node))))),
+            "memory": max(1, int(min(self._world.group.all_gather_object(room / len(world.node))))),
         }
         asked, key = feed.accelerators or feed.most, "feed.accelerators" if feed.accelerators else "feed.most"
         least, problem = feed.accelerators or world.size, None
@@ -130,9 +125,9 @@ class _Measurement:
         steps, seconds, busy = 0, 0.0, 0.0
         for _ in range(_PASSES):
             window = self._pass(each, wanted - seconds)
-            longest = max(self._of_each(window.seconds))
+            longest = max(self._world.group.all_gather_object(window.seconds))
             steps, seconds = steps + window.steps, seconds + longest
-            busy += longest * max(self._of_each(window.processor_load))
+            busy += longest * max(self._world.group.all_gather_object(window.processor_load))
             if seconds >= 0.8 * wanted:
                 break
         count, utilisation = each * world.size, min(1.0, steps * emulated.step_seconds / seconds)
@@ -174,7 +169,9 @@ class _Measurement:
         if failed := [trial for trial in ordered if not trial["holds"]]:
             limit = "processor" if failed[0]["processor_load"] > _BUSY else "storage"
         best, size = held[-1] if held else failed[0], round(self._sample_bytes * source.count)
-        memory = round(sum(self._of_each(psutil.virtual_memory().total * (world.local_rank == 0))))
+        memory = round(
+            sum(self._world.group.all_gather_object(psutil.virtual_memory().total * (world.local_rank == 0)))
+        )
         dropped = not world.group.count(self._obstacle is not None)
         generated = GENERATED in self._data.deviations
         warnings = {

@@ -28,8 +28,8 @@ def _path(given: Any, argument: str) -> Path:
 
 
 @contextlib.contextmanager
-def _meeting_apart() -> Iterator[None]:
-    """torchrun's store outlives a run, so each run of a script meets in it as an attempt of its own."""
+def _own_rendezvous() -> Iterator[None]:
+    """Give each run of a script its own keys in torchrun's store, which outlives the run."""
     if rank_env.discover().launcher != "torchrun":
         yield
         return
@@ -42,8 +42,8 @@ def _meeting_apart() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _borrowing_the_process() -> Iterator[None]:
-    """A run expects torch's defaults, and changes threads, generator and signals, as a command may."""
+def _restoring_process_state() -> Iterator[None]:
+    """Give a run torch's defaults, and afterwards restore the caller's threads, generator and signal handlers."""
     import torch
 
     if rank_env.discover().size > 1 and torch.distributed.is_initialized():
@@ -88,15 +88,15 @@ def train(
 
     from mlhpc.core.training import run as training
 
-    with _borrowing_the_process(), _meeting_apart():
+    with _restoring_process_state(), _own_rendezvous():
         result = training.train(description, chosen)
-    if result["stop_reason"] == StopReason.SIGNAL:
-        raise KeyboardInterrupt(f"the run was stopped; continue it with out={result['out']!r}, resume=True")
-    return result
+    if result.stop_reason is StopReason.SIGNAL:
+        raise KeyboardInterrupt(f"the run was stopped; continue it with out={result.out!r}, resume=True")
+    return result.document()
 
 
 def score(path: str | os.PathLike[str], *, metric: str | None = None, rules: str | None = None) -> list[dict[str, Any]]:
-    """The `results` of `mlhpc score --json`: an entry for each result under a log, a folder or a repository.
+    """Return the `results` of `mlhpc score --json`: an entry for each result under a log, folder or repository.
 
     `metric`, "tts" or "throughput", is for a folder that does not say which it is. `rules` overrides the rule set.
     """

@@ -13,6 +13,7 @@ from mlhpc.formats import launch_record, logs
 from mlhpc.formats.control import RunFiles
 from mlhpc.formats.launch_record import Document, Instance
 from mlhpc.formats.run_folder import RunFolder
+from mlhpc.formats.run_result import RunResult
 from mlhpc.launch.modes.plan import Plan
 from mlhpc.launch.modes.preflight import Survey
 from mlhpc.launch.supervisor import outcome
@@ -32,10 +33,10 @@ def makespan(durations: Iterable[float], slots: int) -> float:
     return max(ends)
 
 
-def transport(result: Document, output: Path) -> str:
+def transport(result: RunResult, output: Path) -> str:
     """As the ranks report it. NCCL falls back to sockets in silence, but for its own log."""
-    backend, nodes = result["hardware"]["backend"], result["hardware"]["nodes"]
-    if result["ranks"] == 1:
+    backend, nodes = result.hardware["backend"], result.hardware["nodes"]
+    if result.ranks == 1:
         return "none (one rank)"
     ways: set[str] = {"TCP"} if backend == "gloo" else set()
     if backend == "nccl":
@@ -60,14 +61,14 @@ def _measured(home: Path, instance: Instance, validation: int | None) -> Documen
         epochs[0]["samples_per_second"],
     )
     return {
-        "steps": result["steps"],
+        "steps": result.steps,
         "train_samples": samples,
         "samples_per_second": rate,
         "start_up_seconds": max(0.0, (instance.wall_seconds or 0) - (validated - began)),
         "epoch_seconds": samples / rate + (validated - trained) * (validation or validated_on) / validated_on,
         "transport": transport(result, run.output),
-        **{key: result["hardware"][key] for key in ("backend", "device", "precision")},
-        **{key: result.get(key) for key in _PEAKS},
+        **{key: result.hardware[key] for key in ("backend", "device", "precision")},
+        **{key: getattr(result.usage, key) for key in _PEAKS},
     }
 
 

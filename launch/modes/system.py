@@ -33,11 +33,11 @@ def as_run(document: launch_record.Document, out: Path, found: dict[str, Any]) -
     """With what was `found` on a node, and what the ranks say, which counts more."""
     system = {field: value for field, value in {**found, **document["system"]}.items() if value}
     results = (RunFolder(RunFiles(out, run.index).folder).read_result() for run in launch_record.instances(document))
-    if result := next((result for result in results if result and "hardware" in result), None):
-        system["framework"] = f"PyTorch {result['versions']['torch']}"
-        system.setdefault("host_processor_model_name", result["hardware"]["processor"])
-        if result["hardware"]["accelerator"]:
-            system["accelerator_model_name"] = result["hardware"]["accelerator"]
+    if result := next((result for result in results if result and result.hardware), None):
+        system["framework"] = f"PyTorch {result.versions['torch']}"
+        system.setdefault("host_processor_model_name", result.hardware["processor"])
+        if result.hardware["accelerator"]:
+            system["accelerator_model_name"] = result.hardware["accelerator"]
         else:
             system = {field: value for field, value in system.items() if not field.startswith("accelerator")}
             system["accelerators_per_node"] = "0"

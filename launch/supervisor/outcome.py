@@ -12,6 +12,7 @@ from mlhpc.formats.control import RunFiles
 from mlhpc.formats.launch_record import ABORTED, FAILED, SUCCESS, Instance
 from mlhpc.formats.reasons import StopReason
 from mlhpc.formats.run_folder import RunFolder
+from mlhpc.formats.run_result import RunResult
 from mlhpc.launch.config.settings import THROUGHPUT
 from mlhpc.submission.reading.folders import FAILED as FAILED_FOLDER
 from mlhpc.utils import files
@@ -51,13 +52,13 @@ def last_words(output: Path) -> tuple[str | None, str | None]:
     return ours, next((line[:300] for line in reversed(lines) if any(map(str.isalpha, line))), None)
 
 
-def _cause(run: RunFiles, result: dict[str, Any], otherwise: str) -> str:
+def _cause(run: RunFiles, result: RunResult | None, otherwise: str) -> str:
     """The most telling account. The other ranks only see that a killed one has gone."""
     fault, (ours, last) = notes.read(run.fault), last_words(run.output)
     if fault.get("killed"):
         return str(fault["text"])
-    if result.get("status") == FAILED:
-        return str(result["reason"])
+    if result and result.status == FAILED:
+        return result.reason
     return ours or fault.get("text", otherwise) + (f"; its last output: {last}" if last else "")
 
 
@@ -90,22 +91,22 @@ def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) ->
     """Fill in the outcome. `verdict` is a cause that the supervisor knows; `otherwise`, what to say if no file does."""
     run = RunFiles(out, instance.index)
     folder = RunFolder(run.folder)
-    result, clock = folder.read_result() or {}, _clock_records(folder.log)
+    result, clock = folder.read_result(), _clock_records(folder.log)
     if "run_start" in clock:
         instance.run_start = clock["run_start"]["time_ms"] / 1000
     instance.seconds, instance.interrupted = None, False
-    instance.epochs, instance.eval_metric = result.get("epochs"), result.get("eval_metric")
-    status, whole = result.get("status"), "run_start" in clock and "run_stop" in clock
-    if whole and status in (SUCCESS, ABORTED) and clock["run_stop"]["metadata"].get("status") == status:
+    instance.epochs, instance.eval_metric = (result.epochs, result.eval_metric) if result else (None, None)
+    whole = "run_start" in clock and "run_stop" in clock
+    if result and whole and clock["run_stop"]["metadata"].get("status") == result.status:
         instance.seconds = (clock["run_stop"]["time_ms"] - clock["run_start"]["time_ms"]) / 1000
-        if result.get("resumed"):
-            instance.seconds = result["seconds"]  # on the clock in all attempts
-        instance.ran_its_course = StopReason(result["stop_reason"]).is_finished
-    if instance.ran_its_course:
-        instance.status, instance.reason = result["status"], result["reason"]
-        instance.stop_reason = result["stop_reason"]
-    elif status == ABORTED and not notes.read(run.fault):
-        instance.status, instance.reason = ABORTED, verdict or result["reason"]
+        if result.resumed:
+            instance.seconds = result.seconds  # on the clock in all attempts
+        instance.ran_its_course = result.stop_reason.is_finished
+    if result and instance.ran_its_course:
+        instance.status, instance.reason = result.status, result.reason
+        instance.stop_reason = result.stop_reason.value
+    elif result and result.status == ABORTED and not notes.read(run.fault):
+        instance.status, instance.reason = ABORTED, verdict or result.reason
         instance.stop_reason, instance.interrupted = StopReason.SIGNAL.value, True
     else:
         instance.status, instance.reason = FAILED, verdict or _cause(run, result, otherwise)

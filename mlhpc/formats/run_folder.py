@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
+from mlhpc.formats.run_result import RunResult
 from mlhpc.utils import files
 
 CONFIG_FILE = "config.yaml"
@@ -23,7 +24,7 @@ def fresh_name(benchmark: str) -> str:
 
 
 class RunFolder:
-    """Only rank 0 writes, but for traces."""
+    """The files of one run. Only rank 0 writes them, except for the profiler's traces."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,13 +68,16 @@ class RunFolder:
         if self.result.exists():
             self.result.rename(self.path / f"result.{len(list(self.path.glob('result.*.json'))) + 1}.json")
 
-    def read_result(self) -> dict[str, Any] | None:
+    def read_result(self) -> RunResult | None:
         """Return the run's result, or None if it has no whole one."""
         try:
             stored = files.read_json(self.result)
         except InputError:
             return None
-        return versions.RESULT.upgraded(stored, self.result)
+        try:
+            return RunResult.read(versions.RESULT.upgraded(stored, self.result))
+        except (TypeError, ValueError):
+            return None
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Return a line for each epoch so far, or none if the file is absent or damaged."""
@@ -83,8 +87,8 @@ class RunFolder:
         except (OSError, ValueError, TypeError):
             return []
 
-    def write_result(self, result: Mapping[str, Any]) -> None:
-        files.write_json(self.result, result)
+    def write_result(self, result: RunResult) -> None:
+        files.write_json(self.result, result.document())
 
     def write_metrics(self, epochs: Sequence[Mapping[str, Any]]) -> None:
         files.write_text(self.metrics, "".join(json.dumps(versions.METRICS.stamped(epoch)) + "\n" for epoch in epochs))

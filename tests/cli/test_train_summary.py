@@ -1,12 +1,13 @@
 import shlex
 
 from mlhpc.cli import train
+from mlhpc.formats.reasons import StopReason
+from mlhpc.formats.run_result import RunResult
 
 
 def test_only_a_stopped_run_gives_the_command_that_continues_it():
-    result = {"benchmark": "oc20", "status": "aborted", "official": False, "out": "/Zoë's runs/<1>", "ranks": 2}
-    result |= {"eval_metric": None, "target": 0.036, "epochs": 0, "seconds": 1.0}
-    stopped = train._summary({**result, "stop_reason": "signal", "reason": "reworded"}, "error")
+    run = {"benchmark": "oc20", "out": "/Zoë's runs/<1>", "ranks": 2, "target": 0.036}
+    stopped = train._summary(RunResult(StopReason.SIGNAL, "reworded", **run), "error")
     command = shlex.split(stopped.partition("to continue on 2 ranks: ")[2])
     assert command == ["mlhpc", "train", "oc20", "out=/Zoë's runs/<1>", "resume=true"]
-    assert "resume" not in train._summary({**result, "stop_reason": "target", "reason": "a signal"}, "error")
+    assert "resume" not in train._summary(RunResult(StopReason.TARGET, "a signal", **run), "error")

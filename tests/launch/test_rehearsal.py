@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from mlhpc.formats.reasons import StopReason
+from mlhpc.formats.run_result import RunResult
 from mlhpc.launch.config import resources
 from mlhpc.launch.modes import estimate
 from mlhpc.launch.modes import plan as planning
@@ -62,7 +64,7 @@ def test_nccls_network_is_read_from_its_log(tmp_path):
         "Channel 01 : 0 -> 1 via P2P/IPC",
     ]
     (tmp_path / "output").write_text("".join(f"n1:7:9 [0] NCCL INFO {line}\n" for line in lines))
-    result = {"ranks": 4, "hardware": {"backend": "nccl", "nodes": 2}}
+    result = RunResult(StopReason.MAX_STEPS, "", ranks=4, hardware={"backend": "nccl", "nodes": 2})
     assert estimate.transport(result, tmp_path / "output") == "nccl over NET/Socket, P2P/IPC, Socket, across 2 nodes"
 
 

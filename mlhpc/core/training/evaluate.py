@@ -1,4 +1,4 @@
-"""Validation alone, of given weights."""
+"""Validating given weights, without training."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ from mlhpc.formats import reasons
 
 
 def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None:
-    """Be one rank of an evaluation. Rank 0 gets the figures."""
+    """Run one rank of an evaluation. Return the figures on rank 0, and None on the others."""
     if asked.weights is None:
         raise InputError("evaluate needs weights=FILE, a checkpoint of ours or of the reference")
     with join(asked) as world, contextlib.ExitStack() as cleanup:

@@ -55,7 +55,8 @@ class Position:
     def from_saved(cls, saved: dict[str, Any]) -> "Position":
         return from_fields(cls, {**saved, "epoch": from_fields(EpochMeters, saved["epoch"])})
 
-    def ending(self, setup: Setup) -> StopReason | None:
+    def stop_reason(self, setup: Setup) -> StopReason | None:
+        """Return why a run that has come this far is over, or None if it goes on."""
         settings = setup.settings
         if self.history and setup.target.met_by(self.history[-1]["eval_metric"]):
             return StopReason.TARGET
@@ -91,28 +92,28 @@ class Loop:
         self.meters = Meters(self._world.hardware.device, reads_node=self._world.local_rank == 0)
 
     def run(self, stage: Callable[[], bool]) -> StopReason:
-        """`stage` does the staging that belongs on the clock, and returns False if a signal stopped it."""
+        """Train and validate on the clock. `stage` does the timed staging, and returns False if a signal stopped it."""
         log, position = self.log, self.position
         self._world.group.barrier()
         self._start_clock()
-        ending = position.ending(self.setup) if stage() else StopReason.SIGNAL
+        stop_reason = position.stop_reason(self.setup) if stage() else StopReason.SIGNAL
         if self._settings.data.balance:
             self._order = self._order.balanced(balance.stored_sizes(self._train, self._world.group), self._batching)
-        while ending is None:
+        while stop_reason is None:
             log.start("epoch_start", **self._where())
             quality = self._validate() if self._train_epoch() else None
             log.end("epoch_stop", **self._where())
             if quality is None:
-                ending = StopReason.SIGNAL
+                stop_reason = StopReason.SIGNAL
             else:
                 self._close_epoch(quality)
-                ending = position.ending(self.setup)
+                stop_reason = position.stop_reason(self.setup)
             every = self._settings.checkpoint.epochs
-            if ending is None and every and position.epochs % every == 0:
+            if stop_reason is None and every and position.epochs % every == 0:
                 self.save()
 
-        self.stop_clock("success" if ending is StopReason.TARGET else "aborted")
-        return ending
+        self.stop_clock("success" if stop_reason is StopReason.TARGET else "aborted")
+        return stop_reason
 
     def _where(self) -> dict[str, int]:
         return {"epoch_num": self.position.epochs + 1, "step_num": self.position.steps}
@@ -131,7 +132,7 @@ class Loop:
             self.meters.stop()
 
     def _train_epoch(self) -> bool:
-        """Train to the epoch's end or to `max_steps`. False if a signal stopped it."""
+        """Train to the epoch's end or to `max_steps`. Return False if a signal stopped it."""
         position, settings, learner, meters = self.position, self._settings, self.learner, self.position.epoch
         assert settings.seed is not None
         rank = self._world.rank
@@ -159,18 +160,18 @@ class Loop:
             if position.steps == steps[-1] or (settings.log_every and position.steps % settings.log_every == 0):
                 self.log.events({"learning_rate": self._rate(), **learner.step_records()}, **self._where())
 
-            reports = self._take(learner.reports())
+            reports = self._add_losses(learner.reports())
             self._world.watchdog.progress()
             self.progress.step(position.epochs + 1, meters.batches, self._steps_per_epoch, self._loss)
             if any(report.save for report in reports):
-                reports += self._take(learner.reports(all_of_them=True))
+                reports += self._add_losses(learner.reports(all_of_them=True))
                 meters.seconds = time.perf_counter() - began
                 self.save()
                 began = time.perf_counter() - meters.seconds
             if stopped := any(report.stop for report in reports):
                 break
         learner.park()
-        self._take(learner.reports(all_of_them=True))
+        self._add_losses(learner.reports(all_of_them=True))
         meters.seconds = time.perf_counter() - began
         meters.wait_seconds += self.loader.wait_seconds
         meters.load_balance = balance.load_balance(loads, self._batching.accumulation, self._world.group)
@@ -180,9 +181,9 @@ class Loop:
         rate = self.position.learning_rate
         return self._benchmark.learning_rate(0, 0) if rate is None else rate
 
-    def _take(self, reports: list[Report]) -> list[Report]:
+    def _add_losses(self, reports: list[Report]) -> list[Report]:
         for report in reports:
-            self._demand_finite("training loss", report.loss)
+            self._require_finite("training loss", report.loss)
             # Where an epoch is whole updates they count equally, so accumulating does not change the mean.
             weight = report.steps if self._carries else 1
             self.position.epoch.loss_sum += weight * report.loss
@@ -190,7 +191,7 @@ class Loop:
             self._loss = report.loss
         return reports
 
-    def _demand_finite(self, name: str, value: float) -> None:
+    def _require_finite(self, name: str, value: float) -> None:
         if not math.isfinite(value):
             where = f"epoch {self.position.epochs + 1}, step {self.position.steps}"
             advice = "lower the learning rate, set precision=fp32, or look for such values in the data"
@@ -203,7 +204,7 @@ class Loop:
         source = setup.data.validation
         quality = validate(self._benchmark, setup.model, self.loader, source, self._world, lambda: self.stop.raised)
         if quality is not None:
-            self._demand_finite("validation loss", quality.loss)
+            self._require_finite("validation loss", quality.loss)
             log.events({setup.target.key: quality.metric, "eval_loss": quality.loss}, **where)
             if setup.target.met_by(quality.metric):
                 log.event("target_accuracy_reached", setup.target.value, **where)
@@ -238,7 +239,7 @@ class Loop:
         return True
 
     def save(self) -> None:
-        """Every rank calls this, after an update or after `park`."""
+        """Write the checkpoint. Collective: all ranks must call it, after an update or after `park`."""
         on_the_clock = self._zero_ms is not None
         if self._zero_ms is not None:
             self.position.seconds = time.time() - self._zero_ms / 1000

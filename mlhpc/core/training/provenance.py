@@ -16,7 +16,7 @@ from mlhpc.core.distributed.world import World
 
 
 def _revision() -> str | None:
-    """The commit, for a checkout or an install from a git URL."""
+    """Return the commit of a checkout, or of an install from a git URL."""
     checkout = Path(mlhpc.__file__).resolve().parents[1]
     with contextlib.suppress(OSError, KeyError, subprocess.SubprocessError, metadata.PackageNotFoundError):
         if (checkout / ".git").exists():

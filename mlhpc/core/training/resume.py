@@ -7,52 +7,60 @@ from mlhpc.core.training import checkpoint
 from mlhpc.core.training.loop import Position
 from mlhpc.core.training.setup import Setup
 from mlhpc.errors import InputError
+from mlhpc.formats.reasons import StopReason
 from mlhpc.formats.run_folder import RunFolder
+from mlhpc.formats.run_result import RunResult
 from mlhpc.formats.usage import Usage
+from mlhpc.utils.progress import Progress
 
 
-def saved_state(setup: Setup, folder: RunFolder) -> Mapping[str, Any] | None:
-    """The checkpoint to resume from. A run that died before its first one starts again, with the same seed."""
-    if not setup.world.from_root(lambda: setup.settings.resume and folder.checkpoint.exists()):
-        return None
-    path, name = folder.checkpoint, setup.description.name
-
-    def read() -> Mapping[str, Any]:
-        saved = checkpoint.read_ours(path, name)
-        if saved is None:
-            raise InputError(f"{path} is damaged, or was not written by mlhpc; the run cannot resume from it")
-        checkpoint.check_fit(saved["model"], setup.model, path, name)
-        assert setup.data.train is not None
-        for key, now in (("ranks", setup.world.size), ("train_samples", setup.data.train.count)):
-            if saved[key] != now:
-                raise InputError(
-                    f"the run in {folder.path} had {saved[key]} {key}, and cannot resume with {now}; "
-                    f"use the same, or start a new run with weights={path}"
-                )
-        return saved
-
-    setup.world.from_root(lambda: bool(read()))
-    return read()
+def read_checkpoint(setup: Setup, folder: RunFolder) -> Mapping[str, Any]:
+    saved = checkpoint.read_ours(folder.checkpoint, setup.description.name)
+    if saved is None:
+        raise InputError(f"{folder.checkpoint} is damaged, or was not written by mlhpc; the run cannot resume from it")
+    return saved
 
 
-def finished_result(setup: Setup, folder: RunFolder, position: Position | None) -> dict[str, Any] | None:
-    """The result of a run that is asked to resume, but has nothing left to do."""
+def saved_position(setup: Setup, folder: RunFolder) -> Position:
+    """Check that the checkpoint fits this attempt, and return how far it had come.
+
+    A run that died before its first checkpoint starts again, with the same seed.
+    """
+    if not folder.checkpoint.exists():
+        return Position()
+    saved = read_checkpoint(setup, folder)
+    checkpoint.check_fit(saved["model"], setup.model, folder.checkpoint, setup.description.name)
+    assert setup.data.train is not None
+    for key, now in (("ranks", setup.world.size), ("train_samples", setup.data.train.count)):
+        if saved[key] != now:
+            raise InputError(
+                f"the run in {folder.path} had {saved[key]} {key}, and cannot resume with {now}; "
+                f"use the same, or start a new run with weights={folder.checkpoint}"
+            )
+    return Position.from_saved(saved["position"])
+
+
+def finished_result(setup: Setup, folder: RunFolder, position: Position) -> RunResult | None:
+    """Return the result of a run that is asked to resume but has nothing left to do, and otherwise None."""
     result = folder.read_result()
-    if result is None or result["status"] == "failed":
+    if result is None or result.stop_reason is StopReason.ERROR:
         return None
-    if result["status"] == "success" and setup.target.met_by(result["eval_metric"]):
+    converged = result.stop_reason is StopReason.TARGET
+    meets_target = result.eval_metric is not None and setup.target.met_by(result.eval_metric)
+    if (converged and meets_target) or position.stop_reason(setup):
+        Progress(True).say("nothing is left to do; to train on, raise max_epochs or max_steps, or tighten the target")
         return result
-    if position is not None and position.ending(setup):
-        return result
-    if position is None or (result["status"] == "success" and result["official"]):
-        remedy = "it kept no checkpoint" if position is None else f"start a new run with weights={folder.checkpoint}"
-        raise InputError(f"the run in {folder.path} is complete and stays as it is; {remedy}")
+    complete = f"the run in {folder.path} is complete and stays as it is"
+    if not folder.checkpoint.exists():
+        raise InputError(f"{complete}; it kept no checkpoint")
+    if converged and result.official:
+        raise InputError(f"{complete}; start a new run with weights={folder.checkpoint}")
     return None
 
 
 def earlier_usage(folder: RunFolder, position: Position) -> list[Usage]:
-    """What the time already on the clock has used. That is known only if its result was written at the checkpoint."""
+    """Return what earlier attempts used. That is known only if the last one wrote its result at the checkpoint."""
     if not position.seconds:
         return []
-    result = folder.read_result() or {}
-    return [Usage.read(result) if result.get("seconds") == position.seconds else Usage()]
+    result = folder.read_result()
+    return [result.usage if result and result.seconds == position.seconds else Usage()]

@@ -31,7 +31,7 @@ from mlhpc.utils.progress import Progress
 class Setup:
     description: Description
     world: World
-    settings: Settings  # with nothing left to chance or to `auto` that bears on the numbers
+    settings: Settings  # as `settle` returns them
     data: Data
     benchmark: Benchmark[Any]
     model: nn.Module
@@ -44,6 +44,7 @@ class Setup:
 
 
 def settle(description: Description, asked: Settings, world: World) -> tuple[Settings, Batching]:
+    """Return a copy of the settings with the batch, hardware, seed and target filled in, equal on all ranks."""
     settings, hardware = copy.deepcopy(asked), world.hardware
     batching = world.from_root(lambda: plan_batches(asked, world.size, description.batch_size))
     settings.batch_size, settings.hparams.gradient_accumulation_frequency = batching.size, batching.accumulation
@@ -59,7 +60,7 @@ def settle(description: Description, asked: Settings, world: World) -> tuple[Set
 def find_data(
     description: Description, settings: Settings, batching: Batching | None, scratch: Path, world: World
 ) -> Data:
-    """Open the user's data, or generate some in `scratch`. Without `batching`, only for validation."""
+    """Open the user's data, or generate some in `scratch`. Without `batching`, only validation is opened."""
     data_format, wanted, order = description.data_format(), settings.data, description.benchmark().order
 
     if not wanted.given:

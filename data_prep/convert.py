@@ -6,12 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mlhpc.benchmarks.cosmoflow import convert as raw_cosmoflow
-from mlhpc.benchmarks.deepcam import convert as raw_deepcam
-from mlhpc.benchmarks.oc20 import convert as raw_oc20
 from mlhpc.core.config.registry import Description
 from mlhpc.core.data import jobs, packed
-from mlhpc.core.data.conversion import Conversion
+from mlhpc.core.data.conversion import Conversion, Converter
 from mlhpc.core.data.datasets import is_packed, open_data
 from mlhpc.core.data.jobs import Job
 from mlhpc.core.data.source import GENERATED_MARK
@@ -21,9 +18,6 @@ from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.utils.files import write_json
 
-# Each has find(source), plan(source, files, root, options), and GROWTH, the size of its output over its input's.
-_RAW: dict[str, Any] = {"cosmoflow": raw_cosmoflow, "deepcam": raw_deepcam, "oc20": raw_oc20}
-
 
 def _fingerprint(source: Path, paths: Iterable[Path | str]) -> str:
     """A resumed conversion must not mix two sources. Times are left out, so the same files give the same bytes."""
@@ -32,16 +26,14 @@ def _fingerprint(source: Path, paths: Iterable[Path | str]) -> str:
     return packed.digest([[name.removeprefix(str(source)) for name in names], sizes])
 
 
-def _from_raw(description: Description, source: Path, paths: list[Path], root: Path, options: Conversion) -> Plan:
-    raw = _RAW[description.name]
-    stages = list(raw.plan(source, paths, root, options))
+def _from_raw(converter: Converter, source: Path, paths: list[Path], root: Path, options: Conversion) -> Plan:
+    stages = list(converter.plan(source, paths, root, options))
     if (source / GENERATED_MARK).exists():
         stages.insert(0, [Job(root / GENERATED_MARK, write_json, (versions.GENERATED.read(source / GENERATED_MARK),))])
     recipe: dict[str, Any] = {"to": "official", "source": str(source), "source_files": _fingerprint(source, paths)}
-    if raw is raw_cosmoflow:
-        recipe |= {"side": options.side, "gzip": options.gzip, "validation_share": options.validation_share}
+    recipe |= {name: getattr(options, name) for name in converter.options}
     sampled = paths[:: max(1, len(paths) // 100)]
-    size = raw.GROWTH * sum(path.stat().st_size for path in sampled) * len(paths) / len(sampled)
+    size = converter.growth * sum(path.stat().st_size for path in sampled) * len(paths) / len(sampled)
     return Plan(recipe, stages, int(size))
 
 
@@ -57,11 +49,12 @@ def _plan(description: Description, source: Path, root: Path, options: Conversio
     jobs.refuse_unfinished(source)
     if is_packed(source):
         raise InputError(f"{source} is packed already; train on it with data.dir={source}")
-    paths = _RAW[description.name].find(source) if description.name in _RAW else []
+    converter = description.converter() if description.converter else None
+    paths = converter.find(source) if converter else []
     if options.to == "official" and not paths:
         raise InputError(f"{source} holds no raw data of {description.name}; for official files, use --to packed")
-    if paths and options.to != "packed":
-        plan = _from_raw(description, source, paths, root, options)
+    if converter and paths and options.to != "packed":
+        plan = _from_raw(converter, source, paths, root, options)
     else:
         plan = _to_packed(description, source, root, options)
     return dataclasses.replace(plan, recipe={"command": "convert", "benchmark": description.name, **plan.recipe})

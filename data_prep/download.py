@@ -7,9 +7,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from mlhpc.core.config.published import Archive, Download
+from mlhpc.core.config.registry import Description
 from mlhpc.core.data import jobs
 from mlhpc.data_prep import fetch, unpack
-from mlhpc.data_prep.catalogue import SETS, Archive, DataSet
 from mlhpc.errors import InputError, suggest
 from mlhpc.utils import files
 from mlhpc.utils.progress import Progress
@@ -17,15 +18,16 @@ from mlhpc.utils.progress import Progress
 _WORK = ".download"
 
 
-def find_set(benchmark: str, name: str) -> DataSet:
-    if benchmark not in SETS:
-        raise InputError(f"{benchmark} has no published data set; `mlhpc data generate` makes one")
-    if name not in SETS[benchmark]:
-        raise InputError(f"{benchmark} has no data set {name!r}; {suggest(name, SETS[benchmark])}")
-    return SETS[benchmark][name]
+def find_set(description: Description, name: str) -> Download:
+    known = {data_set.name: data_set for data_set in description.downloads}
+    if not known:
+        raise InputError(f"{description.name} has no published data set; `mlhpc data generate` makes one")
+    if name not in known:
+        raise InputError(f"{description.name} has no data set {name!r}; {suggest(name, known)}")
+    return known[name]
 
 
-def globus_command(data_set: DataSet, root: Path, endpoint: str | None) -> str:
+def globus_command(data_set: Download, root: Path, endpoint: str | None) -> str:
     """Without an endpoint, the command asks Globus for this machine's own."""
     destination = (
         shlex.quote(f"{endpoint}:{root}/") if endpoint else f'"$(globus endpoint local-id)":{shlex.quote(f"{root}/")}'
@@ -79,14 +81,14 @@ def _room_needed(archives: dict[str, Archive], root: Path) -> float:
     return content + largest
 
 
-def download(benchmark: str, name: str, root: Path, base_url: str | None, checksum: bool) -> dict[str, Any]:
-    data_set, work = find_set(benchmark, name), root / _WORK
+def download(benchmark: str, data_set: Download, root: Path, base_url: str | None, checksum: bool) -> dict[str, Any]:
+    work = root / _WORK
     base_url = base_url or data_set.base_url
     assert base_url is not None
     if not base_url.startswith(("http://", "https://")):
         raise InputError(f"--base-url must start with https:// or http://, not {base_url!r}")
     files.check_writable(root, "the data")
-    recipe = {"command": "download", "benchmark": benchmark, "set": name}
+    recipe = {"command": "download", "benchmark": benchmark, "set": data_set.name}
     was_complete = jobs.find_making(root, recipe, [archive.name for archive in data_set.archives])
     if not was_complete:
         left = [archive for archive in data_set.archives if not (work / f"{archive.name}.done").exists()]

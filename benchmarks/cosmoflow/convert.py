@@ -11,13 +11,10 @@ import h5py
 import numpy as np
 
 from mlhpc.benchmarks.cosmoflow.data import SUFFIX, TARGETS, write_file
-from mlhpc.core.data.conversion import Conversion
+from mlhpc.core.data.conversion import Conversion, Converter, files_under
 from mlhpc.core.data.jobs import Job, Stages
-from mlhpc.core.data.search import files_under
 from mlhpc.core.data.source import SPLITS, damaged
 from mlhpc.errors import InputError
-
-GROWTH = 0.2  # gzipped cubes, against plain universes
 
 
 def find(source: Path) -> list[Path]:
@@ -78,3 +75,6 @@ def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> St
         first, second, *_ = (job.arguments[0] for job in jobs if job.output.name == name)
         raise InputError(f"{first} and {second} would both be written as {name}; rename one")
     return [jobs]
+
+
+CONVERTER = Converter(find, plan, growth=0.2, options=("side", "gzip", "validation_share"))

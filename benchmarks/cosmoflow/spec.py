@@ -4,12 +4,17 @@ from typing import TYPE_CHECKING
 
 from mlhpc import configs, rules
 from mlhpc.benchmarks.cosmoflow.settings import Settings
+from mlhpc.core.config.published import Archive, Download, Rates
 from mlhpc.core.config.registry import Description
 
 if TYPE_CHECKING:
     from mlhpc.benchmarks.cosmoflow.benchmark import CosmoFlow
+    from mlhpc.core.data.conversion import Converter
     from mlhpc.core.data.source import DataFormat
     from mlhpc.core.translate.tables import Translator
+
+_NERSC = "https://portal.nersc.gov/project/dasrepo/cosmoflow-benchmark/"
+_SET = "cosmoUniverse_2019_05_4parE_tf"
 
 
 def _data_format() -> "DataFormat":
@@ -17,6 +22,12 @@ def _data_format() -> "DataFormat":
     from mlhpc.core.data.source import DataFormat
 
     return DataFormat(data.split, data.probe, synthetic.generate)
+
+
+def _converter() -> "Converter":
+    from mlhpc.benchmarks.cosmoflow.convert import CONVERTER
+
+    return CONVERTER
 
 
 def _benchmark() -> "type[CosmoFlow]":
@@ -42,4 +53,17 @@ COSMOFLOW = Description(
     data_format=_data_format,
     benchmark=_benchmark,
     translator=_translator,
+    converter=_converter,
+    downloads=(
+        Download(
+            "official",
+            "524,288 and 65,536 samples, 1.7 TB",
+            _NERSC,
+            (Archive(f"{_SET}_v2.tar", 1700e9),),
+            globus="31647fba-a006-4322-ad3e-9a4f124db422",
+        ),
+        Download("mini", "1,024 and 1,024 samples, 6 GB", _NERSC, (Archive(f"{_SET}_v2_mini.tar", 6e9),)),
+        Download("small", "32 and 32 samples, 179 MB", _NERSC, (Archive(f"{_SET}_small.tgz", 179e6, growth=6.1),)),
+    ),
+    rates=Rates({"h100": 224}, batch_size=1, storage={"h100": 1 / 0.0035, "a100": 1 / 0.00551}, utilisation=0.7),
 )

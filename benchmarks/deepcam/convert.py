@@ -7,11 +7,10 @@ import numpy as np
 
 from mlhpc.benchmarks.deepcam import statistics
 from mlhpc.benchmarks.deepcam.data import STATISTICS, SUFFIX
-from mlhpc.core.data.conversion import Conversion
+from mlhpc.core.data.conversion import Conversion, Converter
 from mlhpc.core.data.jobs import Job, Stages
 from mlhpc.errors import InputError
 
-GROWTH = 0
 _FOLDERS = ("train", "validation", "test")
 
 
@@ -46,3 +45,6 @@ def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> St
     if not train:
         raise InputError(f"{source / 'train'} holds no *{SUFFIX} files")
     return [links, *statistics.stages(root, train)]
+
+
+CONVERTER = Converter(find, plan, growth=0)

@@ -4,12 +4,16 @@ from typing import TYPE_CHECKING
 
 from mlhpc import configs, rules
 from mlhpc.benchmarks.deepcam.settings import Settings
+from mlhpc.core.config.published import Download, Rates
 from mlhpc.core.config.registry import Description
 
 if TYPE_CHECKING:
     from mlhpc.benchmarks.deepcam.benchmark import DeepCam
+    from mlhpc.core.data.conversion import Converter
     from mlhpc.core.data.source import DataFormat
     from mlhpc.core.translate.tables import Translator
+
+_COLLECTION = "0b226e2c-4de0-11ea-971a-021304b0cca7"
 
 
 def _data_format() -> "DataFormat":
@@ -17,6 +21,12 @@ def _data_format() -> "DataFormat":
     from mlhpc.core.data.source import DataFormat
 
     return DataFormat(data.split, data.probe, synthetic.generate, (data.STATISTICS,))
+
+
+def _converter() -> "Converter":
+    from mlhpc.benchmarks.deepcam.convert import CONVERTER
+
+    return CONVERTER
 
 
 def _benchmark() -> "type[DeepCam]":
@@ -45,4 +55,7 @@ DEEPCAM = Description(
     data_format=_data_format,
     benchmark=_benchmark,
     translator=_translator,
+    converter=_converter,
+    downloads=(Download("official", "121,266 and 15,158 samples, 8.8 TiB", globus=_COLLECTION),),
+    rates=Rates({"h100": 82}, batch_size=2),
 )

@@ -11,13 +11,11 @@ from typing import Any, TextIO
 import numpy as np
 
 from mlhpc.benchmarks.oc20.data import RAW_SUFFIXES, frame_fields, to_sample, write_database
-from mlhpc.core.data.conversion import Conversion
+from mlhpc.core.data.conversion import Conversion, Converter, files_under
 from mlhpc.core.data.jobs import Job, Stages
-from mlhpc.core.data.search import files_under
 from mlhpc.core.data.source import damaged
 from mlhpc.errors import InputError
 
-GROWTH = 40  # of compressed raw frames, once they have edges
 _UNREADABLE = (lzma.LZMAError, EOFError, OSError, ValueError, KeyError, IndexError, RuntimeError)
 
 
@@ -126,3 +124,6 @@ def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> St
             for number, path in enumerate(members)
         ]
     ]
+
+
+CONVERTER = Converter(find, plan, growth=40)

@@ -4,12 +4,19 @@ from typing import TYPE_CHECKING
 
 from mlhpc import configs, rules
 from mlhpc.benchmarks.oc20.settings import Settings
+from mlhpc.core.config.published import Archive, Download, Rates
 from mlhpc.core.config.registry import Description
 
 if TYPE_CHECKING:
     from mlhpc.benchmarks.oc20.benchmark import OpenCatalyst
+    from mlhpc.core.data.conversion import Converter
     from mlhpc.core.data.source import DataFormat
     from mlhpc.core.translate.tables import Translator
+
+_META = "https://dl.fbaipublicfiles.com/opencatalystproject/data/"
+_TRAIN = Archive("s2ef_train_2M.tar", 3.4e9, "train", "863bc983245ffc0285305a1850e19cf7")
+_TRIAL = Archive("s2ef_train_200K.tar", 344e6, "train", "f8d0909c2623a393148435dede7d3a46")
+_VALIDATION = Archive("s2ef_val_id.tar", 1.7e9, "val", "f57f7f5c1302637940f2cc858e789410")
 
 
 def _data_format() -> "DataFormat":
@@ -17,6 +24,12 @@ def _data_format() -> "DataFormat":
     from mlhpc.core.data.source import DataFormat
 
     return DataFormat(data.split, data.probe, synthetic.generate)
+
+
+def _converter() -> "Converter":
+    from mlhpc.benchmarks.oc20.convert import CONVERTER
+
+    return CONVERTER
 
 
 def _benchmark() -> "type[OpenCatalyst]":
@@ -42,4 +55,10 @@ OC20 = Description(
     data_format=_data_format,
     benchmark=_benchmark,
     translator=_translator,
+    converter=_converter,
+    downloads=(
+        Download("official", "2,000,000 and 999,866 raw frames, 5.1 GB", _META, (_TRAIN, _VALIDATION), raw=True),
+        Download("200k", "200,000 and 999,866 raw frames, 2.0 GB", _META, (_TRIAL, _VALIDATION), raw=True),
+    ),
+    rates=Rates({"h100": 375}, batch_size=8),
 )

@@ -17,7 +17,8 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from mlhpc.data_prep.catalogue import SETS
+from mlhpc.core.config import registry
+from mlhpc.data_prep.download import find_set
 from tests.interface import surface
 from tests.support import forking
 from tests.support.commands import REPOSITORY, mlhpc, shared
@@ -115,7 +116,7 @@ def trained(tmp_path_factory):
 def mirror(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mirror")
     mlhpc("data", "generate", "cosmoflow", folder / "set", "train=8", "validation=32", "side=16")
-    with tarfile.open(folder / SETS["cosmoflow"]["small"].archives[0].name, "w:gz") as archive:
+    with tarfile.open(folder / find_set(registry.find("cosmoflow"), "small").archives[0].name, "w:gz") as archive:
         for split in ("train", "validation"):
             archive.add(folder / "set" / split, f"small/{split}")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)

@@ -30,14 +30,20 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--file-size", metavar="SIZE", type=_size, default=usual.file_bytes, help="of a packed file (4GiB)")
     stripes = options.bounded(int, 0, 2000)
     add("--stripes", metavar="N", type=stripes, default=usual.stripes, help="of a packed file on Lustre (8; 0: as set)")
-    add("--side", metavar="N", type=options.bounded(int, 1, 320), default=usual.side, help="of CosmoFlow's cubes (128)")
+    add(
+        "--side",
+        metavar="N",
+        type=options.bounded(int, 1, 320),
+        default=usual.side,
+        help="of the cubes cut from raw volumes (128)",
+    )
     add("--no-gzip", action="store_true", help="write those cubes uncompressed")
     add(
         "--validation-share",
         metavar="SHARE",
         type=options.bounded(float, 0, 1),
         default=usual.validation_share,
-        help="of CosmoFlow's universes, unless SRC has train/ and validation/ (a ninth)",
+        help="of the raw volumes, unless SRC has train/ and validation/ (a ninth)",
     )
 
 

@@ -8,7 +8,6 @@ from mlhpc.cli import options
 from mlhpc.cli.output import Output
 from mlhpc.core.config import registry
 from mlhpc.data_prep import download
-from mlhpc.data_prep.catalogue import SETS
 from mlhpc.errors import InputError
 
 EXAMPLE = "mlhpc data download cosmoflow /data/cosmoflow --set small"
@@ -17,7 +16,8 @@ EXAMPLE = "mlhpc data download cosmoflow /data/cosmoflow --set small"
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_benchmark(parser)
     parser.add_argument("dir", metavar="DIR", type=Path, help="an empty folder, or that of an unfinished download")
-    known = [f"{benchmark} {name} ({item.summary})" for benchmark, sets in SETS.items() for name, item in sets.items()]
+    originals = [description for description in registry.survey()[0] if not description.base]
+    known = [f"{owner.name} {item.name} ({item.summary})" for owner in originals for item in owner.downloads]
     parser.add_argument("--set", metavar="NAME", default="official", help=f"by default official: {'; '.join(known)}")
     parser.add_argument("--base-url", metavar="URL", help="a mirror that has the archives under their own names")
     parser.add_argument(
@@ -28,8 +28,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, output: Output) -> int:
-    name, root = registry.find(args.benchmark).name, args.dir.absolute()
-    data_set, quoted = download.find_set(name, args.set), shlex.quote(str(root))
+    description = registry.find(args.benchmark)
+    name, root = description.base or description.name, args.dir.absolute()
+    data_set, quoted = download.find_set(description, args.set), shlex.quote(str(root))
     verify = f"mlhpc data verify {name} {quoted}"
     if args.globus or args.endpoint or data_set.base_url is None:
         if data_set.globus is None:
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace, output: Output) -> int:
         text += f"\n\nthen: {then}"
         output.answer({"benchmark": name, "set": args.set, "downloaded": False, "globus_command": command}, text)
         return 0
-    summary = download.download(name, args.set, root, args.base_url, not args.no_checksum)
+    summary = download.download(name, data_set, root, args.base_url, not args.no_checksum)
     then = f"mlhpc data convert {name} {quoted} DST" if data_set.raw else verify
     output.answer(summary, f"{root} {'now' if summary['downloaded'] else 'already'} holds the data\nnext: {then}")
     return 0

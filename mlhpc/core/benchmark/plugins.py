@@ -174,5 +174,6 @@ def derive(
         settings=_with_hyperparameters(name, original.settings, hparams),
         presets=_folder(name, presets) or original.presets,
         tunable=(),
+        rates=None,
         benchmark=_late_benchmark(name, benchmark),
     )

@@ -8,12 +8,14 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mlhpc.core.config.published import Download, Rates
 from mlhpc.core.config.settings import Settings
 from mlhpc.errors import InputError, suggest
 from mlhpc.rules import OFFICIAL, BenchmarkRules
 
 if TYPE_CHECKING:
     from mlhpc.core.benchmark.base import Benchmark
+    from mlhpc.core.data.conversion import Converter
     from mlhpc.core.data.source import DataFormat
     from mlhpc.core.translate.tables import Translator
 
@@ -35,6 +37,9 @@ class Description:
     benchmark: Callable[[], "type[Benchmark[Any]]"]
     translator: Callable[[], "Translator"] | None = None  # of the reference's command lines; imports late too
     base: str | None = None  # the benchmark that this is a changed form of, whose data and config files serve it too
+    converter: Callable[[], "Converter"] | None = None  # of its raw data; imports late too
+    downloads: tuple[Download, ...] = ()
+    rates: Rates | None = None
 
     @property
     def official(self) -> bool:

@@ -17,24 +17,9 @@ _UTILISATION = 0.9  # what it asks of its other workloads
 _GENERATED = 256  # samples; a training run's default would be over before the loaders had settled
 
 
-@dataclass(frozen=True)
-class _Published:
-    batch_size: int
-    utilisation: float
-    step_seconds: dict[str, float]  # the first is the default
-
-
-# CosmoFlow's are from the rules of MLPerf Storage v2.0; the others are the best training rates in MLPerf HPC's results.
-_PUBLISHED = {
-    "cosmoflow": _Published(1, 0.7, {"h100": 0.0035, "a100": 0.00551}),
-    "deepcam": _Published(2, _UTILISATION, {"h100": 2 / 82}),
-    "oc20": _Published(8, _UTILISATION, {"h100": 8 / 375}),
-}
-
-
 @dataclass
 class Feed:
-    accelerator: str | None = setting(None, "take its published rate: h100 (the default); for cosmoflow also a100")
+    accelerator: str | None = setting(None, "take its published rate, by a name such as h100 (the default)")
     samples_per_second: float | None = setting(None, "your own rate, of one accelerator", at_least=0.001, at_most=1e9)
     utilisation: float | None = setting(None, "the share to hold; by default 0.9, or as published", above=0, below=1)
     seconds: float = setting(5.0, "how long each count is measured", above=0, at_most=86400)
@@ -60,23 +45,24 @@ class Accelerator:
 
 
 def _accelerator(description: Description, settings: Settings, feed: Feed, batch_is_chosen: bool) -> Accelerator:
-    published, name, rate = _PUBLISHED.get(description.name), None, feed.samples_per_second
+    published, name, rate = description.rates, None, feed.samples_per_second
     if rate is None:
         if published is None:
             raise InputError(
                 f"no rate is published for {description.name}; give feed.samples_per_second=N, "
                 f"the samples/s that `mlhpc train {description.name}` shows on one accelerator"
             )
-        name = (feed.accelerator or next(iter(published.step_seconds))).lower()
-        if name not in published.step_seconds:
-            hint = suggest(name, published.step_seconds)
+        known = published.storage or published.training
+        name = (feed.accelerator or next(iter(known))).lower()
+        if name not in known:
+            hint = suggest(name, known)
             raise InputError(f"feed.accelerator cannot be {name!r}; {hint} (or give feed.samples_per_second)")
-        rate = published.batch_size / published.step_seconds[name]
+        rate = known[name]
     size = settings.batch_size or description.batch_size
     if published and not batch_is_chosen:
         size = published.batch_size
     workers = _WORKERS if settings.data.workers is None else settings.data.workers
-    utilisation = feed.utilisation or (published.utilisation if published else _UTILISATION)
+    utilisation = feed.utilisation or (published and published.utilisation) or _UTILISATION
     return Accelerator(name, size / rate, size, workers, utilisation)
 
 

@@ -44,7 +44,7 @@ def plugged(case: Case, *pairs: str) -> tuple[Any, Any]:
 
 
 def ours(case: Case, pairs: Sequence[str]) -> Step:
-    from mlhpc.core.training.step import Learner, warm_up
+    from mlhpc.core.step.train_step import TrainStep, warm_up
 
     benchmark, source = plugged(case, *pairs)
     device = benchmark.hardware.device
@@ -53,15 +53,15 @@ def ours(case: Case, pairs: Sequence[str]) -> Step:
         benchmark.compile(model)
     if benchmark.hardware.on_gpu:
         warm_up(benchmark, model, 3, case.size)
-    learner = Learner(benchmark, model.train())
+    train_step = TrainStep(benchmark, model.train())
     batches = [benchmark.collate([source.read(index) for index in indices]) for indices in case.indices()]
     batches = [{name: value.to(device) for name, value in batch.items()} for batch in batches]
 
     def step(number: int) -> None:
         # A step may use up its batch, so it gets a copy.
-        learner.accumulate({name: value.clone() for name, value in batches[number].items()})
-        learner.update(1e-4)
-        learner.reports()
+        train_step.accumulate({name: value.clone() for name, value in batches[number].items()})
+        train_step.update(1e-4)
+        train_step.reports()
 
     return step
 

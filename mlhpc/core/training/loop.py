@@ -15,9 +15,9 @@ from mlhpc.core.data.loader import Loader
 from mlhpc.core.data.sampler import Remainder
 from mlhpc.core.metrics.meters import Meters
 from mlhpc.core.metrics.profiler import Tracer
+from mlhpc.core.step.train_step import Report, TrainStep
 from mlhpc.core.training import checkpoint
 from mlhpc.core.training.setup import Setup
-from mlhpc.core.training.step import Learner, Report
 from mlhpc.core.training.validation import Quality, validate
 from mlhpc.errors import RunError
 from mlhpc.formats.mllog import RunLog
@@ -69,7 +69,7 @@ class Position:
 @dataclass
 class Loop:
     setup: Setup
-    learner: Learner
+    train_step: TrainStep
     loader: Loader
     position: Position
     folder: RunFolder
@@ -133,14 +133,14 @@ class Loop:
 
     def _train_epoch(self) -> bool:
         """Train to the epoch's end or to `max_steps`. Return False if a signal stopped it."""
-        position, settings, learner, meters = self.position, self._settings, self.learner, self.position.epoch
+        position, settings, train_step, meters = self.position, self._settings, self.train_step, self.position.epoch
         assert settings.seed is not None
         rank = self._world.rank
         batches = self._order.batches(self._train.count, self._batching, rank, position.epochs, settings.seed)
         batches = batches[meters.batches :]
         if settings.max_steps is not None:
             batches = batches[: max(0, settings.max_steps - position.steps)]
-        learner.model.train()
+        train_step.model.train()
         loads: list[int] = []
         began, stopped = time.perf_counter() - meters.seconds, False
         steps = range(position.steps + 1, position.steps + 1 + len(batches))
@@ -148,30 +148,30 @@ class Loop:
             # Dropout is seeded by position, so a checkpoint needs no generator's state.
             torch.manual_seed(int(np.random.SeedSequence([settings.seed, rank, position.steps]).generate_state(1)[0]))
             loads.append(sum(map(torch.numel, batch.values())))
-            learner.accumulate(batch)
+            train_step.accumulate(batch)
             position.steps += 1
             position.pending += 1
             meters.batches += 1
             epoch_ends = meters.batches == self._steps_per_epoch
             if position.pending == self._batching.accumulation or (epoch_ends and not self._carries):
                 position.learning_rate = self._benchmark.learning_rate(position.updates, position.epochs)
-                learner.update(position.learning_rate, stop=self.stop.raised, save=self._time_to_save())
+                train_step.update(position.learning_rate, stop=self.stop.raised, save=self._time_to_save())
                 position.updates, position.pending = position.updates + 1, 0
             if position.steps == steps[-1] or (settings.log_every and position.steps % settings.log_every == 0):
-                self.log.events({"learning_rate": self._rate(), **learner.step_records()}, **self._where())
+                self.log.events({"learning_rate": self._rate(), **train_step.step_records()}, **self._where())
 
-            reports = self._add_losses(learner.reports())
+            reports = self._add_losses(train_step.reports())
             self._world.watchdog.progress()
             self.progress.step(position.epochs + 1, meters.batches, self._steps_per_epoch, self._loss)
             if any(report.save for report in reports):
-                reports += self._add_losses(learner.reports(all_of_them=True))
+                reports += self._add_losses(train_step.reports(all_of_them=True))
                 meters.seconds = time.perf_counter() - began
                 self.save()
                 began = time.perf_counter() - meters.seconds
             if stopped := any(report.stop for report in reports):
                 break
-        learner.park()
-        self._add_losses(learner.reports(all_of_them=True))
+        train_step.park()
+        self._add_losses(train_step.reports(all_of_them=True))
         meters.seconds = time.perf_counter() - began
         meters.wait_seconds += self.loader.wait_seconds
         meters.load_balance = balance.load_balance(loads, self._batching.accumulation, self._world.group)
@@ -199,7 +199,7 @@ class Loop:
 
     def _validate(self) -> Quality | None:
         setup, log, where = self.setup, self.log, self._where()
-        setup.model.load_state_dict(self.learner.mean_statistics(), strict=False)
+        setup.model.load_state_dict(self.train_step.mean_statistics(), strict=False)
         log.start("eval_start", **where)
         source = setup.data.validation
         quality = validate(self._benchmark, setup.model, self.loader, source, self._world, lambda: self.stop.raised)
@@ -244,7 +244,7 @@ class Loop:
         if self._zero_ms is not None:
             self.position.seconds = time.time() - self._zero_ms / 1000
             self.log.start("save_start", **self._where())
-        content = {**self.learner.state(), "position": dataclasses.asdict(self.position), "ranks": self._world.size}
+        content = {**self.train_step.state(), "position": dataclasses.asdict(self.position), "ranks": self._world.size}
         content["train_samples"] = self._train.count
         self._world.from_root(lambda: checkpoint.save(self.folder.checkpoint, self.setup.description.name, content))
         self._save_asked = time.monotonic()

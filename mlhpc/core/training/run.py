@@ -16,11 +16,11 @@ from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.world import RUNS, World, join
 from mlhpc.core.metrics import meters
+from mlhpc.core.step.train_step import TrainStep, warm_up
 from mlhpc.core.training import resume
 from mlhpc.core.training.loop import Loop, Position
 from mlhpc.core.training.recorder import Announce, Recorder
 from mlhpc.core.training.setup import Setup, build, find_data, settle
-from mlhpc.core.training.step import Learner, warm_up
 from mlhpc.errors import MlhpcError
 from mlhpc.formats import reasons
 from mlhpc.formats.reasons import Deviation, Reason, StopReason
@@ -92,7 +92,7 @@ class _Attempt:
         self.recorder.log_header(began_ms)
         self._introduce()
         with contextlib.closing(Loader(setup.data.sources, setup.benchmark.collate, world.hardware)) as loader:
-            learner = self._initialise()
+            train_step = self._initialise()
             # The checker limits initialisation to 30 minutes, so what may take long comes after it.
             world.group.barrier()
             log.end("init_stop")
@@ -114,7 +114,7 @@ class _Attempt:
                 return self.recorder.write_result(StopReason.SIGNAL)
 
             self.supervision.enter(barrier.TRAINING)
-            self._loop = Loop(setup, learner, loader, self.position, self.folder, log, self._progress, self.stop)
+            self._loop = Loop(setup, train_step, loader, self.position, self.folder, log, self._progress, self.stop)
             stop_reason = self._loop.run(lambda: is_staged if stages_early else self._stage())
         return self._finish(self._loop, stop_reason)
 
@@ -131,7 +131,7 @@ class _Attempt:
         if self.recorder.deviations:
             say(f"unofficial: {'; '.join(reasons.texts(self.recorder.deviations))}")
 
-    def _initialise(self) -> Learner:
+    def _initialise(self) -> TrainStep:
         """Warm up on synthetic batches, make the optimiser, and restore a resumed run's state."""
         setup, settings, world = self.setup, self.setup.settings, self._world
         steps = settings.warmup_batches
@@ -141,10 +141,10 @@ class _Attempt:
         validation_shard = -(-setup.data.validation.count // world.size)
         with world.watchdog.computing():
             warm_up(setup.benchmark, setup.model, steps, min(settings.eval_batch_size, validation_shard))
-        learner = Learner(setup.benchmark, setup.model)
+        train_step = TrainStep(setup.benchmark, setup.model)
         if settings.resume and world.from_root(self.folder.checkpoint.exists):
-            learner.restore(dict(resume.read_checkpoint(setup, self.folder)))
-        return learner
+            train_step.restore(dict(resume.read_checkpoint(setup, self.folder)))
+        return train_step
 
     def _stage(self, early: bool = False) -> bool:
         """Copy the data to the nodes' own disks. Return False if a signal stopped that."""

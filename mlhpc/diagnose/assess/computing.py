@@ -13,8 +13,8 @@ from torch.nn import functional
 from mlhpc.core.benchmark.base import Batch, Benchmark
 from mlhpc.core.data.source import Sample
 from mlhpc.core.distributed.collectives import Group
+from mlhpc.core.step.train_step import TrainStep, warm_up
 from mlhpc.core.training.setup import Setup
-from mlhpc.core.training.step import Learner, warm_up
 from mlhpc.diagnose.assess.exchanges import now
 from mlhpc.diagnose.assess.measurements import Lone, Seat
 from mlhpc.diagnose.assess.operations import by_itself
@@ -31,15 +31,15 @@ def fresh_batch(benchmark: Benchmark, samples: Sequence[Sample]) -> Batch:
     return {name: tensor.to(benchmark.hardware.device, copy=True) for name, tensor in batch.items()}
 
 
-def ready_learner(benchmark: Benchmark, model: torch.nn.Module, samples: Sequence[Sample]) -> Learner:
+def ready_step(benchmark: Benchmark, model: torch.nn.Module, samples: Sequence[Sample]) -> TrainStep:
     """One that has made its first update, which compiles kernels and allocates the optimiser's state."""
     if benchmark.hardware.on_gpu:
         warm_up(benchmark, model, 3, 1)
-    learner = Learner(benchmark, model.train())
-    learner.accumulate(fresh_batch(benchmark, samples))
-    learner.update(0.0)
-    learner.reports(all_of_them=True)
-    return learner
+    train_step = TrainStep(benchmark, model.train())
+    train_step.accumulate(fresh_batch(benchmark, samples))
+    train_step.update(0.0)
+    train_step.reports(all_of_them=True)
+    return train_step
 
 
 def _rate(work: Callable[[], object], operations: int, device: torch.device) -> float:
@@ -75,7 +75,7 @@ class Trials:
         model = self._benchmark.model().to(self._hardware.device)
         if setup.settings.compile:
             self._benchmark.compile(model)
-        self._learner = ready_learner(self._benchmark, model, samples)
+        self._train_step = ready_step(self._benchmark, model, samples)
         self._issuing = 0.0
 
     @contextlib.contextmanager
@@ -92,12 +92,12 @@ class Trials:
             while not times or time.perf_counter() - began < _ROUND_SECONDS:
                 batch = fresh_batch(self._benchmark, self._samples)
                 start = now(device)
-                self._learner.accumulate(batch)
+                self._train_step.accumulate(batch)
                 issued, passed = time.perf_counter(), now(device)
-                self._learner.update(0.0)
+                self._train_step.update(0.0)
                 times.append(passed - start + (now(device) - passed) / self._accumulation)
                 self._issuing = (issued - start) / (passed - start)
-                self._learner.reports(all_of_them=True)
+                self._train_step.reports(all_of_them=True)
                 self._world.watchdog.progress()
         return statistics.fmean(times)
 

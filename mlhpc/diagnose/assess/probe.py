@@ -69,7 +69,7 @@ def _measure(description: Description, asked: Settings, world: World, site: str,
             with seating.watching():
                 same_batch, on_cores, lone = trials.run()
             del trials
-            gc.collect()  # its learner refers to itself, and holds a second model
+            gc.collect()  # its train step refers to itself, and holds a second model
             training = Training(setup, loader)
             updates = training.run(samples, same_batch)
         read, read_cpu = training.reading()

@@ -11,7 +11,7 @@ from mlhpc.core.data import balance, page_cache
 from mlhpc.core.data.loader import Loader
 from mlhpc.core.data.source import Sample
 from mlhpc.core.training.setup import Setup
-from mlhpc.diagnose.assess.computing import ready_learner
+from mlhpc.diagnose.assess.computing import ready_step
 from mlhpc.diagnose.assess.exchanges import now
 from mlhpc.diagnose.assess.measurements import Updates
 
@@ -58,7 +58,7 @@ class Training:
     def run(self, samples: Sequence[Sample], step_seconds: float) -> Updates:
         world, benchmark, stopwatch = self._world, self._setup.benchmark, self._world.group.stopwatch
         with world.watchdog.computing():
-            learner = ready_learner(benchmark, self._setup.model, samples)
+            train_step = ready_step(benchmark, self._setup.model, samples)
         slowest, workers = map(
             max, zip(*world.group.all_gather_object([step_seconds, world.hardware.workers]), strict=True)
         )
@@ -73,20 +73,22 @@ class Training:
             for batch, size, waited in itertools.islice(batches, steps):
                 wait, count, load = wait + waited, count + size, load + sum(map(torch.numel, batch.values()))
                 began, stopwatch.seconds, stopwatch.running = now(device), 0.0, True
-                learner.accumulate(batch)
+                train_step.accumulate(batch)
                 passes += now(device) - began - stopwatch.seconds
                 exchange, stopwatch.running = exchange + stopwatch.seconds, False
                 world.watchdog.progress()
             counted = len(rows) + 1 - burst
             whole = counted >= max(_FEWEST, 2 * burst) and counted % max(burst, 1) == 0
             began, stopwatch.seconds, stopwatch.running = now(device), 0.0, True
-            learner.update(benchmark.learning_rate(len(rows), 0), stop=whole and (spent > _SECONDS or counted >= _MOST))
+            train_step.update(
+                benchmark.learning_rate(len(rows), 0), stop=whole and (spent > _SECONDS or counted >= _MOST)
+            )
             update, stopwatch.running = now(device) - began, False
             spent += wait + passes + exchange + update
             own, exchange = update - stopwatch.seconds, scale * exchange + stopwatch.seconds
             rows.append([round(value, 6) for value in (scale * wait, scale * passes, own, exchange)])
             rows[-1] += [scale * count, scale * load]
-            if any(report.stop for report in learner.reports(all_of_them=True)):
+            if any(report.stop for report in train_step.reports(all_of_them=True)):
                 return Updates(*map(list, zip(*rows[burst:], strict=True)))
 
     def reading(self) -> tuple[float, float]:

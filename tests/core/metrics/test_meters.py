@@ -21,9 +21,9 @@ METERED = """
 import pathlib, sys
 from mlhpc.cli.main import main
 from mlhpc.core.metrics import counters, energy
-from mlhpc.core.training.step import Learner
-steps, accumulate = [], Learner.accumulate
-Learner.accumulate = lambda *arguments: steps.append(accumulate(*arguments))
+from mlhpc.core.step.train_step import TrainStep
+steps, accumulate = [], TrainStep.accumulate
+TrainStep.accumulate = lambda *arguments: steps.append(accumulate(*arguments))
 energy.SHARED_MEMORY = pathlib.Path(sys.argv.pop(1))
 counters.of_node = lambda: [counters.Counter("rapl-package", "zone", lambda: len(steps), 7.0)]
 sys.exit(main())

@@ -10,25 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss
-from mlhpc.core.training.cuda_graphs import Graphed, GraphedUpdate
+from mlhpc.core.step.cuda_graphs import Graphed, GraphedUpdate
 
 
 class Report(NamedTuple):
-    """What all ranks learn alike from one exchange, and so may decide on."""
+    """What all ranks learn alike from one all-reduce, and so may decide on."""
 
-    loss: float  # over the steps since the previous exchange
+    loss: float  # over the steps since the previous all-reduce
     steps: int
     stop: bool
     save: bool
 
 
-# The tally travels at the end of the gradients, so that an update takes a single exchange.
+# The step's scalars are appended to the gradients, so that they need no collective of their own.
 _TOTAL, _COUNT, _PENDING_COUNT, _STOP, _SAVE = range(5)
-_TALLY = 5
-_GPU_LAG = 2  # exchanges; reading a report this late never drains the GPU's queue
+_SCALARS = 5
+_GPU_LAG = 2  # updates; reading a report this late never drains the GPU's queue
 
 
-class Learner:
+class TrainStep:
     def __init__(self, benchmark: Benchmark[Any], model: nn.Module, warmed_up: bool = True) -> None:
         self.model, self._benchmark = model, benchmark
         self._hardware, self._group = benchmark.hardware, benchmark.group
@@ -45,8 +45,8 @@ class Learner:
         # A lone rank needs no buffer, and saves a pass over the gradients; but a graph needs them to stay in place.
         self._flat = self._group.size > 1 or self._hardware.graphs
         shared = self._parameters if self._flat else []
-        self._buffer = torch.zeros(sum(parameter.numel() for parameter in shared) + _TALLY, device=device)
-        *views, self._tally = self._buffer.split([*(parameter.numel() for parameter in shared), _TALLY])
+        self._buffer = torch.zeros(sum(parameter.numel() for parameter in shared) + _SCALARS, device=device)
+        *views, self._scalars = self._buffer.split([*(parameter.numel() for parameter in shared), _SCALARS])
         model.zero_grad()
         for parameter, view in zip(shared, views, strict=True):
             parameter.grad = view.as_strided(parameter.shape, parameter.stride())
@@ -56,11 +56,11 @@ class Learner:
             self._update = GraphedUpdate(self._apply, self._optimizer, device)
             self._passes = Graphed(self._forward_and_backward)
             model.train()
-            for piece in benchmark.pieces(_made_up(benchmark, benchmark.batching.size)):
+            for piece in benchmark.pieces(_synthetic(benchmark, benchmark.batching.size)):
                 self._passes.capture(piece)
 
     def accumulate(self, batch: Batch) -> None:
-        """One step. An empty batch adds nothing, but its rank still takes part in the exchange."""
+        """One step. An empty batch adds nothing, but its rank still takes part in the all-reduce."""
         self._steps += 1
         self._latest = None
         for piece in self._benchmark.pieces(batch) if batch else ():
@@ -70,20 +70,20 @@ class Learner:
         with self._hardware.autocast():
             loss = self._benchmark.loss(self.model, batch)
         self._scaler.scale(loss.total / self._usual_count).backward(inputs=self._parameters)
-        self._tally[_TOTAL] += loss.total.detach()
-        self._tally[_COUNT : _PENDING_COUNT + 1] += loss.weight
+        self._scalars[_TOTAL] += loss.total.detach()
+        self._scalars[_COUNT : _PENDING_COUNT + 1] += loss.weight
         return loss._replace(total=loss.total.detach())
 
     def update(self, learning_rate: float, stop: bool = False, save: bool = False) -> None:
         """Apply the gradients of all ranks and pending steps. The flags reach every rank in a `Report`."""
-        self._tally[_STOP].fill_(stop)
-        self._tally[_SAVE].fill_(save)
-        self._exchange()
+        self._scalars[_STOP].fill_(stop)
+        self._scalars[_SAVE].fill_(save)
+        self._all_reduce()
         self._update(learning_rate)
 
     def _apply(self, learning_rate: float | Tensor) -> None:
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        correction = self._usual_count / self._tally[_PENDING_COUNT].clamp(min=1)
+        correction = self._usual_count / self._scalars[_PENDING_COUNT].clamp(min=1)
         if self._hardware.graphs or not correction.is_cpu or correction != 1:
             torch._foreach_mul_(gradients, correction)
         for group in self._optimizer.param_groups:
@@ -97,14 +97,14 @@ class Learner:
     def park(self) -> None:
         """Move the pending gradients of all ranks to rank 0, whose checkpoint then holds them."""
         if self._steps:
-            self._exchange()
-            self._tally[_TOTAL : _COUNT + 1] = 0
+            self._all_reduce()
+            self._scalars[_TOTAL : _COUNT + 1] = 0
             if self._group.rank > 0:
                 self._buffer.zero_()
 
-    def _exchange(self) -> None:
+    def _all_reduce(self) -> None:
         self._group.all_reduce(self._buffer)
-        copy = self._tally.to("cpu", non_blocking=True, copy=True)
+        copy = self._scalars.to("cpu", non_blocking=True, copy=True)
         self._reports.append((copy, self._steps, self._hardware.record_event()))
         self._steps = 0
 
@@ -116,8 +116,10 @@ class Learner:
             if arrived is not None:
                 with self._group.waiting():
                     arrived.synchronize()
-            tally = copy.tolist()
-            ready.append(Report(tally[_TOTAL] / max(tally[_COUNT], 1), steps, tally[_STOP] > 0, tally[_SAVE] > 0))
+            scalars = copy.tolist()
+            ready.append(
+                Report(scalars[_TOTAL] / max(scalars[_COUNT], 1), steps, scalars[_STOP] > 0, scalars[_SAVE] > 0)
+            )
         return ready
 
     def step_records(self) -> dict[str, float]:
@@ -142,7 +144,7 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """All that the next step depends on. Every rank calls it, after `park`; rank 0's is the one to keep."""
-        pending = self._tally[_PENDING_COUNT].item()
+        pending = self._scalars[_PENDING_COUNT].item()
         return {
             "model": {**self.model.state_dict(), **self.mean_statistics()},
             "optimizer": self._optimizer.state_dict(),
@@ -164,33 +166,33 @@ class Learner:
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
         if self._group.rank == 0 and state["pending_count"]:
-            self._tally[_PENDING_COUNT] = state["pending_count"]
+            self._scalars[_PENDING_COUNT] = state["pending_count"]
             for parameter, gradient in zip(self._parameters, state["pending_gradients"], strict=True):
                 if gradient is not None:
                     own = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
                     parameter.grad = own.copy_(gradient)
 
 
-def _made_up(benchmark: Benchmark[Any], size: int) -> Batch:
+def _synthetic(benchmark: Benchmark[Any], size: int) -> Batch:
     random = np.random.RandomState(0)
     batch = benchmark.collate([benchmark.made_up(random) for _ in range(size)])
     return {name: tensor.to(benchmark.hardware.device) for name, tensor in batch.items()}
 
 
 def warm_up(benchmark: Benchmark[Any], model: nn.Module, steps: int, eval_batch_size: int) -> None:
-    """Run kernels, compilers and the fabric once on made-up data, and leave the model as it was."""
+    """Run kernels, compilers and the fabric once on synthetic data, and leave the model as it was."""
     steps = max(steps, benchmark.hardware.graphs)  # libraries cannot start up while a graph is being recorded
     if steps == 0:
         return
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    learner = Learner(benchmark, model.train(), warmed_up=False)
+    train_step = TrainStep(benchmark, model.train(), warmed_up=False)
     for _ in range(steps):
-        learner.accumulate(_made_up(benchmark, benchmark.batching.size))
-        learner.update(0.0)
-    del learner
+        train_step.accumulate(_synthetic(benchmark, benchmark.batching.size))
+        train_step.update(0.0)
+    del train_step
     gc.collect()  # it refers to itself, and holds the moments of a whole optimiser
     with torch.no_grad(), benchmark.hardware.autocast():
-        for piece in benchmark.pieces(_made_up(benchmark, eval_batch_size)):
+        for piece in benchmark.pieces(_synthetic(benchmark, eval_batch_size)):
             benchmark.score(model.eval(), piece)
     model.zero_grad()
     model.load_state_dict(before)

@@ -12,8 +12,8 @@ from mlhpc.core.config import registry
 from mlhpc.core.config.settings import Batching
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.distributed.device import Hardware
-from mlhpc.core.training.cuda_graphs import GraphedUpdate
-from mlhpc.core.training.step import Learner
+from mlhpc.core.step.cuda_graphs import GraphedUpdate
+from mlhpc.core.step.train_step import TrainStep
 from tests.support.training import settings_of
 
 FACTS = {
@@ -41,16 +41,16 @@ def test_a_step_stays_on_the_device_and_never_waits_for_it(name, words, monkeypa
     )
     batch = benchmark.collate([benchmark.made_up(np.random.RandomState(0))])
     model = benchmark.model().to(meta)
-    monkeypatch.setattr(Learner, "_exchange", lambda self: None)  # its one copy to the host is not waited for
+    monkeypatch.setattr(TrainStep, "_all_reduce", lambda self: None)  # its one copy to the host is not waited for
     # PyTorch's fused kernel has no meta form.
     monkeypatch.setattr(torch.optim, "AdamW", lambda parameters, **_: torch.optim.SGD(parameters, 0.1))
-    learner = Learner(benchmark, model)
+    train_step = TrainStep(benchmark, model)
     batches = [{key: tensor.to(meta) for key, tensor in batch.items()} for _ in range(3)]
-    learner.accumulate(batches[0])  # sends the constants
+    train_step.accumulate(batches[0])  # sends the constants
     with OnlyOnTheDevice():
-        learner.accumulate(batches[1])
+        train_step.accumulate(batches[1])
         assert all(value.grad.is_meta for value in model.parameters() if value.requires_grad)
-        learner.update(0.1)
+        train_step.update(0.1)
         with torch.no_grad():
             assert all(benchmark.score(model.eval(), piece).metric.is_meta for piece in benchmark.pieces(batches[2]))
 

@@ -1,0 +1,1 @@
+"""One rank's training step: the passes, the all-reduce of gradients, the update, and its warm-up."""

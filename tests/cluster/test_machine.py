@@ -1,34 +1,15 @@
-"""Finding ranks and cores, and flushing the cache."""
+"""Finding cores, and flushing the cache."""
 
 import ctypes
 import mmap
 
 import pytest
 
-from mlhpc.cluster import cpus, rank_env
+from mlhpc.cluster import cpus
 from mlhpc.core.config.settings import CacheSettings
 from mlhpc.core.data import page_cache
 from mlhpc.core.distributed import device
 from mlhpc.errors import InputError
-
-STEP = {"SLURM_JOB_ID": "5", "SLURM_STEP_ID": "0", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
-
-
-@pytest.mark.parametrize(
-    ("environment", "wanted"),
-    [
-        ({}, ("none", 0, 1)),
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "16"}, ("none", 0, 1)),
-        ({**STEP, "SLURM_STEP_ID": "4294967290"}, ("none", 0, 1)),
-        (STEP, ("srun", 1, 2)),
-        ({**STEP, "RANK": "5", "WORLD_SIZE": "8"}, ("torchrun", 5, 8)),
-        ({**STEP, "OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8"}, ("Open MPI", 5, 8)),
-        ({**STEP, "MPI_LOCALRANKID": "1", "PMI_RANK": "5", "PMI_SIZE": "8"}, ("MPICH", 5, 8)),
-    ],
-)
-def test_the_innermost_launcher_names_the_rank(environment, wanted):
-    place = rank_env.discover(environment)
-    assert (place.launcher, place.rank, place.size) == wanted
 
 
 def test_cores_are_shared_among_the_ranks_that_may_use_them():

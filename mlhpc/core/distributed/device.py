@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mlhpc.cluster.kernel_caches import cache_variables
+from mlhpc.cluster.rank_env import requested_threads
 from mlhpc.core.config.settings import GPU_BACKENDS, Settings
 from mlhpc.core.distributed.allocator import keep_freed_memory
 from mlhpc.errors import InputError
@@ -124,6 +125,8 @@ def device_type(settings: Settings) -> str:
     if any(map(_is_built_for, GPU_BACKENDS)):
         for name, folder in cache_variables().items():
             os.environ.setdefault(name, folder)
+    if torch.version.hip:
+        os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")  # or MIOpen is never given channels-last tensors
     kind, wanted = visible_gpu_type(settings.device) or "cpu", settings.device
     if wanted not in ("auto", kind):
         cause = "no GPU is visible" if _is_built_for(wanted) else f"torch {torch.__version__} has no GPU support for it"
@@ -146,13 +149,6 @@ def device_type(settings: Settings) -> str:
     return kind
 
 
-def _asked_threads() -> int | None:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
-        return None  # torchrun's default, not the user's wish
-    return int(asked) if asked.isdecimal() and int(asked) > 0 else None
-
-
 def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
     """Choose for this rank, and set torch up accordingly."""
     workers, kind = settings.data.workers, device_type(settings)
@@ -173,7 +169,7 @@ def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
         workers = min(cores // 8, 2) if workers is None else workers
         threads = cores
         keep_freed_memory()
-    threads = settings.threads or _asked_threads() or threads
+    threads = settings.threads or requested_threads() or threads
     torch.set_num_threads(threads)
     precision = precision if settings.precision == "auto" else settings.precision
     backend, on_gpu = backend if settings.backend == "auto" else settings.backend, is_gpu(device)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlhpc.cluster import cpus
-from mlhpc.cluster.rank_env import CORES_VARIABLE, Placement
+from mlhpc.cluster.rank_env import CORES_VARIABLE, MPI_LAUNCHERS, Placement
 from mlhpc.diagnose.doctor.links import Message
 from mlhpc.diagnose.doctor.panel import Panel
 from mlhpc.diagnose.doctor.plan import Plan
@@ -16,7 +16,6 @@ from mlhpc.diagnose.doctor.plan import Plan
 Answers = dict[int, Message]  # by rank
 SLOW = 0.7  # of the usual rate of computing
 SLOW_LINK = 0.25  # of the usual bandwidth; a far switch may well cost half
-MPI_LAUNCHERS = ("srun", "Open MPI", "MPICH")
 _RETESTS = 3
 _CLOCKS_AT_ONCE = 16  # more would lengthen each other's round trips
 

@@ -5,7 +5,8 @@ import re
 import statistics
 from collections import Counter
 
-from mlhpc.diagnose.doctor.examination import MPI_LAUNCHERS, Answers, good, shares
+from mlhpc.cluster.rank_env import MPI_LAUNCHERS
+from mlhpc.diagnose.doctor.examination import Answers, good, shares
 from mlhpc.diagnose.doctor.plan import absent_nodes, listed
 from mlhpc.diagnose.doctor.remarks import FAIL, LEAVE_OUT, OK, SKIP, WARN, Case, Remark, Remarks, few, grouped, span
 from mlhpc.utils.text import byte_size

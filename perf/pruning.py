@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlhpc.errors import InputError
-from mlhpc.submission.reading import folders
+from mlhpc.submission.reading import discover, folders
 from mlhpc.submission.scoring import prune
 from mlhpc.submission.scoring.subset import Candidate, best_subset
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("repositories", type=Path, nargs="*")
     for repository in parser.parse_args(argv).repositories:
-        for folder in folders.find(repository):
+        for folder in discover.find(repository):
             if folder.metric == "throughput":
                 print(f"{folder.path}\n    {gain(folder)}")
     for size in (1000, 10_000):

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlhpc.cluster import node
-from mlhpc.submission.reading import folders
+from mlhpc.submission.reading import discover
 from perf import harness
 
 
@@ -53,7 +53,7 @@ def main(argv: Sequence[str]) -> None:
         size = page.stat().st_size
         if args.picture:
             _photograph(page, args.picture)
-    logs = sum(len(folder.logs) + len(folder.pruned) for folder in folders.find(args.path))
+    logs = sum(len(folder.logs) + len(folder.pruned) for folder in discover.find(args.path))
     times, ratio = [report for report, _ in rounds], statistics.median(report / score for report, score in rounds)
     print(node.hardware()["host_processor_model_name"])
     print(

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlhpc.cluster import node
-from mlhpc.submission.reading import folders
+from mlhpc.submission.reading import discover, folders
 
 
 class Cost(NamedTuple):
@@ -86,7 +86,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--sizes", type=int, nargs="*", default=[1250, 2500, 5000, 10000])
     args = parser.parse_args(argv)
-    folder = folders.find(args.folder)[0]
+    folder = discover.find(args.folder)[0]
     if folder.organisation is None:
         parser.error(f"{args.folder} is not results/<system>/weak/<benchmark> of a submission tree")
     print(node.hardware()["host_processor_model_name"])

@@ -48,6 +48,18 @@ OFFICIAL = {
     # Its logs can be scored; the suite does not train it.
     "openfold": BenchmarkRules(Target("eval_accuracy", "lDDT-Ca", 0.8, True, bounded=True), 10, rule_sets=("3.0.0",)),
 }
+QUALITY_KEYS = ("eval_error", "eval_accuracy")
+_TITLES = {"cosmoflow": "CosmoFlow", "deepcam": "DeepCAM", "oc20": "OpenCatalyst", "openfold": "OpenFold"}
+
+
+def title_of(benchmark: str) -> str:
+    """Return a benchmark's name as people write it. A plug-in keeps its own."""
+    return _TITLES.get(benchmark, benchmark)
+
+
+def epoch_unit(benchmark: str | None) -> str:
+    """Say what `epoch_num` counts in a benchmark's logs."""
+    return "samples" if benchmark == "openfold" else "epochs"
 
 
 def staging_is_timed(rule_set: str, to_memory: bool) -> bool:

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mlhpc.formats.logs import Damage
+from mlhpc.utils.text import printable
 
 Severity = Literal["error", "warning"]
+_SHOWN_PER_CODE = 20
 
 # Code: (rule, what to do).
 CODES = {
@@ -48,10 +50,7 @@ CODES = {
     "log-misnamed": ("A log is named result_<i>.txt.", "Rename it, or move it away if it is no run of this result."),
     "log-absent": ("Every run that was launched is accounted for.", "Wait for the launch to end, or restore the log."),
     "metric-unknown": ("A result is a time to solution or a throughput.", "Score it by itself, with --metric."),
-    "too-few-runs": (
-        "A result needs 5 runs of DeepCAM or OpenCatalyst, or 10 of CosmoFlow or OpenFold.",
-        "Add runs until there are enough.",
-    ),
+    "too-few-runs": ("A result has as many runs as the rules ask of its benchmark.", "Add the missing runs."),
     "too-many-failures": ("A time to solution allows one invalid run.", "Mend the cause and repeat the whole set."),
     "extra-runs": (
         "Of more runs than the rules ask for, the window of consecutive runs with the median score is submitted.",
@@ -223,3 +222,23 @@ def of_damage(damage: Iterable[Damage], log: Path) -> list[Finding]:
     """A record that another has swallowed is only a warning, since MLCommons' parser reads on."""
     found = [Finding(fault.code, fault.message, log, fault.line) for fault in damage]
     return regraded(found, "warning", {"records-merged"})
+
+
+def by_code(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Group the distinct findings by severity and code, errors first."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for found in dict.fromkeys(findings):
+        groups.setdefault((found.severity, found.code), []).append(found)
+    return [groups[key] for key in sorted(groups)]
+
+
+def findings_text(findings: Iterable[Finding], remedies: bool = True) -> list[str]:
+    """Return a line for each finding, and the rule and remedy once per code."""
+    lines = []
+    for alike in by_code(findings):
+        lines += [printable(str(found)) for found in alike[:_SHOWN_PER_CODE]]
+        if len(alike) > _SHOWN_PER_CODE:
+            lines.append(f"... and {len(alike) - _SHOWN_PER_CODE} more; --json lists them all")
+        if remedies:
+            lines += [f"    rule: {alike[0].rule}", f"    to do: {alike[0].remedy}"]
+    return lines

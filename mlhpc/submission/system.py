@@ -1,12 +1,15 @@
 """The system description: its fields, and what is wrong with it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mlhpc.cluster import node, slurm_system
+from mlhpc.errors import InputError, suggest
 from mlhpc.rules import DIVISIONS
 from mlhpc.submission.findings import Finding, warning
+from mlhpc.utils import files
 from mlhpc.utils.values import count
 
 # The rules want a real answer where there is a star.
@@ -84,3 +87,51 @@ def faults(description: Mapping[str, Any], path: Path) -> list[Finding]:
     if blank := unanswered(description):
         found.append(warning("system-incomplete", f"no answer for {', '.join(blank)}", path))
     return found
+
+
+def read(path: Path) -> dict[str, Any]:
+    document = files.read_json(path, "mend the file")
+    if not document.keys() & FIELDS.keys():
+        raise InputError(f"{path}: this is no system description; write one with `mlhpc system --out FILE`")
+    return document
+
+
+def _given(pairs: Sequence[str]) -> dict[str, str]:
+    values = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(f"{pair!r} is not a field; write FIELD=VALUE, and name the file with --out")
+        if name not in FIELDS:
+            raise InputError(f"a system description has no field {name!r}; {suggest(name, FIELDS)}")
+        if value and (cause := unusable(name, value)):
+            raise InputError(cause)
+        values[name] = value
+    return values
+
+
+def survey(earlier: Mapping[str, Any], pairs: Sequence[str], partition: str | None) -> tuple[dict[str, Any], str]:
+    """The description and a note on its sources. What a person wrote is kept; the machine fills only blanks."""
+    given, slurm = _given(pairs), slurm_system.describe(partition)
+    layers: list[Mapping[str, Any]] = [{"number_of_nodes": "1"}, node.hardware()]
+    if slurm is not None:
+        # A job may see only the accelerators that it asked for, so the node's own count yields to Slurm's.
+        counted = slurm.fields.get("accelerators_per_node", "0") != "0"
+        sizes = {name: slurm.fields[name] for name in SIZE_FIELDS if counted}
+        layers = [slurm.fields, node.hardware() if slurm.on_compute_node else {}, sizes]
+    answers = overlaid(*layers, node.software(), earlier)
+    note = slurm.note if slurm else "No Slurm answers, so the system is this one node"
+    return completed({**answers, **given}), note
+
+
+def update(file: Path, pairs: Sequence[str], partition: str | None) -> tuple[dict[str, Any], str]:
+    """Survey the system and write it to `file`, keeping the answers that the file already has."""
+    if file.is_dir():
+        raise InputError(f"{file} is a folder; give --out a file, such as {file / 'system.json'}")
+    description, note = survey(read(file) if file.exists() and file.stat().st_size else {}, pairs, partition)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        files.write_json(file, description)
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}; give another --out") from None
+    return description, note

@@ -239,7 +239,7 @@ def test_the_published_results_are_all_ranked_and_can_be_sorted_and_filtered(pub
         costs = [one.get("tts_minutes") or -one["models_per_minute"] for one in known]
         assert costs == sorted(costs) and [row["rank"] for row in board["rows"]] == list(range(1, len(known) + 1))
     for entry in built["entries"]:
-        assert visit(tmp_path / "site" / entry["page"], PHONE).locator("polyline").count() >= 5
+        assert visit(tmp_path / "site" / entry["page"], PHONE).locator(".plot path").count() >= 5
 
     visit(built["index"], PHONE)
     page = visit(built["index"])

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from mlhpc.cli.main import main
 from mlhpc.formats.logs import Record
-from mlhpc.report import results
-from mlhpc.report.results import charts, epochs, instances, scaling, sources, summary, traces
+from mlhpc.report import charts, results
+from mlhpc.report.results import epochs, instances, scaling, sources, summary, traces
 from mlhpc.report.results.groups import Group, by_benchmark
 from mlhpc.submission import check
 from tests.support import logs as writing

@@ -37,11 +37,14 @@ def write_run(
 ):
     """As `mlhpc train cosmoflow` leaves it. `data` is that section of its settings, and `used` is for `usage_text`."""
     logged = {"benchmark": "cosmoflow", **CPU, "train_samples": 128, "eval_samples": 32, **logged}
+    if target != 0.124:
+        reasons = [*reasons, f"the target is {target:g}, not 0.124"]
     standing = io.StringIO()  # of two such records, the first counts
     coded = versions.RUN_RECORD.upgraded({"reasons": list(reasons)}, folder)["deviations"]
     RunLog(standing).standing(read_all(coded), plug_in)
     folder.mkdir(parents=True)
-    (folder / "mllog.txt").write_text(standing.getvalue() + log_text(seed=seed, **logged) + usage_text(*used))
+    log = log_text(seed=seed, reasons=reasons, **logged)
+    (folder / "mllog.txt").write_text(standing.getvalue() + log + usage_text(*used))
     data = {"dir": None, "generate": {"train": 128, "validation": 32, "seed": 0, "side": 32}, **(data or {})}
     (folder / "config.yaml").write_text(yaml.safe_dump({"format": 1, "data": data}))
     result = {"format": 1, "seed": seed, "target": target, "hardware": {"processor": "Some CPU"}}

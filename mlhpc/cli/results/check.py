@@ -6,9 +6,11 @@ from pathlib import Path
 from mlhpc.cli.output import Output
 from mlhpc.cli.results import submissions
 from mlhpc.submission import Result, check
-from mlhpc.utils.text import printable
+from mlhpc.submission.findings import findings_text
+from mlhpc.submission.scoring import tables
+from mlhpc.utils.text import counted, printable
 
-EXAMPLE = "mlhpc check rerun/results/big/weak/deepcam --original first/results/big/weak/deepcam"
+EXAMPLE = "mlhpc check runs/rerun --original runs/first"
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +30,7 @@ def _report(result: Result) -> str:
         lines.append(f"convergence (RCP): {result.rcp.verdict}: {result.rcp.reason}{factor}")
     if result.checkers:
         lines.append(f"MLCommons' checkers: {', '.join(map(' '.join, result.checkers.items()))}")
-    return "\n".join([*map(printable, lines), *submissions.findings_text(result.findings)])
+    return "\n".join([*map(printable, lines), *findings_text(result.findings)])
 
 
 @submissions.naming_files()
@@ -36,7 +38,9 @@ def run(args: argparse.Namespace, output: Output) -> int:
     submissions.mind_launches([args.path])
     results = check(args.path, args.metric, args.rules, args.original)
     refused = sum(not result.passed for result in results)
-    verdict = f"No: {refused} of {len(results)} result(s) have errors." if refused else "Yes: no errors were found."
-    text = "\n\n".join([*map(_report, results), submissions.scores_text(results), verdict])
-    output.answer(submissions.document(results), text)
+    verdict = "Yes: no errors were found."
+    if refused:
+        verdict = f"No: there are errors in {refused} of {counted(len(results), 'result')}."
+    text = "\n\n".join([*map(_report, results), tables.scores_text(results), verdict])
+    output.answer(tables.document(results), text)
     return 1 if refused else 0

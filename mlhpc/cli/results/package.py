@@ -9,7 +9,9 @@ from mlhpc.cli.results import submissions
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.rules import DIVISIONS
+from mlhpc.submission.findings import findings_text
 from mlhpc.submission.packaging import package
+from mlhpc.submission.scoring import tables
 from mlhpc.submission.scoring.result import UNVERIFIED
 from mlhpc.utils.text import printable, table
 
@@ -97,13 +99,13 @@ def run(args: argparse.Namespace, output: Output) -> int:
             division=args.division,
         )
     except package.Refused as refusal:
-        raise InputError("\n".join(["no package was written", *submissions.findings_text(refusal.findings)])) from None
+        raise InputError("\n".join(["no package was written", *findings_text(refusal.findings)])) from None
     findings = [*built.notes, *(found for result in built.results for found in result.findings)]
     document = {"package": str(built.root), "notes": [note.document() for note in built.notes]}
     blocks = [
-        "\n".join(submissions.findings_text(findings)),
-        submissions.scores_text(built.results),
+        "\n".join(findings_text(findings)),
+        tables.scores_text(built.results),
         f"Wrote and checked {built.root}.",
     ]
-    output.answer({**submissions.document(built.results), **document}, "\n\n".join(filter(None, blocks)))
+    output.answer({**tables.document(built.results), **document}, "\n\n".join(filter(None, blocks)))
     return 0

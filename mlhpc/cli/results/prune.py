@@ -39,28 +39,17 @@ def run(args: argparse.Namespace, output: Output) -> int:
     plan = prune.plan(args.path, args.rules, args.at_least, args.rcp_bypass)
     if args.apply:
         moving.apply(plan.result.folder.path, plan.moves)
-    unofficial = plan.result.unofficial_because
-    document = {
-        "format": versions.ANSWER.version,
-        "applied": args.apply,
-        "notice": UNVERIFIED,
-        "unofficial_because": unofficial,
-        "keep": plan.keep,
-        "best": plan.options[-1]._asdict(),
-        "options": [option._asdict() for option in plan.options],
-        "min_epochs": plan.min_epochs,
-        "moves": [move._asdict() for move in plan.moves],
-    }
+    document = {"format": versions.ANSWER.version, "applied": args.apply, "notice": UNVERIFIED, **plan.document()}
     gain = plan.options[-1].models_per_minute / plan.options[0].models_per_minute - 1
     lines = [
         table(["choice", "models", "TTTa min", "models/min", "mean epochs", "RCP"], plan.options),
         f"The best changes the models per minute by {gain:+.1%}.",
-        *([f"The convergence test wants {plan.min_epochs:.6g} epochs on average."] if plan.min_epochs else []),
-        *([printable(f"Unofficial: {'; '.join(unofficial)}.")] if unofficial else []),
-        UNVERIFIED,
-        "",
-        _listing(plan.moves),
     ]
+    if plan.min_epochs:
+        lines.append(f"The convergence test wants {plan.min_epochs:.6g} epochs on average.")
+    if unofficial := plan.result.unofficial_because:
+        lines.append(printable(f"Unofficial: {'; '.join(unofficial)}."))
+    lines += [UNVERIFIED, "", _listing(plan.moves)]
     if plan.moves:
         lines.append("Moved; --undo takes it back." if args.apply else "Nothing was moved; --apply does that.")
     output.answer(document, "\n".join(lines))

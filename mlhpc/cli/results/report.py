@@ -31,19 +31,6 @@ def run(args: argparse.Namespace, output: Output) -> int:
     report.check_destination(args.out)
     material = report.sources.gather(args.paths, args.metric, args.rules)
     report.save(material, args.out)
-    results = [
-        {
-            "name": entry.name,
-            "folder": str(entry.result.folder.path),
-            "benchmark": entry.result.benchmark,
-            "metric": entry.result.folder.metric,
-            "minutes": entry.minutes,
-            "passed": entry.result.passed,
-            "unofficial": bool(entry.unofficial_because),
-        }
-        for entry in material.entries
-    ]
-    studies = [str(study.file) for _, study in material.studies]
-    document = {"format": versions.ANSWER.version, "out": str(args.out), "results": results, "studies": studies}
-    output.answer(document, printable(f"wrote {args.out}"))
+    answer = {"format": versions.ANSWER.version, "out": str(args.out), **material.document()}
+    output.answer(answer, printable(f"wrote {args.out}"))
     return 0

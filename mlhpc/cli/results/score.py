@@ -7,7 +7,9 @@ from mlhpc.cli.output import Output
 from mlhpc.cli.results import submissions
 from mlhpc.errors import InputError
 from mlhpc.submission import score
-from mlhpc.utils import files
+from mlhpc.submission.findings import findings_text
+from mlhpc.submission.scoring import tables
+from mlhpc.submission.scoring.result import UNVERIFIED
 
 EXAMPLE = "mlhpc score hpc_results_v3.0 --csv scores.csv"
 
@@ -30,17 +32,6 @@ def _path_and_csv(args: argparse.Namespace) -> tuple[Path, str | None]:
     return Path(args.csv), "-"
 
 
-def _write_csv(path: Path, text: str) -> None:
-    if path.is_dir():
-        raise InputError(f"--csv needs a file, and {path} is a folder; name one, such as {path / 'scores.csv'}")
-    if path.exists() and path.suffix.lower() != ".csv":
-        raise InputError(f"--csv would replace {path}, which is not a .csv file; name another")
-    try:
-        files.write_text(path, text)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}; give --csv another file") from None
-
-
 @submissions.naming_files()
 def run(args: argparse.Namespace, output: Output) -> int:
     path, sheet = _path_and_csv(args)
@@ -48,14 +39,14 @@ def run(args: argparse.Namespace, output: Output) -> int:
         raise InputError("--json and --csv cannot both be printed; give --csv a file")
     submissions.mind_launches([path])
     results = score(path, args.metric, args.rules)
-    findings = submissions.findings_text((found for result in results for found in result.findings), remedies=False)
+    findings = findings_text((found for result in results for found in result.findings), remedies=False)
     if sheet == "-":
-        text = submissions.csv_text(results).removesuffix("\n")
-        print(*findings, submissions.UNVERIFIED, sep="\n")  # to standard error
+        text = tables.csv_text(results).removesuffix("\n")
+        print(*findings, UNVERIFIED, sep="\n")  # to standard error
     else:
         if sheet is not None:
-            _write_csv(Path(sheet), submissions.csv_text(results))
-        text = "\n\n".join(filter(None, ["\n".join(findings), submissions.scores_text(results, estimates=True)]))
-    document = submissions.document(results)
+            tables.write_csv(Path(sheet), results)
+        text = "\n\n".join(filter(None, ["\n".join(findings), tables.scores_text(results, estimates=True)]))
+    document = tables.document(results)
     output.answer(document, text)
     return 0 if document["passed"] else 1

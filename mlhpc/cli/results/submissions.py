@@ -2,34 +2,18 @@
 
 import argparse
 import contextlib
-import csv
-import io
-import itertools
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from mlhpc.errors import InputError
-from mlhpc.formats import versions
 from mlhpc.rules import LATEST_RULES, RULE_SETS
-from mlhpc.submission.findings import Finding
-from mlhpc.submission.reading.folders import PLACES, SINGLE
-from mlhpc.submission.scoring.result import UNVERIFIED, Result, Throughput, TimeToSolution
-from mlhpc.utils.text import printable, table
-
-_SHOWN_PER_CODE = 20
-_CSV_COLUMNS = (
-    *("folder", "ruleset", "benchmark", "division", "metric", "passed", "unofficial", "global_batch_size"),
-    *("scored_logs", "tts_raw_minutes", "scaling_json", "tts_minutes", "tts_rcp_normalised_minutes", "scale"),
-    *("T", "S", "S_source", "M_scored", "ttta_minutes", "models_per_minute", "pruned_logs", "proven_scale"),
-    *("rcp_verdict", "rcp_mean_epochs", "rcp_reference_mean", "rcp_min_epochs", "rcp_factor", "errors", "warnings"),
-    *("notice", "energy_joules", "energy_sources", "mlperf_power_joules"),
-    *("peak_host_memory_bytes", "peak_device_memory_bytes"),
-)
-_ESTIMATE, _POWER = "estimated kJ", "MLPerf Power kJ"
+from mlhpc.submission.findings import findings_text  # noqa: F401
+from mlhpc.submission.reading.folders import PLACES
+from mlhpc.submission.scoring.tables import document, scores_text  # noqa: F401
+from mlhpc.utils.text import printable
 
 
 @contextlib.contextmanager
@@ -71,90 +55,3 @@ def add_rules(parser: argparse.ArgumentParser) -> None:
 
 def add_metric(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metric", choices=list(PLACES), help="for a folder that does not say which it is")
-
-
-def findings_text(findings: Iterable[Finding], remedies: bool = True) -> list[str]:
-    """Errors first, and the rule and remedy once per code."""
-    lines = []
-    ordered = sorted(dict.fromkeys(findings), key=lambda found: (found.severity, found.code))
-    for _, group in itertools.groupby(ordered, key=lambda found: (found.severity, found.code)):
-        alike = list(group)
-        lines += [printable(str(found)) for found in alike[:_SHOWN_PER_CODE]]
-        if len(alike) > _SHOWN_PER_CODE:
-            lines.append(f"... and {len(alike) - _SHOWN_PER_CODE} more; --json lists them all")
-        if remedies:
-            lines += [f"    rule: {alike[0].rule}", f"    to do: {alike[0].remedy}"]
-    return lines
-
-
-def _row(result: Result, estimates: bool) -> dict[str, Any]:
-    figures = result.figures
-    row: dict[str, Any] = {"benchmark": result.benchmark, "division": result.division}
-    if result.folder.is_one_log:
-        run = result.runs[0]
-        row |= {"minutes": run.minutes, "epochs": run.epochs, "quality": run.quality, "seed": run.seed}
-    elif isinstance(figures, Throughput):
-        row |= {"T": figures.T, "S": figures.S, "models": figures.M_scored, "TTTa min": figures.ttta_minutes}
-        row |= {"models/min": figures.models_per_minute, "proven scale": figures.proven_scale}
-    elif isinstance(figures, TimeToSolution):
-        row |= {"scale": figures.scale, "runs": len(result.runs), "raw min": figures.tts_raw_minutes}
-        row |= {"packaged min": figures.tts_minutes, "normalised min": figures.tts_rcp_normalised_minutes}
-    energies = {_ESTIMATE: result.usage.energy_joules if estimates else None, _POWER: result.mlperf_power_joules}
-    row |= {column: joules and joules / 1000 for column, joules in energies.items()}
-    if not result.folder.is_one_log:
-        row["RCP"] = result.rcp and result.rcp.verdict
-    state = "ok" if result.passed else "errors" if result.has_score else "no score"
-    return {
-        **row,
-        "state": state + (", unofficial" if result.unofficial_because else ""),
-        "folder": result.folder.label,
-    }
-
-
-def scores_text(results: Sequence[Result], estimates: bool = False) -> str:
-    """A table per metric. MLCommons' rules forbid showing an estimate of energy with a submitted result."""
-    titles = {"tts": "Time to solution", "throughput": "Throughput", SINGLE: "Single runs", None: "Not scored"}
-    blocks = []
-    for metric, title in titles.items():
-        if rows := [_row(result, estimates) for result in results if result.folder.metric == metric]:
-            header = [name for name in rows[0] if name not in (_ESTIMATE, _POWER) or any(row[name] for row in rows)]
-            blocks.append(f"{title}\n{table(header, ([row[name] for name in header] for row in rows))}")
-    sources = dict.fromkeys(" + ".join(r.usage.energy_sources) for r in results if r.usage.energy_joules)
-    if estimates and sources:
-        covered = printable("; ".join(sources))
-        blocks.append(f"{_ESTIMATE}: energy to solution, a software estimate ({covered}). It is not MLPerf Power.")
-    return "\n\n".join([*blocks, UNVERIFIED])
-
-
-def document(results: Sequence[Result]) -> dict[str, Any]:
-    return {
-        "format": versions.ANSWER.version,
-        "passed": all(result.passed for result in results),
-        "notice": UNVERIFIED,
-        "results": [result.document() for result in results],
-    }
-
-
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, list):
-        value = " ".join(value)
-    if not isinstance(value, str):
-        return value
-    # A spreadsheet takes these for the start of a formula, also after a separator that it prefers to the comma.
-    return ";".join(
-        f"'{part}" if part.lstrip(' "').startswith(("=", "+", "-", "@")) else part
-        for part in printable(value).split(";")
-    )
-
-
-def csv_text(results: Sequence[Result]) -> str:
-    sheet = io.StringIO()
-    writer = csv.writer(sheet, lineterminator="\n")
-    writer.writerow(_CSV_COLUMNS)
-    for result in results:
-        fields = {**result.document(), "notice": UNVERIFIED}
-        fields |= {f"rcp_{name}": value for name, value in (fields["rcp"] or {}).items()}
-        if result.folder.is_one_log:
-            fields["tts_raw_minutes"] = result.runs[0].minutes
-        writer.writerow(_csv_cell(fields.get(column)) for column in _CSV_COLUMNS)
-    return sheet.getvalue()

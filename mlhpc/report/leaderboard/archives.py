@@ -6,8 +6,8 @@ import zlib
 from pathlib import Path
 
 from mlhpc.errors import InputError
-from mlhpc.submission.packaging import discovery
-from mlhpc.submission.packaging.discovery import BUNDLE_FILE, Place
+from mlhpc.submission.reading import discover
+from mlhpc.submission.reading.discover import BUNDLE_FILE, Place
 from mlhpc.utils.text import byte_size
 
 LARGEST, MOST_FILES = 500 * 10**6, 20_000
@@ -31,7 +31,7 @@ def bundles(archive: Place, scratch: Path) -> list[Place]:
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         reason = str(error) if isinstance(error, zipfile.BadZipFile) else "damaged, encrypted or oddly compressed"
         raise InputError(f"it cannot be unpacked ({reason}); zip the bundle again") from None
-    found = [place for place in discovery.places([folder]) if place.is_bundle]
+    found = [place for place in discover.places([folder]) if place.is_bundle]
     if not found:
         raise InputError("its bundle lies in a hidden folder or among runs; zip only the bundle")
     return [Place(place.path, archive.name + place.name.removeprefix(folder.name)) for place in found]

@@ -1,18 +1,24 @@
 """Which results may be ranked together, and their ranks."""
 
 import bisect
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mlhpc.report import charts
+from mlhpc.report.charts import Plot
 from mlhpc.report.leaderboard.entries import Entry
+from mlhpc.rules import epoch_unit
 from mlhpc.submission.findings import errors_in
 from mlhpc.submission.packaging.research import Member
 from mlhpc.submission.reading.folders import SINGLE
 from mlhpc.submission.scoring import lineage
 from mlhpc.submission.scoring.summary import FEW, Outcome
+from mlhpc.utils.text import number
 
+_MOST_CURVES = 10
 MEASURES = {"tts": "Time to solution", "throughput": "Throughput", FEW: "Mean of a few runs", SINGLE: "Single runs"}
 
 
@@ -42,6 +48,25 @@ class Row:
     @property
     def outcome(self) -> Outcome:
         return self.member.outcome
+
+    @functools.cached_property
+    def chart(self) -> Plot | None:
+        """Plot the quality of its first runs by epoch."""
+        result, outcome, unit = self.member.result, self.outcome, epoch_unit(self.outcome.benchmark)
+        runs = [run for run in result.counted or result.runs if run.curve]
+        if not runs:
+            return None
+        title = f"Quality against {unit}"
+        if len(runs) > _MOST_CURVES:
+            title, runs = f"{title}, for {_MOST_CURVES} of {len(runs):,} runs", runs[:_MOST_CURVES]
+        epochs, values = zip(*(point for run in runs for point in run.curve), strict=True)
+        x = charts.linear(unit.capitalize(), [0, *epochs], whole=True)
+        plot = Plot(title, x, charts.quality_axis(f"Validation {outcome.metric}", values, [outcome.target]))
+        plot.level(f"target {number(outcome.target)}", outcome.target)
+        for run in runs:
+            plot.line("c0", run.name, run.curve)
+            plot.dot("c0", f"{run.name}: {number(run.quality)}", *run.curve[-1])
+        return plot
 
     @property
     def errors(self) -> list[str]:

@@ -12,10 +12,11 @@ from mlhpc.errors import InputError
 from mlhpc.report.leaderboard import archives, prose
 from mlhpc.submission import system as description
 from mlhpc.submission.checking.rules import review
-from mlhpc.submission.packaging import discovery, research
-from mlhpc.submission.packaging.discovery import Place
+from mlhpc.submission.packaging import research
 from mlhpc.submission.packaging.metadata import KINDS, Metadata
 from mlhpc.submission.packaging.research import Member
+from mlhpc.submission.reading import discover
+from mlhpc.submission.reading.discover import Place
 from mlhpc.submission.scoring import lineage, summary
 from mlhpc.submission.scoring.result import Result
 from mlhpc.submission.scoring.score import commonest, score_folder
@@ -78,7 +79,9 @@ def _entries(place: Place, metric: str | None, rule_set: str | None) -> Iterator
         said, text = bundle.metadata, prose.html(bundle.write_up, bundle.images)
         yield Entry(place.name, said.title, said.organisation, said.kind, bundle.members, said, text)
     else:
-        yield from (_bare(place, score_folder(folder)) for folder in place.folders(metric, rule_set))
+        yield from (
+            _bare(place, score_folder(folder)) for folder in discover.find(place.path, metric, rule_set, insist=False)
+        )
 
 
 def _reason(error: Exception, place: Place) -> str:
@@ -104,7 +107,7 @@ def collect(
     """Zipped bundles are unpacked in `scratch`, which must last as long as the entries."""
     entries: dict[str, Entry] = {}
     left_out: list[LeftOut] = []
-    for place in _unpacked(discovery.places(paths, metric), scratch, left_out):
+    for place in _unpacked(discover.places(paths, metric), scratch, left_out):
         try:
             for entry in _entries(place, metric, rule_set):
                 if (first := entries.setdefault(repr(entry.identity), entry)) is not entry:

@@ -11,7 +11,7 @@ from typing import Any
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.report import html
-from mlhpc.report.leaderboard import boards, curves, entries
+from mlhpc.report.leaderboard import boards, entries
 from mlhpc.report.leaderboard.boards import Board
 from mlhpc.report.leaderboard.entries import Entry, LeftOut
 from mlhpc.submission.reading import folders
@@ -63,32 +63,14 @@ def _addresses(listed: Sequence[Entry]) -> dict[int, str]:
 
 
 def _pages(title: str, listed: Sequence[Entry], ranked: Sequence[Board], left_out: Sequence[LeftOut]) -> dict[str, str]:
-    addresses, style = _addresses(listed), ["leaderboard.css"]
+    addresses, style, texts = _addresses(listed), "leaderboard/leaderboard.css", {}
     shared: dict[str, Any] = {"site": title, "measures": boards.MEASURES, "power_logs": summary.POWER_LOGS}
-    standings = {id(row.member): (board, row) for board in ranked for row in board.rows}
-    texts = {
-        addresses[id(entry)]: html.render(
-            __package__,
-            "entry.html.j2",
-            style,
-            entry=entry,
-            standings=[standings[id(member)] for member in entry.members],
-            curves=curves,
-            **shared,
-        )
-        for entry in listed
-    }
-    texts[INDEX] = html.render(
-        __package__,
-        "index.html.j2",
-        style,
-        ["filters.js"],
-        entries=listed,
-        boards=ranked,
-        left_out=left_out,
-        address=lambda entry: addresses[id(entry)],
-        **shared,
-    )
+    rows = {id(row.member): (board, row) for board in ranked for row in board.rows}
+    for entry in listed:
+        own: dict[str, Any] = {"entry": entry, "placings": [rows[id(member)] for member in entry.members]}
+        texts[addresses[id(entry)]] = html.render("leaderboard/entry.html.j2", ["charts.css", style], **own, **shared)
+    shared |= {"entries": listed, "boards": ranked, "left_out": left_out, "address": lambda entry: addresses[id(entry)]}
+    texts[INDEX] = html.render("leaderboard/index.html.j2", [style], ["leaderboard/filters.js"], **shared)
     return texts
 
 

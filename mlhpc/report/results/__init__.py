@@ -23,10 +23,9 @@ def check_destination(out: Path) -> None:
 
 
 def save(material: Material, out: Path) -> None:
-    views = {
-        view.__name__.rpartition(".")[2]: view for view in (curves, epochs, groups, instances, phases, scaling, summary)
-    }
-    page = html.render(__name__, "report.html.j2", ["report.css"], ["report.js"], **vars(material), **views)
+    modules = (curves, epochs, groups, instances, phases, scaling, summary)
+    values = vars(material) | {module.__name__.rpartition(".")[2]: module for module in modules}
+    page = html.render("results/report.html.j2", ["charts.css", "results/report.css"], ["results/report.js"], **values)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         files.write_text(out, page)

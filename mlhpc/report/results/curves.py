@@ -1,10 +1,9 @@
 """Quality against epoch and against time."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlhpc.report.results import charts
-from mlhpc.report.results.charts import Axis, Plot
+from mlhpc.report import charts
+from mlhpc.report.charts import Plot
 from mlhpc.report.results.entries import Entry, Member
 from mlhpc.report.results.groups import Group
 from mlhpc.utils import text
@@ -49,15 +48,6 @@ def _middle(entry: Entry) -> Member | None:
     return measured[(len(measured) - 1) // 2] if measured else None
 
 
-def _quality_axis(title: str, values: Sequence[float], targets: Sequence[float]) -> Axis:
-    """An error falls by decades, and a run that diverges must not flatten the rest."""
-    ordered = sorted([*values, *targets])
-    if ordered[0] <= 0 or ordered[-1] < 5 * ordered[0] or min(targets, default=0) > ordered[len(ordered) // 2]:
-        return charts.linear(title, ordered, margin=0.08)
-    top = min(ordered[-1], 100 * ordered[len(ordered) // 2])
-    return charts.logarithmic(f"{title}, logarithmic", (ordered[0], top, *targets))
-
-
 def plots(group: Group) -> list[Plot]:
     curves, made = _curves(group), []
     if not curves:
@@ -66,7 +56,7 @@ def plots(group: Group) -> list[Plot]:
     target = next((entry.target for entry in group.entries if entry.target), None)
     targets = sorted({entry.target.value for entry in group.entries if entry.target})
     name = f"Validation {target.metric}" if target else "Validation quality"
-    y = _quality_axis(name, [point.quality for point in points], targets)
+    y = charts.quality_axis(name, [point.quality for point in points], targets)
     unit, seconds = charts.time_unit(max(point.seconds or 0 for point in points))
     word = group.entries[0].epoch_word
     for title, along, column, scale in (

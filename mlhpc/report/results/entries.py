@@ -1,9 +1,8 @@
 """A checked result, with all that the page says of it and of each of its runs."""
 
 import contextlib
-import dataclasses
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,28 +10,21 @@ from typing import Any
 
 from mlhpc.errors import InputError
 from mlhpc.formats import logs, reasons, versions
-from mlhpc.formats.logs import Record
-from mlhpc.formats.mllog import RESUMED_RECORD, RUN_RECORD
+from mlhpc.formats.mllog import RESUMED_RECORD
 from mlhpc.formats.reasons import DATA_DEVIATIONS, Deviation
 from mlhpc.formats.run_folder import LAUNCH_FILE, RunFolder
 from mlhpc.report.results import traces
 from mlhpc.report.results.traces import Trace
-from mlhpc.rules import OFFICIAL, Target
+from mlhpc.rules import OFFICIAL, QUALITY_KEYS, Target, epoch_unit, title_of
 from mlhpc.submission import Result
 from mlhpc.submission import system as description
 from mlhpc.submission.reading.records import RunRecord, record_of
-from mlhpc.submission.reading.run import Run, own_record
+from mlhpc.submission.reading.run import Run
 from mlhpc.submission.scoring.result import Throughput
 from mlhpc.submission.scoring.score import commonest
 from mlhpc.utils.values import count, number
 
 _METRICS = {"tts": "time to solution", "throughput": "throughput", "run": "single run", None: "runs"}
-_TITLES = {"cosmoflow": "CosmoFlow", "deepcam": "DeepCAM", "oc20": "OpenCatalyst", "openfold": "OpenFold"}
-_COUNTS_SAMPLES = ("openfold",)  # in its logs' epoch_num
-
-
-def benchmark_title(name: str | None) -> str:
-    return _TITLES.get(name or "", name or "Unknown benchmark")
 
 
 def median(values: Iterable[float | None]) -> float | None:
@@ -56,7 +48,6 @@ class Member:
     name: str
     trace: Trace
     record: RunRecord | None
-    target: Target | None
     pruned: bool
     counted: bool
     hosts: str = ""
@@ -66,9 +57,8 @@ class Member:
         """To the target. A resumed run has no time, but it may well have got there."""
         if RESUMED_RECORD not in self.run.first:
             return self.run.epochs
-        return (
-            self.epochs_run if self.target and self.quality is not None and self.target.met_by(self.quality) else None
-        )
+        target, quality = self.run.target, self.quality
+        return self.epochs_run if target and quality is not None and target.met_by(quality) else None
 
     @property
     def quality(self) -> float | None:
@@ -126,7 +116,7 @@ class Entry:
 
     @property
     def benchmark(self) -> str:
-        return benchmark_title(self.result.benchmark)
+        return title_of(self.result.benchmark or "Unknown benchmark")
 
     @property
     def metric(self) -> str:
@@ -134,7 +124,7 @@ class Entry:
 
     @property
     def epoch_word(self) -> str:
-        return "samples" if self.result.benchmark in _COUNTS_SAMPLES else "epochs"
+        return epoch_unit(self.result.benchmark)
 
     @property
     def is_throughput(self) -> bool:
@@ -249,19 +239,6 @@ class Entry:
         return {}
 
 
-def _target(run: Run, records: Sequence[Record]) -> Target | None:
-    """An unofficial run may have its own, and change it when resumed. Its log says so among the reasons."""
-    if run.rules is None:
-        return None
-    latest = next((record.value for record in reversed(records) if record.key == RUN_RECORD), None)
-    stated = reasons.find(reasons.read_all(own_record(latest, run.path).get("deviations")), Deviation.TARGET)
-    return (
-        dataclasses.replace(run.rules.target, value=own)
-        if stated and (own := number(stated.value)) is not None
-        else run.rules.target
-    )
-
-
 def _instances(result: Result) -> list[dict[str, Any]]:
     file = result.folder.path / LAUNCH_FILE
     listed = versions.LAUNCH.read(file).get("instances") if file.is_file() and not result.folder.is_one_log else None
@@ -273,23 +250,20 @@ def entry_of(result: Result, whole_check: bool) -> Entry:
     hosts = {Path(str(one.get("log"))).name: one["hosts"] for one in instances if isinstance(one.get("hosts"), list)}
     for index, run in enumerate(result.runs + result.pruned):
         record = record_of(run, result.folder.path) if run.standing else None
-        records = logs.read(run.path)[0]
-        target = _target(run, records)
-        key = target.key if target else next((key for key in ("eval_error", "eval_accuracy") if key in run.first), None)
+        key = run.target.key if run.target else next((key for key in QUALITY_KEYS if key in run.first), None)
         name = run.name.removesuffix("/mllog.txt").rpartition("/")[2].removesuffix(".txt")
         where = [str(host) for host in hosts.get(run.path.name, [])]
         members.append(
             Member(
                 run,
                 "this run" if name == "mllog" else name,
-                traces.trace(records, key),
+                traces.trace(logs.read(run.path)[0], key),
                 record,
-                target,
                 pruned=index >= len(result.runs),
                 counted=run.name in counted,
                 hosts=", ".join(where) if len(where) <= 2 else f"{where[0]} and {len(where) - 1} more",
             )
         )
-    target = commonest(member.target for member in members if member.run.benchmark == result.benchmark)
+    target = commonest(member.run.target for member in members if member.run.benchmark == result.benchmark)
     lost = [instance for instance in instances if instance.get("status") != "success"]
     return Entry(result, members, target, lost, whole_check)

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlhpc.report.results import charts
-from mlhpc.report.results.charts import Mark, Row, Rows
+from mlhpc.report import charts
+from mlhpc.report.charts import Mark, Row, Rows
 from mlhpc.report.results.entries import Entry
 from mlhpc.report.results.groups import Group
 from mlhpc.rules import OFFICIAL

@@ -7,8 +7,9 @@ from typing import Any
 
 from mlhpc.launch.config import axes
 from mlhpc.launch.modes import ranking
-from mlhpc.report.results.entries import Entry, benchmark_title
+from mlhpc.report.results.entries import Entry
 from mlhpc.report.results.naming import short_names
+from mlhpc.rules import title_of
 
 
 @dataclass
@@ -35,4 +36,4 @@ def read(folder: Path, entries: Sequence[Entry]) -> Grid:
         row["settings"] = {key: axes.shown(value) for key, value in row["settings"].items()}
         if entry:
             entry.point = " ".join(f"{keys[key]}={value}" for key, value in row["settings"].items()) or row["folder"]
-    return Grid(folder, benchmark_title(index["benchmark"]), str(index["quality"].get("name", "quality")), keys, points)
+    return Grid(folder, title_of(str(index["benchmark"])), str(index["quality"].get("name", "quality")), keys, points)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from mlhpc.report.results.charts import COLOURS
+from mlhpc.report.charts import COLOURS
 from mlhpc.report.results.entries import Entry
 
 

@@ -3,8 +3,9 @@
 import statistics
 from typing import NamedTuple
 
-from mlhpc.report.results import charts, traces
-from mlhpc.report.results.charts import Mark, Rows
+from mlhpc.report import charts
+from mlhpc.report.charts import Mark, Rows
+from mlhpc.report.results import traces
 from mlhpc.report.results.entries import Entry, Member, median
 from mlhpc.utils.text import counted, duration, number, percent
 

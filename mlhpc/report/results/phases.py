@@ -4,8 +4,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlhpc.report.results import charts, traces
-from mlhpc.report.results.charts import Rows
+from mlhpc.report import charts
+from mlhpc.report.charts import Rows
+from mlhpc.report.results import traces
 from mlhpc.report.results.entries import Entry, Member
 from mlhpc.report.results.groups import Group
 from mlhpc.utils.text import duration, percent

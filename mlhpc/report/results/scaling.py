@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from mlhpc.launch.supervisor.campaign import SWEEP_FILE
-from mlhpc.report.results import charts
-from mlhpc.report.results.charts import Plot
+from mlhpc.report import charts
+from mlhpc.report.charts import Plot
 from mlhpc.report.results.entries import Entry
 from mlhpc.report.results.groups import Group
 from mlhpc.utils.text import counted, duration

@@ -1,7 +1,6 @@
 """Finding what to report under the user's paths, and giving each thing a short name of its own."""
 
-import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from mlhpc.report.results.entries import Entry, entry_of
 from mlhpc.report.results.grids import Grid
 from mlhpc.report.results.studies import Study
 from mlhpc.submission.checking import check
-from mlhpc.submission.reading import folders
+from mlhpc.submission.reading import discover, folders
 from mlhpc.submission.reading.folders import Folder
 from mlhpc.submission.scoring.score import score_folder
 from mlhpc.utils import files
@@ -29,15 +28,30 @@ class Material:
     grids: list[Grid] = field(default_factory=list)
     studies: list[tuple[str, Study]] = field(default_factory=list)  # with their names
 
+    def document(self) -> dict[str, object]:
+        results = [
+            {
+                "name": entry.name,
+                "folder": str(entry.result.folder.path),
+                "benchmark": entry.result.benchmark,
+                "metric": entry.result.folder.metric,
+                "minutes": entry.minutes,
+                "passed": entry.result.passed,
+                "unofficial": bool(entry.unofficial_because),
+            }
+            for entry in self.entries
+        ]
+        return {"results": results, "studies": [str(study.file) for _, study in self.studies]}
+
 
 def _folders(path: Path, metric: str | None, rule_set: str | None) -> list[Folder]:
     """Logs that do not say which metric they are for have no score, but still their curves."""
     try:
-        found = folders.find(path, metric, rule_set, insist=False)
+        found = discover.find(path, metric, rule_set, insist=False)
     except InputError:
         if metric is not None:
             raise
-        found = folders.find(path, "tts", rule_set)
+        found = discover.find(path, "tts", rule_set)
         for folder in found:
             folder.metric = None
     return [one for one in found if one.logs or one.pruned or one.organisation or (one.path / LAUNCH_FILE).exists()]
@@ -49,14 +63,12 @@ def _checked(found: Sequence[Folder], path: Path) -> list[Entry]:
     return [entry_of(result, len(result.runs) <= MOST_FOR_WHOLE_CHECK) for result in results]
 
 
-def _other_files(path: Path, results: Collection[Path]) -> Iterator[Path]:
-    """The studies and sweeps' indexes under `path`. A result's folder holds none further down."""
+def _other_files(path: Path, metric: str | None) -> Iterator[Path]:
+    """Yield the studies and the sweeps' indexes under `path`."""
     if path.name in studies.READERS and path.is_file():
         yield path
-    for parent, children, names in os.walk(path):
-        within = [] if Path(parent) in results or {"results", "systems"} <= set(children) else children
-        children[:] = folders.in_order(name for name in within if not name.startswith("."))
-        yield from (Path(parent, name) for name in (*studies.READERS, SWEEP_FILE) if name in names)
+    for folder, names, _ in discover.walk(path, metric, set()):
+        yield from (folder / name for name in (*studies.READERS, SWEEP_FILE) if name in names)
 
 
 def gather(paths: Sequence[Path], metric: str | None = None, rule_set: str | None = None) -> Material:
@@ -71,7 +83,7 @@ def gather(paths: Sequence[Path], metric: str | None = None, rule_set: str | Non
     for path in paths:
         files.check_exists(path, "give a log, a results folder or a results repository")
         found = [] if path.name in studies.READERS and path.is_file() else _folders(path, metric, rule_set)
-        others = list(_other_files(path, {folder.path for folder in found}))
+        others = list(_other_files(path, metric))
         grid_folders = [file.parent for file in others if file.name == SWEEP_FILE and scaling.is_grid(file.parent)]
         study_files = [file for file in others if file.name != SWEEP_FILE]
         if not (found or grid_folders or study_files):

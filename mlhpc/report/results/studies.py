@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
-from mlhpc.report.results import charts
-from mlhpc.report.results.charts import Plot, Rows
-from mlhpc.report.results.entries import benchmark_title
+from mlhpc.report import charts
+from mlhpc.report.charts import Plot, Rows
 from mlhpc.report.results.summary import Tile
+from mlhpc.rules import title_of
 from mlhpc.utils import text as formats
 from mlhpc.utils.text import counted, percent
 from mlhpc.utils.values import number
@@ -101,7 +101,7 @@ def _assessment(file: Path, document: dict[str, Any]) -> Assessment:
     ]
     return Assessment(
         file,
-        benchmark_title(document["benchmark"]),
+        title_of(str(document["benchmark"])),
         "generated data" * (run["data"] is None or any("is generated" in note for note in document["notes"])),
         tiles,
         [str(note) for note in document["notes"]],
@@ -164,7 +164,7 @@ def _feed(file: Path, document: dict[str, Any]) -> Feed:
     ]
     return Feed(
         file,
-        benchmark_title(document["benchmark"]),
+        title_of(str(document["benchmark"])),
         "generated data" * bool(data["generated"]),
         tiles,
         [f"{text[:1].upper()}{text[1:].removesuffix('.')}." for text in document["warnings"]],

@@ -1,7 +1,6 @@
 """A result in words and figures: its score, the check's findings, its system and its settings."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mlhpc.report.results.entries import Entry
 from mlhpc.report.results.groups import Group
-from mlhpc.submission import Finding
+from mlhpc.submission.findings import Finding, by_code
 from mlhpc.submission.scoring.result import Throughput
 from mlhpc.utils.text import byte_size, counted, duration, energy, number
 
@@ -129,9 +128,8 @@ def findings(entry: Entry) -> list[Findings]:
     folder, groups = entry.result.folder, []
     # A sweep's point is not meant to have a score.
     kept = (found for found in entry.result.findings if not (entry.point and found.code == "too-few-runs"))
-    ordered = sorted(dict.fromkeys(kept), key=lambda found: (found.severity, found.code))
-    for _, group in itertools.groupby(ordered, key=lambda found: (found.severity, found.code)):
-        alike, shown = list(group), []
+    for alike in by_code(kept):
+        shown = []
         for found in alike[:_SHOWN_PER_CODE]:
             inside = found.file.is_relative_to(folder.path)
             name = os.path.relpath(found.file, folder.path if inside else folder.organisation or folder.path)

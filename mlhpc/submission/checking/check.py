@@ -10,7 +10,7 @@ from mlhpc.submission import mlcommons
 from mlhpc.submission.checking import borrowing, tree
 from mlhpc.submission.checking.rules import review
 from mlhpc.submission.findings import Finding, errors_in, regraded, warning
-from mlhpc.submission.reading import folders
+from mlhpc.submission.reading import discover, folders
 from mlhpc.submission.scoring.result import Result
 from mlhpc.submission.scoring.score import score, score_folder
 
@@ -23,7 +23,7 @@ def check(
     examine(results, path)
     if original is not None:
         metrics = {result.folder.metric for result in results} & set(folders.PLACES)
-        found = folders.find(original, metrics.pop() if len(metrics) == 1 else metric, rule_set, insist=False)
+        found = discover.find(original, metrics.pop() if len(metrics) == 1 else metric, rule_set, insist=False)
         originals = [score_folder(folder) for folder in found]
         for result in results:
             result.findings += borrowing.faults(result, originals)

@@ -13,7 +13,7 @@ from mlhpc.formats.run_folder import LAUNCH_FILE
 from mlhpc.formats.versions import IMPLEMENTATION
 from mlhpc.submission.findings import Finding, warning
 from mlhpc.submission.packaging import source
-from mlhpc.submission.packaging.entries import file_name
+from mlhpc.submission.packaging.systems import file_name
 from mlhpc.submission.reading.folders import PLACES
 from mlhpc.submission.reading.records import CONFIG, RESULT, RunRecord, record_of
 from mlhpc.submission.reading.run import Run

@@ -18,9 +18,9 @@ from mlhpc.submission import system as description
 from mlhpc.submission.checking import check
 from mlhpc.submission.checking.rules import review
 from mlhpc.submission.findings import Finding, errors_in, regraded, warning
-from mlhpc.submission.packaging import entries, implementation, source
+from mlhpc.submission.packaging import implementation, source, systems
 from mlhpc.submission.packaging.implementation import Placed
-from mlhpc.submission.reading import folders
+from mlhpc.submission.reading import discover, folders
 from mlhpc.submission.reading.folders import FAILED, PLACES, POWER, PRUNED, SCALING_FILE
 from mlhpc.submission.scoring import score
 from mlhpc.submission.scoring.result import Result
@@ -48,7 +48,7 @@ class Package(NamedTuple):
 def _gather(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> list[folders.Folder]:
     found = {}
     for path in paths:
-        for folder in folders.find(path, metric, rule_set, insist=False):
+        for folder in discover.find(path, metric, rule_set, insist=False):
             if folder.metric not in PLACES and folder.logs:
                 raise InputError(
                     f"{folder.path} is not a whole result; give the folder that holds all its logs or runs,"
@@ -75,7 +75,7 @@ def _prepared(folder: folders.Folder, system_file: Path | None, notes: list[Find
                 f"{folder.path}: no system description is at hand; write one with `mlhpc system --out FILE`"
                 " and give --system FILE"
             )
-        folder.system = entries.described(result, entries.read_description(system_file) if system_file else {})
+        folder.system = systems.described(result, description.read(system_file) if system_file else {})
         folder.system_file = system_file or folder.system_file
         notes += [fault for fault in folder.faults if fault.code != "system-invalid"]
         folder.faults = []
@@ -123,7 +123,7 @@ def _build(root: Path, results: Sequence[Result], code: Path | None) -> list[Fin
     (root / "systems").mkdir(parents=True)
     groups = defaultdict(list)
     sources: dict[Path, Path] = {}
-    for result, system in zip(results, entries.system_names(results), strict=True):
+    for result, system in zip(results, systems.system_names(results), strict=True):
         place = Path("results", system, PLACES[str(result.folder.metric)], str(result.benchmark))
         if place in sources:
             raise InputError(f"{sources[place]} and {result.folder.path} would both be {place}; give one of them")
@@ -139,7 +139,7 @@ def _submitter(results: Sequence[Result]) -> str:
     names = sorted({str((result.folder.system or {})["submitter"]) for result in results})
     if len(names) > 1:
         raise InputError(f"the results have different submitters, {' and '.join(names)}; package each one's apart")
-    return entries.file_name(names[0])
+    return systems.file_name(names[0])
 
 
 @contextlib.contextmanager

@@ -17,11 +17,11 @@ from mlhpc.core.data.source import GENERATED_MARK
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.formats.run_folder import LAUNCH_FILE, RunFolder
-from mlhpc.submission.packaging import discovery, metadata, source, write_up
+from mlhpc.submission.packaging import metadata, source, write_up
 from mlhpc.submission.packaging import package as packaging
-from mlhpc.submission.packaging.discovery import BUNDLE_FILE
 from mlhpc.submission.packaging.metadata import Metadata
-from mlhpc.submission.reading import folders
+from mlhpc.submission.reading import discover, folders
+from mlhpc.submission.reading.discover import BUNDLE_FILE
 from mlhpc.submission.reading.folders import POWER, PRUNED, RUN_LOG, SCALING_FILE
 from mlhpc.submission.reading.records import record_of
 from mlhpc.submission.reading.run import Run
@@ -63,13 +63,13 @@ def _gather(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> 
     notes = []
     for path in paths:
         found, faults = [], []
-        for place in discovery.places([path], metric):
+        for place in discover.places([path], metric):
             try:
                 if place.is_archive:
                     raise InputError(f"{place.path} is an archive; unpack it, if it holds runs")
                 if place.is_bundle:
                     raise InputError(f"{place.path} is a bundle already; give the runs that it was made from")
-                for result in map(score_folder, place.folders(metric, rule_set)):
+                for result in map(score_folder, discover.find(place.path, metric, rule_set, insist=False)):
                     found.append(Member(f"{place.name}/{_inner(result)}".rstrip("/"), result, summary.of(result)))
             except InputError as error:
                 faults.append(str(error))
@@ -155,7 +155,7 @@ def _copy_result(result: Result, target: Path) -> None:
 def _scored(path: Path, rule_set: str) -> Result:
     if not path.is_dir():
         raise InputError(f"{path}: the folder is missing; restore it, or package the entry again")
-    return score_folder(folders.find(path, rule_set=rule_set)[0])
+    return score_folder(discover.find(path, rule_set=rule_set)[0])
 
 
 def _write(root: Path, said: Metadata, text: str, images: Mapping[str, Path], members: Sequence[Member]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlhpc.errors import InputError, suggest
+from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.formats.run_folder import LAUNCH_FILE
 from mlhpc.rules import LATEST_RULES, RULE_SETS
@@ -78,7 +78,7 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name))
 
 
-def _entries(path: Path) -> list[str]:
+def listing(path: Path) -> list[str]:
     try:
         return in_order(name for name in os.listdir(path) if not name.startswith("."))
     except OSError as error:
@@ -89,7 +89,7 @@ def _pruned_logs(path: Path) -> list[str]:
     """Whatever lies among the pruned logs claims to be one, but for notes."""
     if not (path / PRUNED).is_dir():
         return []
-    names = [name for name in _entries(path / PRUNED) if not _NOTES.fullmatch(name)]
+    names = [name for name in listing(path / PRUNED) if not _NOTES.fullmatch(name)]
     return [f"{PRUNED}/{name}" for name in names if not (path / PRUNED / name).is_dir()]
 
 
@@ -99,29 +99,32 @@ def _location(path: Path) -> Path:
     return named if named.parent.name in _METRICS else path.resolve()
 
 
-def _organisation(location: Path) -> Path | None:
-    """The root above results/<system>/<strong or weak>/<benchmark>."""
-    parents = location.parents
+def metric_of(path: Path) -> str | None:
+    """Return the metric of a folder that lies in strong/ or weak/."""
+    return _METRICS.get(_location(path).parent.name)
+
+
+def organisation_of(path: Path) -> Path | None:
+    """Return the root above results/<system>/<strong or weak>/<benchmark>."""
+    parents = _location(path).parents
     return parents[3] if len(parents) > 3 and parents[0].name in _METRICS and parents[2].name == "results" else None
 
 
 def _implied_rule_set(location: Path, launch_file: Path | None) -> str:
-    organisation = _organisation(location)
+    organisation = organisation_of(location)
     package_file = organisation and organisation / PACKAGE_FILE
     for file, stored_format in ((launch_file, versions.LAUNCH), (package_file, versions.PACKAGE)):
         if file and file.is_file() and (stated := stored_format.read(file).get("rules")) is not None:
             return rule_set_named(str(stated), f"{file}: ")
     inner = organisation or location  # a system's name may end in its framework's version
     for folder in (inner, *inner.parents):
-        if named := re.search(r"hpc_results_v(\d+\.\d+)", folder.name) or re.search(
-            r"_v([123]\.0)(\.0)?$", folder.name
-        ):
-            return rule_set_named(named[1], f"{folder}: ")
+        if named := re.search(r"hpc_results_v(\d+\.\d+)|_v([123]\.0)(\.0)?$", folder.name):
+            return rule_set_named(named[1] or named[2], f"{folder}: ")
     return LATEST_RULES
 
 
 def _attach_system(folder: Folder, location: Path, launch: dict[str, Any]) -> None:
-    folder.organisation = _organisation(location)
+    folder.organisation = organisation_of(location)
     if folder.organisation:
         folder.system_file = folder.spelt(folder.organisation / "systems" / f"{location.parents[1].name}.json")
         try:
@@ -138,11 +141,11 @@ def _attach_system(folder: Folder, location: Path, launch: dict[str, Any]) -> No
 
 def _overlooked(folder: Folder, launch: dict[str, Any]) -> Iterator[Finding]:
     """Runs that the score would pass over in silence."""
-    names = _entries(folder.path)
+    names = listing(folder.path)
     for name in names:
         if re.fullmatch(r"(?i)results?[-_ ]?[0-9]+(\.(txt|log|out)(\.gz|\.txt)?)?", name) and name not in folder.logs:
             yield warning("log-misnamed", "this is not named result_<i>.txt, so it is not scored", folder.path / name)
-    names += [*folder.pruned, *(_entries(folder.path / FAILED) if (folder.path / FAILED).is_dir() else [])]
+    names += [*folder.pruned, *(listing(folder.path / FAILED) if (folder.path / FAILED).is_dir() else [])]
     logged = {int(named[1]) for name in names if (named := re.search(r"result_([0-9]+)\.txt$", name))}
     instances = launch.get("instances")
     for instance in instances if isinstance(instances, list) else []:
@@ -153,10 +156,10 @@ def _overlooked(folder: Folder, launch: dict[str, Any]) -> Iterator[Finding]:
             yield warning("log-absent", message, folder.path / LAUNCH_FILE)
 
 
-def _results_folder(path: Path, label: str, logs: list[str], metric: str | None, rule_set: str | None) -> Folder:
+def of_logs(path: Path, label: str, logs: list[str], metric: str | None, rule_set: str | None) -> Folder:
     location = _location(path)
     launch = versions.LAUNCH.read(path / LAUNCH_FILE) if (path / LAUNCH_FILE).exists() else {}
-    stated = _METRICS.get(location.parent.name) or next((m for m in PLACES if m == launch.get("metric")), None)
+    stated = metric_of(path) or next((m for m in PLACES if m == launch.get("metric")), None)
     rule_set = rule_set or _implied_rule_set(location, path / LAUNCH_FILE)
     folder = Folder(path, label, stated or metric, rule_set, logs, _pruned_logs(path))
     _attach_system(folder, location, launch)
@@ -164,51 +167,9 @@ def _results_folder(path: Path, label: str, logs: list[str], metric: str | None,
     return folder
 
 
-def _single(log: Path, label: str, rule_set: str | None) -> Folder:
+def of_log(log: Path, label: str, rule_set: str | None) -> Folder:
     home = _location(log.parent)
     # A launch's log lies in its folder, in pruned_results/ or in runs/<i>/.
     launches = [folder / LAUNCH_FILE for folder in (home, *home.parents)[:3] if (folder / LAUNCH_FILE).is_file()]
     rule_set = rule_set or _implied_rule_set(home, launches[0] if launches else None)
     return Folder(log.parent, label, SINGLE, rule_set, [log.name])
-
-
-def _walk(path: Path, root: Path, metric: str | None, rule_set: str | None, seen: set[Path]) -> Iterator[Folder]:
-    if path.resolve() in seen:  # links can form a loop
-        return
-    seen.add(path.resolve())
-    label, names = path.relative_to(root).as_posix(), _entries(path)
-    logs = fnmatch.filter(names, LOG_PATTERN)
-    placed = _location(path).parent.name in _METRICS
-    if not logs and LAUNCH_FILE not in names and RUN_LOG not in names and (metric or placed):
-        logs = [f"{name}/{RUN_LOG}" for name in names if os.path.isfile(path / name / RUN_LOG)]
-    if logs or LAUNCH_FILE in names or PRUNED in names or _organisation(_location(path)):
-        yield _results_folder(path, label, logs, metric, rule_set)
-    elif RUN_LOG in names:
-        yield _single(path / RUN_LOG, label, rule_set)
-    else:
-        # A submission's code may hold sample logs.
-        for name in ["results"] if {"results", "systems"} <= set(names) else names:
-            if os.path.isdir(path / name):
-                yield from _walk(path / name, root, metric, rule_set, seen)
-
-
-def find(path: Path, metric: str | None = None, rule_set: str | None = None, insist: bool = True) -> list[Folder]:
-    """Every result under `path`. `rule_set` overrides.
-
-    `metric` is for folders that do not state theirs. With `insist`, `path` itself may not state another.
-    """
-    if metric is not None and metric not in PLACES:
-        raise InputError(f"unknown metric {metric!r}; {suggest(metric, PLACES)}")
-    rule_set = rule_set and rule_set_named(rule_set)
-    files.check_exists(path, "give a log, a results folder or a results repository")
-    if not path.is_dir():
-        return [_single(path, path.name, rule_set)]
-    found = list(_walk(path, path, metric, rule_set, set())) or [_results_folder(path, ".", [], metric, rule_set)]
-    if insist and metric and found[0].label == "." and found[0].metric not in (metric, SINGLE):
-        raise InputError(f"{path} holds a {found[0].metric} result, not a {metric} one; give the folder of a {metric}")
-    if all(folder.metric is None and folder.logs for folder in found):
-        raise InputError(
-            f"{found[0].path}: nothing says whether these logs are a time to solution or a throughput;"
-            " add --metric tts or --metric throughput"
-        )
-    return found

@@ -23,6 +23,7 @@ from mlhpc.submission.findings import Finding, Severity, errors_in, of_damage, r
 from mlhpc.submission.reading import timeline
 from mlhpc.utils.values import count, number
 
+_TARGET_MET = "target_accuracy_reached"
 _SETTING = re.compile(
     r"(sgd_)?opt_(?!step$)|scheduler_|gradient_accum|dropout$|batchnorm_|(global|effective)_batch_size"
 )
@@ -52,7 +53,7 @@ def _stated_rules(stated: Any) -> BenchmarkRules | None:
     return None
 
 
-def own_record(value: Any, log: Path, stored_format: versions.Format = versions.RUN_RECORD) -> dict[str, Any]:
+def _own_record(value: Any, log: Path, stored_format: versions.Format = versions.RUN_RECORD) -> dict[str, Any]:
     """Return the value of one of this suite's records in its current version, or nothing if it is damaged."""
     return stored_format.upgraded(value, log) if isinstance(value, dict) and value else {}
 
@@ -64,6 +65,8 @@ class Run:
     first: dict[str, Record]  # of each key
     faults: list[Finding] = field(default_factory=list)  # an error among them makes the run invalid
     compliant: bool = False  # by MLCommons' checker
+    target: Target | None = None  # its own, if it is unofficial and was given one
+    curve: list[tuple[float, float]] = field(default_factory=list)  # epoch and quality, up to run_stop
     epochs: float | None = None  # to converge; None if it did not
     quality: float | None = None  # the last before run_stop
     fingerprint: bytes = b""  # equal for copies of one run
@@ -144,7 +147,7 @@ class Run:
     @functools.cached_property
     def standing(self) -> dict[str, Any]:
         """This suite's own record; empty in other people's logs."""
-        return own_record(self.value(RUN_RECORD), self.path)
+        return _own_record(self.value(RUN_RECORD), self.path)
 
     @property
     def rules(self) -> BenchmarkRules | None:
@@ -189,6 +192,8 @@ def _judge_convergence(run: Run, records: Sequence[Record], target: Target) -> N
     measured = [record for record in records[: stop.order if stop else None] if record.key == target.key]
     qualities = [quality for record in measured if (quality := number(record.value)) is not None]
     run.quality = qualities[-1] if qualities else None
+    points = ((number(record.about("epoch_num")), number(record.value)) for record in measured)
+    run.curve = sorted({epoch: value for epoch, value in points if epoch is not None and value is not None}.items())
     if stop is None:
         return
     epochs = number(measured[-1].about("epoch_num")) if measured else None
@@ -205,10 +210,16 @@ def _judge_convergence(run: Run, records: Sequence[Record], target: Target) -> N
     run.faults.append(Finding("not-converged", f"the run did not converge: {cause}", run.path, stop.line))
 
 
-def _target(run: Run, rules: BenchmarkRules) -> Target:
-    """The benchmark's target, unless the run calls itself unofficial and states its own."""
-    own = number(run.value("target_accuracy_reached")) if run.unofficial_because else None
-    return rules.target if own is None else dataclasses.replace(rules.target, value=own)
+def _target(run: Run, records: Sequence[Record], usual: Target) -> Target:
+    """Return the target that the run was last given. Only a run that calls itself unofficial may have its own."""
+    latest = next((record for record in reversed(records) if record.key in (RUN_RECORD, _TARGET_MET)), None)
+    if latest is None or not run.deviations:
+        return usual
+    own = number(latest.value)
+    if latest.key == RUN_RECORD:
+        stated = reasons.find(reasons.read_all(_own_record(latest.value, run.path).get("deviations")), Deviation.TARGET)
+        own = number(stated and stated.value)
+    return usual if own is None else dataclasses.replace(usual, value=own)
 
 
 def read_run(path: Path, name: str, rule_set: str) -> Run:
@@ -221,7 +232,7 @@ def read_run(path: Path, name: str, rule_set: str) -> Run:
     run.fingerprint = hashlib.blake2b(repr((run.seed, events)).encode(), digest_size=16).digest()
     # That of a resumed run's last attempt covers them all.
     latest = next((record for record in reversed(records) if record.key in (USAGE_RECORD, "run_start")), None)
-    run.usage = Usage.read(own_record(latest and latest.value, path, versions.USAGE_RECORD))
+    run.usage = Usage.read(_own_record(latest and latest.value, path, versions.USAGE_RECORD))
     if fault := timeline.fault(records, run.first, path):
         run.faults.append(fault)
 
@@ -230,7 +241,8 @@ def read_run(path: Path, name: str, rule_set: str) -> Run:
         said = "the log names no benchmark" if run.benchmark is None else f"{run.benchmark!r} is not a known benchmark"
         run.faults.append(Finding("unknown-benchmark", said, path, run.line("submission_benchmark")))
         return run
-    _judge_convergence(run, records, _target(run, rules))
+    run.target = _target(run, records, rules.target)
+    _judge_convergence(run, records, run.target)
 
     if run.benchmark in OFFICIAL:
         complaints = mlcommons.compliance(records, rule_set, path)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from mlhpc.formats.logs import Record
 from mlhpc.formats.mllog import RESUMED_RECORD
+from mlhpc.rules import QUALITY_KEYS
 from mlhpc.submission.findings import Finding, warning
 from mlhpc.utils.values import number
 
 _MILESTONES = frozenset({"run_start", "epoch_start", "epoch_stop", "eval_start", "eval_stop", "run_stop"})
-_QUALITY = frozenset({"eval_error", "eval_accuracy"})
 # Ranks on different nodes disagree a little about the time. A minute is no such disagreement.
 _SKEW_MS, _JUMP_MS = 1_000, 60_000
 
@@ -20,7 +20,7 @@ def _interleaved(records: Sequence[Record]) -> bool:
     if len({str(record.value) for record in records if record.key == "seed"}) < 2:
         return False
     stops = [record.time_ms for record in records if record.key == "run_stop"]
-    qualities = {(str(record.about("epoch_num")), str(record.value)) for record in records if record.key in _QUALITY}
+    qualities = {(str(one.about("epoch_num")), str(one.value)) for one in records if one.key in QUALITY_KEYS}
     return len(dict(qualities)) < len(qualities) or max(stops, default=0) - min(stops, default=0) > _JUMP_MS
 
 

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from mlhpc.errors import InputError
-from mlhpc.submission.reading import folders
+from mlhpc.submission.reading import discover, folders
 from mlhpc.submission.reading.folders import FAILED, PRUNED, Folder
 from mlhpc.submission.reading.run import Run
 from mlhpc.submission.scoring import arithmetic, score
@@ -38,6 +38,16 @@ class Plan:
     moves: list[Move]
     options: list[Option]  # the chosen one is last
     min_epochs: float | None
+
+    def document(self) -> dict[str, object]:
+        return {
+            "unofficial_because": self.result.unofficial_because,
+            "keep": self.keep,
+            "best": self.options[-1]._asdict(),
+            "options": [option._asdict() for option in self.options],
+            "min_epochs": self.min_epochs,
+            "moves": [move._asdict() for move in self.moves],
+        }
 
 
 def _option(choice: str, result: Result, runs: Sequence[Run]) -> Option:
@@ -93,7 +103,7 @@ def _moves(path: Path, wanted: Sequence[tuple[Run, str, str]]) -> list[Move]:
 
 
 def only_folder(path: Path, rule_set: str | None) -> Folder:
-    found = [folder for folder in folders.find(path, "throughput", rule_set) if folder.metric == "throughput"]
+    found = [folder for folder in discover.find(path, "throughput", rule_set) if folder.metric == "throughput"]
     if len(found) != 1:
         raise InputError(f"{path} holds {len(found)} throughput results; give the folder of one")
     return found[0]

@@ -10,7 +10,7 @@ from typing import TypeVar
 from mlhpc.errors import InputError
 from mlhpc.submission import system as description
 from mlhpc.submission.findings import Finding, Severity, errors_in, regraded, warning
-from mlhpc.submission.reading import folders
+from mlhpc.submission.reading import discover
 from mlhpc.submission.reading.folders import SCALING_FILE, Folder
 from mlhpc.submission.reading.run import Run, one_for_all, read_run
 from mlhpc.submission.scoring import arithmetic, energy, rcp
@@ -24,7 +24,7 @@ _Value = TypeVar("_Value")
 
 def score(path: Path, metric: str | None = None, rule_set: str | None = None) -> list[Result]:
     """Score every result under `path`: a log, a run's folder, a results folder or a whole repository."""
-    return [score_folder(folder) for folder in folders.find(path, metric, rule_set)]
+    return [score_folder(folder) for folder in discover.find(path, metric, rule_set)]
 
 
 def score_folder(folder: Folder) -> Result:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlhpc.core.config import registry
 from mlhpc.errors import InputError
-from mlhpc.formats import logs, reasons
+from mlhpc.formats import reasons
 from mlhpc.formats.mllog import RESUMED_RECORD
 from mlhpc.formats.reasons import Deviation
 from mlhpc.formats.usage import Usage
@@ -18,7 +18,7 @@ from mlhpc.submission.reading.records import RunRecord, record_of
 from mlhpc.submission.reading.run import Run
 from mlhpc.submission.scoring import lineage
 from mlhpc.submission.scoring.result import Result, Throughput
-from mlhpc.utils.values import count, number
+from mlhpc.utils.values import count
 
 FEW = "few"  # a sweep's point, or another launch of fewer runs than a time to solution needs
 POWER_LOGS = "MLPerf Power logs"
@@ -66,32 +66,14 @@ class Outcome:
     runs: list[RunOutcome] = field(default_factory=list)
 
 
-def curve(run: Run, key: str) -> list[tuple[float, float]]:
-    """Quality by epoch, to the end of the run."""
-    stop = None if RESUMED_RECORD in run.first else run.first.get("run_stop")
-    records = [record for record in logs.read(run.path)[0][: stop.order if stop else None] if record.key == key]
-    points = ((number(record.about("epoch_num")), number(record.value)) for record in records)
-    return sorted({epoch: value for epoch, value in points if epoch is not None and value is not None}.items())
-
-
 def _quality(run: Run, record: RunRecord | None, target: Target) -> float | None:
     """None for a run that failed or whose log is in doubt. One that only missed the target has a quality."""
     if any(fault.code not in _LEAVE_QUALITY for fault in errors_in(run.faults)):
         return None
     if record and record.result.get("status") == "failed":
         return None
-    if RESUMED_RECORD in run.first:
-        return next((value for _, value in reversed(curve(run, target.key))), None)
     # As for the target, an error of exactly 0 is a broken evaluation.
     return run.quality if run.quality or target.higher_is_better else None
-
-
-def _target(run: Run, record: RunRecord | None, usual: float) -> float:
-    if not run.unofficial_because:
-        return usual
-    said = [reason.value for reason in run.deviations if reason.code is Deviation.TARGET]
-    stated = [record and record.result.get("target"), run.value("target_accuracy_reached"), *said]
-    return next((value for value in map(number, stated) if value is not None), usual)
 
 
 def _run_outcome(run: Run, record: RunRecord | None, target: Target) -> RunOutcome:
@@ -178,7 +160,7 @@ def of(result: Result, base: str | None = None) -> Outcome:
         metric=rules.target.metric,
         quality_key=rules.target.key,
         higher_is_better=rules.target.higher_is_better,
-        target=_only((_target(run, records[run.name], rules.target.value) for run in finished), "their target", result),
+        target=_only(((run.target or rules.target).value for run in finished), "their target", result),
         data=data.label,
         measure=FEW if few else folder.metric,
         data_origin=data.origin,

@@ -3,14 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from mlhpc.errors import InputError
 from mlhpc.submission import system as description
 from mlhpc.submission.scoring.result import Result
 from mlhpc.submission.scoring.score import commonest
-from mlhpc.utils.files import read_json
 from mlhpc.utils.values import count
 
 _LOGGED = {
@@ -24,13 +21,6 @@ _LOGGED = {
 def file_name(text: str) -> str:
     """Text from a log or a description as one plain name: no space, no slash, no leading dot."""
     return re.sub(r"[^\w.+-]+", "_", text, flags=re.ASCII).strip("._-")[:100] or "unnamed"
-
-
-def read_description(path: Path) -> dict[str, Any]:
-    document = read_json(path, "mend the file")
-    if not document.keys() & description.FIELDS.keys():
-        raise InputError(f"{path}: this is no system description; write one with `mlhpc system --out FILE`")
-    return document
 
 
 def described(result: Result, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from mlhpc.utils import text
 
-COLOURS = 8  # report.css defines c0 to c7
+COLOURS = 8  # charts.css defines c0 to c7
 _MOST_POINTS = 200  # of a line
 _HUGE = 1e100
 
 
 class Mark(NamedTuple):
-    kind: str  # its classes in report.css
+    kind: str  # its classes in charts.css
     title: str = ""
     x: float = 0
     y: float = 0
@@ -73,6 +73,15 @@ def logarithmic(title: str, values: Iterable[float], ticks: Sequence[float] = ()
     if len(ticks) < 2:
         ticks = [tick for tick in linear(title, (low, high), margin=0).values if low <= tick <= high]
     return Axis(title, low, high, ticks[:: math.ceil(len(ticks) / 7) or 1], logarithmic=True)
+
+
+def quality_axis(title: str, values: Sequence[float], targets: Sequence[float]) -> Axis:
+    """An error falls by decades, and a run that diverges must not flatten the rest."""
+    ordered = sorted([*values, *targets])
+    if ordered[0] <= 0 or ordered[-1] < 5 * ordered[0] or min(targets, default=0) > ordered[len(ordered) // 2]:
+        return linear(title, ordered, margin=0.08)
+    top = min(ordered[-1], 100 * ordered[len(ordered) // 2])
+    return logarithmic(f"{title}, logarithmic", (ordered[0], top, *targets))
 
 
 def time_unit(seconds: float) -> tuple[str, float]:

@@ -18,7 +18,7 @@
   }
 
   // "within", "over" or "unmeasured"
-  function standing(row) {
+  function budgetState(row) {
     const limits = Object.keys(units).filter((name) => field(name).value !== "");
     if (limits.some((name) => row.dataset[name] && row.dataset[name] / units[name] > field(name).valueAsNumber)) return "over";
     return limits.every((name) => row.dataset[name]) ? "within" : "unmeasured";
@@ -46,7 +46,7 @@
   function update() {
     let unmeasured = 0;
     for (const row of rows) {
-      const state = matches(row) ? standing(row) : "over";
+      const state = matches(row) ? budgetState(row) : "over";
       row.hidden = state === "over" || (state === "unmeasured" && !field("unmeasured").checked);
       unmeasured += row.hidden && state === "unmeasured";
     }

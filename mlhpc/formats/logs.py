@@ -51,7 +51,7 @@ def _record(order: int, line: int, text: bytes) -> Record:
 
 
 def parse(lines: Iterable[bytes]) -> tuple[list[Record], list[Damage]]:
-    """The whole records in file order, and what is wrong with the others."""
+    """Return the whole records in file order, and what is wrong with the others."""
     records: list[Record] = []
     faults = []
     for index, line in enumerate(lines, 1):

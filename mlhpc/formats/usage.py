@@ -17,7 +17,7 @@ def largest(values: Iterable[int | None]) -> int | None:
 
 @dataclass(frozen=True)
 class Usage:
-    """None means unknown."""
+    """Energy and peak memory, in which None means unknown."""
 
     energy_joules: float | None = None  # a software estimate, for the parts that the sources name
     energy_sources: list[str] = field(default_factory=list)
@@ -26,7 +26,7 @@ class Usage:
 
     @classmethod
     def read(cls, document: Any) -> "Usage":
-        """From a record or a result, which may be older than these fields, or edited."""
+        """Read a log's record or a result, which may be older than these fields, or edited."""
         if not isinstance(document, Mapping):
             return cls()
         joules, sources = _positive(document.get("energy_joules")), document.get("energy_sources")
@@ -36,7 +36,7 @@ class Usage:
 
     @classmethod
     def of_all(cls, parts: "list[Usage]", weight: float = 1.0) -> "Usage":
-        """The highest peaks, and `weight` times the sum of the energies if all are known from the same sources."""
+        """Return the highest peaks, and `weight` times the summed energy if all parts have it from the same sources."""
         host = largest(part.peak_host_memory_bytes for part in parts)
         device = largest(part.peak_device_memory_bytes for part in parts)
         if parts and all(part.energy_joules and part.energy_sources == parts[0].energy_sources for part in parts):

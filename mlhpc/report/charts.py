@@ -11,6 +11,7 @@ from typing import NamedTuple
 from mlhpc.utils import text
 
 COLOURS = 8  # charts.css defines c0 to c7
+CROWD = 40  # lines, beyond which they are drawn faint
 _MOST_POINTS = 200  # of a line
 _HUGE = 1e100
 
@@ -48,7 +49,7 @@ class Axis:
 
 
 def linear(title: str, values: Iterable[float], whole: bool = False, margin: float = 0.03) -> Axis:
-    """An axis that holds the values, with round ticks. It goes below zero only if they do."""
+    """Make an axis that holds the values, with round ticks. It goes below zero only if they do."""
     known = [min(max(value, -_HUGE), _HUGE) for value in values] or [0]
     low, high = min(known), max(known)
     spread = high - low
@@ -62,7 +63,7 @@ def linear(title: str, values: Iterable[float], whole: bool = False, margin: flo
 
 
 def logarithmic(title: str, values: Iterable[float], ticks: Sequence[float] = ()) -> Axis:
-    """For positive values. The ticks are the finest round ones that leave room for their labels."""
+    """Make an axis for positive values, with the finest round ticks that leave room for their labels."""
     known = [min(max(value, 1 / _HUGE), _HUGE) for value in values]
     pad = max((max(known) / min(known)) ** 0.05, 1.05)
     low, high = min(known) / pad, max(known) * pad
@@ -76,7 +77,7 @@ def logarithmic(title: str, values: Iterable[float], ticks: Sequence[float] = ()
 
 
 def quality_axis(title: str, values: Sequence[float], targets: Sequence[float]) -> Axis:
-    """An error falls by decades, and a run that diverges must not flatten the rest."""
+    """Make an axis that is logarithmic for an error that falls by decades, and cuts off a run that diverges."""
     ordered = sorted([*values, *targets])
     if ordered[0] <= 0 or ordered[-1] < 5 * ordered[0] or min(targets, default=0) > ordered[len(ordered) // 2]:
         return linear(title, ordered, margin=0.08)
@@ -85,7 +86,7 @@ def quality_axis(title: str, values: Sequence[float], targets: Sequence[float]) 
 
 
 def time_unit(seconds: float) -> tuple[str, float]:
-    """The unit for an axis that reaches so far, and its seconds."""
+    """Choose the unit for an axis that reaches so far, and return its name and its seconds."""
     return ("hours", 3600) if seconds > 18_000 else ("minutes", 60) if seconds > 180 else ("seconds", 1)
 
 
@@ -96,11 +97,16 @@ class Plot:
     title: str
     x: Axis
     y: Axis
-    kind: str = ""
     legend: dict[str, str] = field(default_factory=dict)  # label: classes
     lines: list[Mark] = field(default_factory=list)
     dots: list[Mark] = field(default_factory=list)
     levels: list[Mark] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        if len(self.lines) > CROWD:
+            return "crowd"
+        return "few" if len(self.lines) <= COLOURS else ""
 
     def _place(self, x: float, y: float) -> tuple[float, float]:
         return self.x.place(x), round(100 - self.y.place(y), 2)

@@ -219,7 +219,7 @@ def codes_by_severity(findings: Collection[Finding]) -> dict[str, list[str]]:
 
 
 def of_damage(damage: Iterable[Damage], log: Path) -> list[Finding]:
-    """A record that another has swallowed is only a warning, since MLCommons' parser reads on."""
+    """Turn a log's damage into findings. Two records on a line only warn, since MLCommons' parser reads on."""
     found = [Finding(fault.code, fault.message, log, fault.line) for fault in damage]
     return regraded(found, "warning", {"records-merged"})
 

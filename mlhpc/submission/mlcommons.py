@@ -79,7 +79,7 @@ def _compliance() -> Any:
 
 
 def _complaint(key: str | None, message: str, records: Sequence[Record], path: Path) -> Finding:
-    """One of the checker's messages, without its dump of internal state."""
+    """Turn one of the checker's messages into a finding, without its dump of internal state."""
     line = re.match(r"CHECK for '\w+' failed in line (\d+)", message)
     test = re.search(r"^failed test: (.*)|^Failed executing CHECK code:\n(.*)", message, re.MULTILINE)
     record = next((r for r in records if (r.order == int(line[1]) if line else r.key == key)), None)
@@ -93,7 +93,7 @@ def _complaint(key: str | None, message: str, records: Sequence[Record], path: P
 
 
 def compliance(records: Sequence[Record], rule_set: str, path: Path) -> list[Finding]:
-    """What the compliance checker holds against a log's records."""
+    """Return what the compliance checker holds against a log's records."""
     lines = [LogLine("", r.time_ms, r.key, {"value": r.value, "metadata": r.metadata}, r.order) for r in records]
     with _LOCK:
         module = _compliance()
@@ -126,9 +126,8 @@ def _seed_checker() -> Any:
 
 @functools.cache
 def _package_checker() -> Any:
-    in_order = SimpleNamespace(
-        glob=lambda pattern, recursive: sorted(glob.glob(pattern))
-    )  # its verdict can depend on it
+    # The convergence checker's verdict can depend on the order in which it reads the logs.
+    in_order = SimpleNamespace(glob=lambda pattern, recursive: sorted(glob.glob(pattern)))
     convergence = _instance("rcp_checker.rcp_checker", glob=in_order)
     return _instance(
         "package_checker.package_checker",
@@ -154,9 +153,9 @@ def system_objections(path: Path, rule_set: str) -> list[str]:
 def package_objections(
     logs: Mapping[str, Path], power: Path, place: str, division: str, rule_set: str, rcp_bypass: bool
 ) -> list[str]:
-    """The package checker's verdict on one result, whose `place` is such as strong/deepcam. Seeds are left out.
+    """Run the package checker, but not its seed check, on one result whose `place` is <strong or weak>/<benchmark>.
 
-    It rewrites scaling.json, so it gets a scratch tree of links.
+    The checker rewrites scaling.json, so it gets a scratch tree of links.
     """
     with tempfile.TemporaryDirectory(prefix="mlhpc-") as scratch:
         folder = Path(scratch, "results", "system", place)

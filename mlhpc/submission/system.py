@@ -1,4 +1,4 @@
-"""The system description: its fields, and what is wrong with it."""
+"""The system description: its fields, what is wrong with it, and how to collect it from the machine and Slurm."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -41,24 +41,24 @@ def is_blank(value: Any) -> bool:
 
 
 def units(description: Mapping[str, Any]) -> int | None:
-    """The system's accelerators, or its nodes where there are none."""
+    """Count the system's accelerators, or its nodes where there are none."""
     nodes, accelerators = (count(description.get(name)) for name in SIZE_FIELDS)
     return nodes * max(1, accelerators) if nodes and accelerators is not None else None
 
 
 def overlaid(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Of each field, the last answer that is not blank."""
+    """Merge descriptions, taking for each field the last answer that is not blank."""
     return {name: value for layer in layers for name, value in layer.items() if not is_blank(value)}
 
 
 def completed(description: Mapping[str, Any]) -> dict[str, Any]:
-    """With every field present, and numbers as the strings that MLCommons' checker needs."""
+    """Add every absent field, and turn numbers into the strings that MLCommons' checker needs."""
     whole = {**dict.fromkeys(FIELDS, ""), **{name: value for name, value in description.items() if value is not None}}
     return {name: str(value) if isinstance(value, int | float) else value for name, value in whole.items()}
 
 
 def unanswered(description: Mapping[str, Any]) -> list[str]:
-    """The fields that still need an answer."""
+    """List the fields that still need an answer."""
     excused = set()
     if count(description.get("accelerators_per_node")) == 0:
         excused = {name for name in FIELDS if name.startswith("accelerator_")}
@@ -70,7 +70,7 @@ def unanswered(description: Mapping[str, Any]) -> list[str]:
 
 
 def unusable(name: str, value: Any) -> str | None:
-    """Why a field cannot have this value."""
+    """Say why a field cannot have this value, or return None if it can."""
     if name in _COUNTS and not (re.fullmatch(r"\s*[0-9]+\s*", str(value)) and (count(value) or "accelerator" in name)):
         return f"{name} is {value!r}, which is not a count"
     if _TEXTS.fullmatch(name) and not isinstance(value, str):
@@ -111,7 +111,7 @@ def _given(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def survey(earlier: Mapping[str, Any], pairs: Sequence[str], partition: str | None) -> tuple[dict[str, Any], str]:
-    """The description and a note on its sources. What a person wrote is kept; the machine fills only blanks."""
+    """Return the description and a note on its sources. What a person wrote is kept; the machine fills only blanks."""
     given, slurm = _given(pairs), slurm_system.describe(partition)
     layers: list[Mapping[str, Any]] = [{"number_of_nodes": "1"}, node.hardware()]
     if slurm is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def number(value: Any) -> float | None:
-    """A finite number, which logs and system descriptions may spell as a string."""
+    """Return a finite number or None. Logs and system descriptions may spell one as a string."""
     if isinstance(value, bool):
         return None
     try:

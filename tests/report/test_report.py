@@ -12,7 +12,7 @@ from mlhpc.cli.main import main
 from mlhpc.formats.logs import Record
 from mlhpc.report import charts, results
 from mlhpc.report.results import epochs, instances, scaling, sources, summary, traces
-from mlhpc.report.results.groups import Group, by_benchmark
+from mlhpc.report.results.groups import ChartGroup, by_benchmark
 from mlhpc.submission import check
 from tests.support import logs as writing
 from tests.support.commands import REPOSITORY, shared
@@ -239,7 +239,7 @@ def test_strong_scaling_joins_only_the_sizes_of_one_machine(tmp_path):
     for name, nodes, minutes in (("anvil_n2", 2, 40), ("anvil_n8", 8, 20), ("hammer_n4", 4, 5)):
         described = writing.system(nodes)
         writing.write_tree(tmp_path, name=name, described=described, minutes=minutes, number_of_ranks=4 * nodes)
-    (series,) = scaling.series(Group(sources.gather([tmp_path]).entries))
+    (series,) = scaling.series(ChartGroup(sources.gather([tmp_path]).entries))
     assert [(size.units, size.speed_up, size.efficiency) for size in series.sizes] == [(8, 1, 1), (32, 2, 0.5)]
 
 
@@ -249,7 +249,7 @@ def test_a_sweep_over_sizes_has_a_curve_even_with_too_few_runs_for_a_score(tmp_p
         writing.write_launch(
             tmp_path / f"ranks-{ranks}", "tts", 1, minutes=minutes, number_of_ranks=ranks, opt_lr=ranks
         )
-    (series,) = scaling.series(Group(sources.gather([tmp_path]).entries))
+    (series,) = scaling.series(ChartGroup(sources.gather([tmp_path]).entries))
     assert [(size.efficiency, size.basis) for size in series.sizes] == [
         (1, "one run"),
         (1, "one run"),

@@ -111,7 +111,7 @@ def test_whole_power_logs_draw_no_finding_and_shared_nodes_have_no_total(tmp_pat
 
 DAMAGE = {
     "no power log": lambda file: shutil.rmtree(file.parent),
-    "of 1 node(s)": lambda file: file.unlink(),
+    "switches number 1 and": lambda file: file.unlink(),
     "no MLLOG": lambda file: file.write_text(""),
     "cut short": lambda file: file.write_text(file.read_text()[:-20]),
     "no power_measurement_start": lambda file: write_records(file, steady(500, 60)[1:]),

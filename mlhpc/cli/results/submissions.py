@@ -1,4 +1,4 @@
-"""What the commands on submissions share: their arguments, and results as text and CSV."""
+"""The arguments and the handling of errors that the commands on results share."""
 
 import argparse
 import contextlib
@@ -18,7 +18,7 @@ from mlhpc.utils.text import printable
 
 @contextlib.contextmanager
 def naming_files() -> Iterator[None]:
-    """A file system's refusal (no permission, a name too long) is bad input, wherever in a tree it is met."""
+    """Report a file system's refusal, such as a missing permission, as bad input that names the file."""
     try:
         yield
     except OSError as error:

@@ -14,7 +14,7 @@ LARGEST, MOST_FILES = 500 * 10**6, 20_000
 
 
 def bundles(archive: Place, scratch: Path) -> list[Place]:
-    """Unpack it below `scratch`. Python's reader makes no links, and writes nothing outside the folder."""
+    """Unpack a zip file below `scratch`. Python's reader makes no links, and writes nothing outside the folder."""
     if archive.path.suffix.lower() != ".zip":
         raise InputError("of archives, only .zip files are read; unpack this one")
     folder = Path(tempfile.mkdtemp(dir=scratch))

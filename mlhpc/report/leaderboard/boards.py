@@ -12,10 +12,10 @@ from mlhpc.report.charts import Plot
 from mlhpc.report.leaderboard.entries import Entry
 from mlhpc.rules import epoch_unit
 from mlhpc.submission.findings import errors_in
-from mlhpc.submission.packaging.research import Member
+from mlhpc.submission.packaging.research import NamedResult
 from mlhpc.submission.reading.folders import SINGLE
 from mlhpc.submission.scoring import lineage
-from mlhpc.submission.scoring.summary import FEW, Outcome
+from mlhpc.submission.scoring.summary import FEW, ResultSummary
 from mlhpc.utils.text import number
 
 _MOST_CURVES = 10
@@ -39,14 +39,14 @@ class Conditions(NamedTuple):
 
 
 @dataclass
-class Row:
+class BoardRow:
     entry: Entry
-    member: Member
+    member: NamedResult
     by_quality: int | None = None
     by_time: int | None = None
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> ResultSummary:
         return self.member.outcome
 
     @functools.cached_property
@@ -70,13 +70,13 @@ class Row:
 
     @property
     def errors(self) -> list[str]:
-        """The codes of its errors, but for those that its board or its want of a time already tells of."""
+        """Return the codes of its errors, except those that its board or its missing time already shows."""
         codes = {found.code for found in errors_in(self.member.result.findings)}
         return sorted(codes - {"not-converged", "resumed", "too-few-runs" if self.outcome.measure == FEW else ""})
 
     @property
     def exceeded(self) -> list[str]:
-        """The declared limits that the measured figures are above."""
+        """Name the declared budgets that the measured figures exceed."""
         if self.entry.metadata is None:
             return []
         budget, outcome = self.entry.metadata.budget, self.outcome
@@ -93,17 +93,17 @@ class Row:
 class Board:
     conditions: Conditions
     ranked_by: str  # quality or time
-    rows: list[Row]
+    rows: list[BoardRow]
 
     @property
     def anchor(self) -> str:
         return f"board-{lineage.digest(tuple(self.conditions))}"
 
-    def rank(self, row: Row) -> int | None:
+    def rank(self, row: BoardRow) -> int | None:
         return row.by_quality if self.ranked_by == "quality" else row.by_time
 
 
-def _conditions(entry: Entry, outcome: Outcome) -> Conditions:
+def _conditions(entry: Entry, outcome: ResultSummary) -> Conditions:
     name = outcome.data_origin and f"set {outcome.data_origin}"
     if entry.metadata and outcome.data.startswith(lineage.OTHER_DATA):  # each author keeps a copy in another place
         name = " ".join((entry.metadata.dataset or "").lower().split())
@@ -123,19 +123,19 @@ def _conditions(entry: Entry, outcome: Outcome) -> Conditions:
 
 
 def ranks(costs: Sequence[float | None]) -> list[int | None]:
-    """The lowest cost is first. Equals share a rank, as in 1, 2, 2, 4, and an unknown cost has none."""
+    """Rank by rising cost. Equal costs share a rank, as in 1, 2, 2, 4, and an unknown cost has none."""
     known = sorted(cost for cost in costs if cost is not None)
     return [None if cost is None else bisect.bisect_left(known, cost) + 1 for cost in costs]
 
 
-def _costs(outcome: Outcome) -> tuple[float | None, float | None]:
-    """In quality and in time."""
+def _costs(outcome: ResultSummary) -> tuple[float | None, float | None]:
+    """Return the costs that rank a result by quality and by time."""
     quality = outcome.quality and (-outcome.quality if outcome.higher_is_better else outcome.quality)
     rate = outcome.models_per_minute and -outcome.models_per_minute
     return quality, rate if outcome.measure == "throughput" else outcome.seconds
 
 
-def _board(conditions: Conditions, rows: list[Row]) -> Board:
+def _board(conditions: Conditions, rows: list[BoardRow]) -> Board:
     in_quality, in_time = zip(*(_costs(row.outcome) for row in rows), strict=True)
     for row, by_quality, by_time in zip(rows, ranks(in_quality), ranks(in_time), strict=True):
         row.by_quality, row.by_time = by_quality, by_time
@@ -146,7 +146,7 @@ def _board(conditions: Conditions, rows: list[Row]) -> Board:
 
 
 def _order(board: Board) -> tuple[object, ...]:
-    """By benchmark and data; then the latest rules first."""
+    """Sort boards by benchmark and data, and then with the latest rules first."""
     of = board.conditions
     age = [-int(part) for part in of.rules.split(".")]
     data = (of.data != lineage.OFFICIAL_DATA, of.data, of.data_name or "")
@@ -157,5 +157,5 @@ def boards(entries: Sequence[Entry]) -> list[Board]:
     groups = defaultdict(list)
     for entry in entries:
         for member in entry.members:
-            groups[_conditions(entry, member.outcome)].append(Row(entry, member))
+            groups[_conditions(entry, member.outcome)].append(BoardRow(entry, member))
     return sorted((_board(conditions, rows) for conditions, rows in groups.items()), key=_order)

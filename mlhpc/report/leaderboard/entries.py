@@ -14,7 +14,7 @@ from mlhpc.submission import system as description
 from mlhpc.submission.checking.rules import review
 from mlhpc.submission.packaging import research
 from mlhpc.submission.packaging.metadata import KINDS, Metadata
-from mlhpc.submission.packaging.research import Member
+from mlhpc.submission.packaging.research import NamedResult
 from mlhpc.submission.reading import discover
 from mlhpc.submission.reading.discover import Place
 from mlhpc.submission.scoring import lineage, summary
@@ -24,13 +24,13 @@ from mlhpc.submission.scoring.score import commonest, score_folder
 
 @dataclass
 class Entry:
-    """What has a page."""
+    """A bundle or a bare result, which gets a page of its own."""
 
     source: str
     title: str
     organisation: str | None
     kind: str  # of a research entry, or else the division
-    members: list[Member]
+    members: list[NamedResult]
     metadata: Metadata | None = None
     write_up: Markup | None = None
 
@@ -40,11 +40,11 @@ class Entry:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Equal for copies."""
+        """Return a value that is equal for copies of one entry."""
         runs = [[run.fingerprint for run in member.result.runs] for member in self.members]
         return self.metadata, self.write_up, runs
 
-    def hardware(self, member: Member) -> str | None:
+    def hardware(self, member: NamedResult) -> str | None:
         return self.metadata.hardware if self.metadata else research.hardware_of(member.result)
 
 
@@ -54,14 +54,14 @@ class LeftOut(NamedTuple):
 
 
 def _named(result: Result, field: str, key: str) -> str | None:
-    """By the system description, or else by the logs."""
+    """Take a name from the system description, or else from the logs."""
     names = ((result.folder.system or {}).get(field), commonest(run.text(key) for run in result.runs))
     usable = (name for name in names if isinstance(name, str) and name.strip() and not description.is_placeholder(name))
     return next(usable, None)
 
 
 def _bare(place: Place, result: Result) -> Entry:
-    member = Member(place.name, result, summary.of(result))
+    member = NamedResult(place.name, result, summary.of(result))
     if result.division == "closed" or not result.unofficial_because:  # a trial makes no claim to follow the rules
         review(result)
     folder, system = result.folder, _named(result, "system_name", "submission_platform")
@@ -85,7 +85,7 @@ def _entries(place: Place, metric: str | None, rule_set: str | None) -> Iterator
 
 
 def _reason(error: Exception, place: Place) -> str:
-    """Without the way to the entry, since the site is for publishing."""
+    """Word an error without the path to the entry, since the site is for publishing."""
     text = str(error) if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
     for path in dict.fromkeys((os.path.realpath(place.path), os.path.abspath(place.path), str(place.path))):
         if path != ".":
@@ -104,7 +104,7 @@ def _unpacked(places: Sequence[Place], scratch: Path, left_out: list[LeftOut]) -
 def collect(
     paths: Sequence[Path], metric: str | None, rule_set: str | None, scratch: Path
 ) -> tuple[list[Entry], list[LeftOut]]:
-    """Zipped bundles are unpacked in `scratch`, which must last as long as the entries."""
+    """Read the entries. Zipped bundles are unpacked in `scratch`, which must last as long as the entries."""
     entries: dict[str, Entry] = {}
     left_out: list[LeftOut] = []
     for place in _unpacked(discover.places(paths, metric), scratch, left_out):
@@ -118,7 +118,7 @@ def collect(
 
 
 def page_name(entry: Entry) -> str:
-    """It stays the same as other entries come and go, and as a write-up is revised."""
+    """Name an entry's page so that it stays the same as other entries come and go, and as a write-up is revised."""
     who = entry.metadata.authors if entry.metadata else []
     stem = research.slug(" ".join([*(who[:1] or [entry.organisation or ""]), entry.title]))
     return f"{stem or 'entry'}-{lineage.digest((who, entry.title, entry.identity[-1]))}"

@@ -17,7 +17,7 @@ _REL = "nofollow noopener noreferrer"
 
 
 def _image(token: Token, images: Mapping[str, Path], in_link: bool) -> Iterator[Token]:
-    """A bundled image goes into the page. A remote one becomes a link to it."""
+    """Embed a bundled image in the page, and turn a remote one into a link."""
     address = str(token.attrs["src"])
     if address in images and (kind := write_up.IMAGE_TYPES.get(images[address].suffix.lower())):
         content = write_up.read_file(images[address], write_up.LARGEST_IMAGE)

@@ -41,7 +41,7 @@ def _check_free(out: Path, names: Sequence[str]) -> None:
 
 
 def _write(out: Path, texts: Mapping[str, str]) -> None:
-    """The index comes last, so that it never leads to a page that is not there."""
+    """Write the pages. The index comes last, so that it never leads to a page that is not there."""
     _check_free(out, list(texts))
     (out / _ENTRIES).mkdir(parents=True, exist_ok=True)
     for name in sorted(texts, key=INDEX.__eq__):
@@ -52,7 +52,7 @@ def _write(out: Path, texts: Mapping[str, str]) -> None:
 
 
 def _addresses(listed: Sequence[Entry]) -> dict[int, str]:
-    """By the entry's `id`."""
+    """Map each entry's `id` to the address of its page."""
     addresses: dict[int, str] = {}
     taken: dict[str, int] = {}
     for entry in listed:
@@ -96,7 +96,7 @@ def _document(listed: Sequence[Entry], ranked: Sequence[Board]) -> dict[str, Any
         ]
 
     apart = (*boards.Conditions._fields, "quality_key", "data_origin", "runs")
-    figures = [field for field in dataclasses.fields(summary.Outcome) if field.name not in apart]
+    figures = [field for field in dataclasses.fields(summary.ResultSummary) if field.name not in apart]
     return {
         "entries": [{**named(entry), "kind": entry.kind_name, "page": addresses[id(entry)]} for entry in listed],
         "boards": [

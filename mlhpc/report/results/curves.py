@@ -4,23 +4,22 @@ from typing import NamedTuple
 
 from mlhpc.report import charts
 from mlhpc.report.charts import Plot
-from mlhpc.report.results.entries import Entry, Member
-from mlhpc.report.results.groups import Group
+from mlhpc.report.results.entries import ResultView, RunView
+from mlhpc.report.results.groups import ChartGroup
 from mlhpc.utils import text
 
-_CROWD = 40  # runs, beyond which lines are drawn faint
 _MOST_COLOURED = 5  # the later colours are too like those of pruned and failed runs
 
 
 class _Curve(NamedTuple):
-    member: Member
+    member: RunView
     kind: str
     legend: str
     title: str
 
 
-def _curves(group: Group) -> list[_Curve]:
-    """Of one result, every run by its fate. Of several, each one's typical run, by its colour."""
+def _curves(group: ChartGroup) -> list[_Curve]:
+    """Choose the lines: every run of a single result, or the typical run of each of several results."""
     if len(group.entries) > 1:
         middles = [(entry, _middle(entry)) for entry in group.entries]
         return [
@@ -43,12 +42,12 @@ def _curves(group: Group) -> list[_Curve]:
     return sorted(curves, key=lambda curve: curve.kind)
 
 
-def _middle(entry: Entry) -> Member | None:
+def _middle(entry: ResultView) -> RunView | None:
     measured = sorted((member for member in entry.typical if member.trace.points), key=lambda one: one.seconds or 0)
     return measured[(len(measured) - 1) // 2] if measured else None
 
 
-def plots(group: Group) -> list[Plot]:
+def plots(group: ChartGroup) -> list[Plot]:
     curves, made = _curves(group), []
     if not curves:
         return []
@@ -58,7 +57,7 @@ def plots(group: Group) -> list[Plot]:
     name = f"Validation {target.metric}" if target else "Validation quality"
     y = charts.quality_axis(name, [point.quality for point in points], targets)
     unit, seconds = charts.time_unit(max(point.seconds or 0 for point in points))
-    word = group.entries[0].epoch_word
+    word = group.entries[0].epoch_unit
     for title, along, column, scale in (
         (f"Quality against {word}", word.capitalize(), 0, 1),
         ("Quality against time", f"{unit.capitalize()} on the clock", 1, seconds),
@@ -70,12 +69,12 @@ def plots(group: Group) -> list[Plot]:
         if not any(lines):
             continue
         x_axis = charts.linear(along, [0, *(x for line in lines for x, _ in line)], whole=column == 0)
-        plot = Plot(title, x_axis, y, "crowd" * (len(curves) > _CROWD) or "few" * (len(curves) <= charts.COLOURS))
+        plot = Plot(title, x_axis, y)
         for curve, line in sorted(zip(curves, lines, strict=True), key=lambda pair: pair[0].kind != "rest"):
             if line:
                 plot.legend[curve.legend] = f"stroke {curve.kind}"
                 plot.line(curve.kind, curve.title, line)
-                if len(curves) <= _CROWD or len(line) == 1:
+                if len(curves) <= charts.CROWD or len(line) == 1:
                     plot.dot(curve.kind, f"{curve.title}: {text.number(line[-1][1])}", *line[-1])
         for value in targets:
             plot.level(f"target {text.number(value)}", value)

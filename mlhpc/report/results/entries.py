@@ -18,7 +18,7 @@ from mlhpc.report.results.traces import Trace
 from mlhpc.rules import OFFICIAL, QUALITY_KEYS, Target, epoch_unit, title_of
 from mlhpc.submission import Result
 from mlhpc.submission import system as description
-from mlhpc.submission.reading.records import RunRecord, record_of
+from mlhpc.submission.reading.records import StoredRun, record_of
 from mlhpc.submission.reading.run import Run
 from mlhpc.submission.scoring.result import Throughput
 from mlhpc.submission.scoring.score import commonest
@@ -41,20 +41,20 @@ def _flat(settings: Mapping[Any, Any], prefix: str = "", depth: int = 3) -> Iter
 
 
 @dataclass
-class Member:
+class RunView:
     """One of a result's runs."""
 
     run: Run
     name: str
     trace: Trace
-    record: RunRecord | None
+    record: StoredRun | None
     pruned: bool
     counted: bool
     hosts: str = ""
 
     @cached_property
     def epochs(self) -> float | None:
-        """To the target. A resumed run has no time, but it may well have got there."""
+        """Return the epochs to the target. A resumed run has no time, but it may well have got there."""
         if RESUMED_RECORD not in self.run.first:
             return self.run.epochs
         target, quality = self.run.target, self.quality
@@ -66,7 +66,7 @@ class Member:
 
     @property
     def seconds(self) -> float | None:
-        """On the clock, whether the run counts or not."""
+        """Return the time on the clock, whether the run counts or not."""
         return self.trace.seconds(*traces.TIMED) if self.trace.span else None
 
     @property
@@ -79,7 +79,7 @@ class Member:
 
     @property
     def state(self) -> tuple[str, str]:
-        """In a word or two, and its tone."""
+        """Return the run's state in a word or two, and the tone of its badge."""
         if self.run.valid:
             return ("pruned", "warn") if self.pruned else ("valid", "good") if self.counted else ("not scored", "")
         if RESUMED_RECORD in self.run.first:
@@ -90,7 +90,7 @@ class Member:
 
     @property
     def ending(self) -> str | None:
-        """Why one of our own runs stopped short of its target."""
+        """Say why one of our own runs stopped short of its target."""
         result = self.record.result if self.record else {}
         return str(result["reason"]) if result.get("reason") and result.get("status") != "success" else None
 
@@ -104,9 +104,9 @@ class Member:
 
 
 @dataclass
-class Entry:
+class ResultView:
     result: Result
-    members: list[Member]
+    members: list[RunView]
     target: Target | None
     lost: list[dict[str, Any]] = field(default_factory=list)  # a launch's instances that did not succeed
     whole_check: bool = True
@@ -123,7 +123,7 @@ class Entry:
         return _METRICS[self.result.folder.metric]
 
     @property
-    def epoch_word(self) -> str:
+    def epoch_unit(self) -> str:
         return epoch_unit(self.result.benchmark)
 
     @property
@@ -131,8 +131,8 @@ class Entry:
         return isinstance(self.result.figures, Throughput)
 
     @property
-    def typical(self) -> list[Member]:
-        """The runs that stand for the result: those scored, or failing that all."""
+    def typical(self) -> list[RunView]:
+        """Return the runs that stand for the result: the scored ones, or all if none is."""
         return [member for member in self.members if member.counted and member.run.valid] or self.members
 
     def usual(self, key: str) -> int | None:
@@ -147,7 +147,7 @@ class Entry:
         return None if description.is_blank(value) or str(value).upper() in ("N/A", "NONE", "-") else str(value)
 
     @property
-    def record(self) -> RunRecord | None:
+    def record(self) -> StoredRun | None:
         return next((member.record for member in self.members if member.record), None)
 
     def recorded(self, section: str, key: str) -> Any:
@@ -175,22 +175,22 @@ class Entry:
 
     @property
     def unit(self) -> str:
-        """What the rules measure a system in."""
+        """Name what the rules measure this system in."""
         described = count((self.result.folder.system or {}).get("accelerators_per_node"))
         return "accelerator" if (self.usual("accelerators_per_node") if described is None else described) else "node"
 
     @property
     def size(self) -> tuple[float | None, str]:
-        """Of one run, and its unit. Our own runs may share a node, so they count ranks."""
+        """Return the size of one run, and its unit. Our own runs may share a node, so they count ranks."""
         figures = self.result.figures
-        if any(member.run.standing for member in self.members):
+        if any(member.run.eligibility for member in self.members):
             return self.usual("number_of_ranks"), "rank"
         stated = figures.S if isinstance(figures, Throughput) else figures.scale
         return stated or commonest(member.run.units for member in self.members), self.unit
 
     @property
     def minutes(self) -> float | None:
-        """The score."""
+        """Return the score."""
         figures = self.result.figures
         if self.result.folder.is_one_log:
             return self.result.runs[0].minutes
@@ -198,7 +198,7 @@ class Entry:
 
     @property
     def median_minutes(self) -> float | None:
-        """Of the valid runs, which may be too few for a score."""
+        """Return the median time of the valid runs, which may be too few for a score."""
         return median(run.minutes for run in self.result.runs)
 
     @property
@@ -215,7 +215,7 @@ class Entry:
 
     @property
     def label(self) -> str:
-        """What goes beside the result wherever it appears, if it is not official."""
+        """Return the warning that goes beside an unofficial result wherever it appears."""
         if reasons.find(self.result.deviations, Deviation.GENERATED_DATA):
             return "generated data"
         return "unofficial" if self.unofficial_because else ""
@@ -226,13 +226,13 @@ class Entry:
 
     @property
     def has_official_task(self) -> bool:
-        """Whether its data and target are the reference's, so that their epochs can be compared."""
+        """Tell whether the data and the target are the reference's, so that epochs can be compared."""
         rules = OFFICIAL.get(self.result.benchmark or "")
         return rules is not None and self.target == rules.target and not self.data_deviations
 
     @cached_property
     def config(self) -> dict[str, str]:
-        """The settings of one of our own runs, by their keys."""
+        """Return the settings of one of our own runs, by their dotted keys."""
         if self.record:
             with contextlib.suppress(InputError):
                 return dict(_flat(self.record.settings()))
@@ -245,16 +245,16 @@ def _instances(result: Result) -> list[dict[str, Any]]:
     return [instance for instance in listed if isinstance(instance, dict)] if isinstance(listed, list) else []
 
 
-def entry_of(result: Result, whole_check: bool) -> Entry:
+def entry_of(result: Result, whole_check: bool) -> ResultView:
     instances, counted, members = _instances(result), {run.name for run in result.counted}, []
     hosts = {Path(str(one.get("log"))).name: one["hosts"] for one in instances if isinstance(one.get("hosts"), list)}
     for index, run in enumerate(result.runs + result.pruned):
-        record = record_of(run, result.folder.path) if run.standing else None
+        record = record_of(run, result.folder.path) if run.eligibility else None
         key = run.target.key if run.target else next((key for key in QUALITY_KEYS if key in run.first), None)
         name = run.name.removesuffix("/mllog.txt").rpartition("/")[2].removesuffix(".txt")
         where = [str(host) for host in hosts.get(run.path.name, [])]
         members.append(
-            Member(
+            RunView(
                 run,
                 "this run" if name == "mllog" else name,
                 traces.trace(logs.read(run.path)[0], key),
@@ -266,4 +266,4 @@ def entry_of(result: Result, whole_check: bool) -> Entry:
         )
     target = commonest(member.run.target for member in members if member.run.benchmark == result.benchmark)
     lost = [instance for instance in instances if instance.get("status") != "success"]
-    return Entry(result, members, target, lost, whole_check)
+    return ResultView(result, members, target, lost, whole_check)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from mlhpc.report import charts
 from mlhpc.report.charts import Mark, Row, Rows
-from mlhpc.report.results.entries import Entry
-from mlhpc.report.results.groups import Group
+from mlhpc.report.results.entries import ResultView
+from mlhpc.report.results.groups import ChartGroup
 from mlhpc.rules import OFFICIAL
 from mlhpc.submission.scoring import rcp
 from mlhpc.submission.scoring.arithmetic import olympic_mean
@@ -24,7 +24,7 @@ class Words(NamedTuple):
 
 @functools.cache
 def _reference_runs(benchmark: str, rule_set: str) -> dict[int, Sequence[float]]:
-    """The epochs of each reference run, at the batch sizes that the test uses."""
+    """Return the epochs of each reference run, at the batch sizes that the test uses."""
     runs = rcp.reference_runs(benchmark, rule_set)
     used = (
         batch for batch in runs if (at := rcp.reference(benchmark, rule_set, batch)) is not None and at.match == "exact"
@@ -32,13 +32,13 @@ def _reference_runs(benchmark: str, rule_set: str) -> dict[int, Sequence[float]]
     return {batch: runs[batch] for batch in used}
 
 
-def _has_reference(entry: Entry) -> bool:
+def _has_reference(entry: ResultView) -> bool:
     result = entry.result
     return entry.has_official_task and rcp.applies(result.benchmark, "closed", result.folder.rule_set)
 
 
-def _nearest_runs(entry: Entry) -> dict[int, Sequence[float]]:
-    """The reference's runs at the entry's batch size, or at those on either side."""
+def _nearest_runs(entry: ResultView) -> dict[int, Sequence[float]]:
+    """Return the reference's runs at the entry's batch size, or at those on either side."""
     verdict = _verdict(entry)
     if verdict is None or (batch := verdict.batch_size) is None:
         return {}
@@ -47,8 +47,8 @@ def _nearest_runs(entry: Entry) -> dict[int, Sequence[float]]:
     return {size: runs[size] for size in below[-1:] + above[:1]}
 
 
-def _verdict(entry: Entry) -> Verdict | None:
-    """The rules' own, or where they ask for none, what it would be."""
+def _verdict(entry: ResultView) -> Verdict | None:
+    """Return the convergence test's verdict, or what it would be where the rules ask for none."""
     members = [member for member in entry.members if member.counted]
     if not _has_reference(entry) or not members:
         return None
@@ -57,17 +57,17 @@ def _verdict(entry: Entry) -> Verdict | None:
     return entry.result.rcp or rcp.judge(str(entry.result.benchmark), rule_set, batches, epochs)
 
 
-def _own_range(entry: Entry) -> str:
+def _own_range(entry: ResultView) -> str:
     members = [member for member in entry.members if not member.pruned]
     epochs = sorted(member.epochs for member in members if member.epochs is not None)
     if not epochs:
         return "No run reached the target." if len(members) != 1 else "The run did not reach the target."
     spread = " to ".join(dict.fromkeys(map(number, (epochs[0], epochs[-1]))))
     who = "The run" if len(members) == 1 else f"{len(epochs):,} of {len(members):,} runs"
-    return f"{who} reached the target, after {spread} {entry.epoch_word if spread != '1' else 'epoch'}."
+    return f"{who} reached the target, after {spread} {entry.epoch_unit if spread != '1' else 'epoch'}."
 
 
-def _incomparable(entry: Entry) -> Words:
+def _incomparable(entry: ResultView) -> Words:
     if entry.result.benchmark not in OFFICIAL:
         headline = "This benchmark has no reference runs."
     elif entry.data_deviations:
@@ -79,8 +79,8 @@ def _incomparable(entry: Entry) -> Words:
     return Words("", headline, _own_range(entry))
 
 
-def words(entry: Entry) -> Words:
-    verdict, word = _verdict(entry), entry.epoch_word
+def words(entry: ResultView) -> Words:
+    verdict, word = _verdict(entry), entry.epoch_unit
     if verdict is None:
         return Words("bad", "No verdict.", _own_range(entry)) if _has_reference(entry) else _incomparable(entry)
     binding = entry.result.rcp is not None
@@ -94,7 +94,7 @@ def words(entry: Entry) -> Words:
         "below_smallest": " (at its smallest batch size, which is larger)",
     }.get(verdict.match or "", "")
     detail = (
-        f"{number(verdict.mean_epochs)} {word}{' on average' * (len(entry.members) > 1)} at batch"
+        f"{number(verdict.mean_epochs)} {word}{' on average' if len(entry.members) > 1 else ''} at batch"
         f" {number(verdict.batch_size)}, where the reference takes {number(verdict.reference_mean)}{source};"
         f" the rules allow no fewer than {number(verdict.min_epochs)}."
     )
@@ -120,8 +120,8 @@ def words(entry: Entry) -> Words:
     return Words(tone, headline, detail)
 
 
-def headlines(group: Group) -> dict[tuple[str, str], list[tuple[str, str]]]:
-    """Each tone and verdict, with the results that got it and their details."""
+def headlines(group: ChartGroup) -> dict[tuple[str, str], list[tuple[str, str]]]:
+    """Map each tone and headline to the results that got it, with their details."""
     said: dict[tuple[str, str], list[tuple[str, str]]] = {}
     for entry in group.entries:
         tone, headline, detail = words(entry)
@@ -130,7 +130,7 @@ def headlines(group: Group) -> dict[tuple[str, str], list[tuple[str, str]]]:
 
 
 def _scatter(chart: Rows, row: Row, kind: str, epochs: Sequence[float], word: str) -> None:
-    """A dot's area shows how many runs it stands for."""
+    """Draw a dot for each count of epochs, whose area shows how many runs took that many."""
     tally = Counter(epochs)
     most = max(tally.values(), default=1)
     for value, runs in sorted(tally.items()):
@@ -139,8 +139,8 @@ def _scatter(chart: Rows, row: Row, kind: str, epochs: Sequence[float], word: st
         row.dots.append(Mark(kind, title, chart.x.place(value), width=round(radius, 1)))
 
 
-def chart(group: Group) -> Rows | None:
-    word, alone = group.entries[0].epoch_word, len(group.entries) == 1
+def chart(group: ChartGroup) -> Rows | None:
+    word, alone = group.entries[0].epoch_unit, len(group.entries) == 1
     own = [[m.epochs for m in entry.members if not m.pruned and m.epochs is not None] for entry in group.entries]
     verdicts = [_verdict(entry) for entry in group.entries]
     references = sorted({(size, tuple(runs)) for one in group.entries for size, runs in _nearest_runs(one).items()})
@@ -153,7 +153,7 @@ def chart(group: Group) -> Rows | None:
     for entry, epochs, verdict in zip(group.entries, own, verdicts, strict=True):
         label = group.label(entry) if not alone else "These runs" if len(entry.members) > 1 else "This run"
         tried = len(entry.result.runs)
-        some = f"{len(epochs):,} of " * (len(epochs) < tried)
+        some = f"{len(epochs):,} of " if len(epochs) < tried else ""
         row = made.row(label, f"batch {number(entry.batch)}, {some}{counted(tried, 'run')}")
         _scatter(made, row, group.colour(entry), epochs, word)
         if verdict and verdict.min_epochs and verdict.mean_epochs:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlhpc.launch.config import axes
 from mlhpc.launch.modes import ranking
-from mlhpc.report.results.entries import Entry
+from mlhpc.report.results.entries import ResultView
 from mlhpc.report.results.naming import short_names
 from mlhpc.rules import title_of
 
@@ -18,15 +18,15 @@ class Grid:
     benchmark: str
     quality: str
     varied: dict[str, str]  # of the varied settings, with their short forms
-    points: list[tuple[dict[str, Any], Entry | None]]
+    points: list[tuple[dict[str, Any], ResultView | None]]
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ResultView]:
         return [entry for _, entry in self.points if entry]
 
 
-def read(folder: Path, entries: Sequence[Entry]) -> Grid:
-    """Also tells each of the grid's entries its settings."""
+def read(folder: Path, entries: Sequence[ResultView]) -> Grid:
+    """Read a sweep's ranking, and name each of its entries by its settings."""
     index = ranking.read_index(folder)
     varied = list(dict.fromkeys(key for point in index["points"] for key in point["settings"]))
     keys = dict(zip(varied, short_names([(None, key.split("."), 1) for key in varied], "."), strict=True))

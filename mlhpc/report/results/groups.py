@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Protocol
 
 from mlhpc.report.charts import COLOURS
-from mlhpc.report.results.entries import Entry
+from mlhpc.report.results.entries import ResultView
 
 
 class Labelled(Protocol):
@@ -16,18 +16,17 @@ class Labelled(Protocol):
 
 
 def badge(things: Iterable[Labelled]) -> str:
-    """The label for all of them together."""
     labels = {thing.label for thing in things} or {""}
     return labels.pop() if len(labels) == 1 else "partly unofficial" if "" in labels else "unofficial"
 
 
 @dataclass
-class Group:
-    entries: Sequence[Entry]
+class ChartGroup:
+    entries: Sequence[ResultView]
 
     @cached_property
     def _colours(self) -> dict[str, str]:
-        """Where there are too many results to tell apart by colour, the best of a sweep or the quickest get one."""
+        """Assign the colours. If there are too few, they go to the best points of a sweep or the quickest results."""
         quickest = sorted(self.entries, key=lambda one: 0 if one.point else one.median_minutes or math.inf)[:COLOURS]
         chosen = {entry.anchor for entry in quickest}
         anchors = [entry.anchor for entry in self.entries if entry.anchor in chosen]
@@ -41,14 +40,16 @@ class Group:
     def _metrics_differ(self) -> bool:
         return len({entry.is_throughput for entry in self.entries}) > 1
 
-    def colour(self, entry: Entry) -> str:
+    def colour(self, entry: ResultView) -> str:
         return self._colours.get(entry.anchor, "rest")
 
-    def label(self, entry: Entry) -> str:
-        notes = ["throughput" * (entry.is_throughput and self._metrics_differ), entry.label * self._labels_differ]
-        return f"{entry.name} ({', '.join(filter(None, notes))})" if any(notes) else entry.name
+    def label(self, entry: ResultView) -> str:
+        notes = ["throughput"] if entry.is_throughput and self._metrics_differ else []
+        if entry.label and self._labels_differ:
+            notes.append(entry.label)
+        return f"{entry.name} ({', '.join(notes)})" if notes else entry.name
 
-    def legend(self, entry: Entry) -> str:
+    def legend(self, entry: ResultView) -> str:
         return self.label(entry) if entry.anchor in self._colours else f"{len(self.entries) - COLOURS} more"
 
     @property
@@ -65,7 +66,6 @@ class Group:
 
     @property
     def badge(self) -> str:
-        """For each of its charts."""
         return badge(self.entries)
 
     @property
@@ -73,10 +73,10 @@ class Group:
         return len({(entry.data_deviations, entry.target) for entry in self.entries if entry.members}) > 1
 
 
-def by_benchmark(entries: Sequence[Entry]) -> list[Group]:
-    """A plug-in that keeps a benchmark's target, as a changed model does, goes with that benchmark."""
-    alike: dict[object, list[Entry]] = {}
+def by_benchmark(entries: Sequence[ResultView]) -> list[ChartGroup]:
+    """Group results by benchmark. A plug-in that keeps a benchmark's target goes with that benchmark."""
+    alike: dict[object, list[ResultView]] = {}
     for entry in entries:
         rules = entry.result.rules
         alike.setdefault(rules.target if rules else entry.result.benchmark, []).append(entry)
-    return [Group(members) for members in alike.values()]
+    return [ChartGroup(members) for members in alike.values()]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mlhpc.report import charts
 from mlhpc.report.charts import Mark, Rows
 from mlhpc.report.results import traces
-from mlhpc.report.results.entries import Entry, Member, median
+from mlhpc.report.results.entries import ResultView, RunView, median
 from mlhpc.utils.text import counted, duration, number, percent
 
 _MOST_LABELLED = 16
@@ -23,11 +23,11 @@ _LEGEND = {
 class Timeline(NamedTuple):
     chart: Rows
     text: str
-    stragglers: list[Member]
+    stragglers: list[RunView]
 
 
-def stragglers(entry: Entry) -> list[Member]:
-    """Scored instances that ran for unusually long: beyond Tukey's fence, and 5% over the median. Slowest first.
+def stragglers(entry: ResultView) -> list[RunView]:
+    """Return the scored instances that ran beyond Tukey's fence and 5% over the median, slowest first.
 
     Their time of finishing would not do, since instances may queue.
     """
@@ -39,8 +39,8 @@ def stragglers(entry: Entry) -> list[Member]:
     return sorted((member for member in scored if (member.seconds or 0) > fence), key=lambda one: -(one.seconds or 0))
 
 
-def _cause(member: Member, scored: list[Member], word: str) -> str:
-    """The largest of the three ways to lose time."""
+def _cause(member: RunView, scored: list[RunView], word: str) -> str:
+    """Say where an instance lost the most time: in more epochs, in slower ones, or in staging."""
     epochs, pace = median(one.epochs_run for one in scored), median(one.epoch_seconds for one in scored)
     staging = member.trace.seconds(traces.STAGING) - (median(one.trace.seconds(traces.STAGING) for one in scored) or 0)
     if not (epochs and pace and member.epochs_run and member.epoch_seconds):
@@ -53,7 +53,7 @@ def _cause(member: Member, scored: list[Member], word: str) -> str:
     return max(losses)[1] + (f", on {member.hosts}" if member.hosts else "")
 
 
-def _text(entry: Entry, slow: list[Member]) -> str:
+def _text(entry: ResultView, slow: list[RunView]) -> str:
     scored = [member for member in entry.members if member.counted and member.trace.span]
     if not scored:
         return "No instance is scored."
@@ -64,7 +64,7 @@ def _text(entry: Entry, slow: list[Member]) -> str:
         f" The median one ran for {duration(statistics.median(seconds))}, and the slowest for {duration(max(seconds))}."
     ]
     if slow:
-        named = "; ".join(f"{one.name} ({_cause(one, scored, entry.epoch_word)})" for one in slow[:_NAMED])
+        named = "; ".join(f"{one.name} ({_cause(one, scored, entry.epoch_unit)})" for one in slow[:_NAMED])
         more = f"; and {len(slow) - _NAMED} more" if len(slow) > _NAMED else ""
         parts.append(f"{counted(len(slow), 'straggler')} ran unusually long: {named}{more}.")
     else:
@@ -78,7 +78,7 @@ def _text(entry: Entry, slow: list[Member]) -> str:
     return " ".join(parts)
 
 
-def timeline(entry: Entry) -> Timeline | None:
+def timeline(entry: ResultView) -> Timeline | None:
     timed = sorted(((one.trace.span, one) for one in entry.members if one.trace.span), key=lambda pair: pair[0][::-1])
     if not entry.is_throughput or not timed:
         return None
@@ -90,7 +90,7 @@ def timeline(entry: Entry) -> Timeline | None:
         f"{unit.capitalize()} since the first scored start", [end / scale for end in ends], margin=0.02
     )
     dense, slow = len(timed) > _MOST_LABELLED, stragglers(entry)
-    made = Rows("Instances, in the order of finishing", axis, "dense" * dense)
+    made = Rows("Instances, in the order of finishing", axis, "dense" if dense else "")
     names, kinds = {member.run.name for member in slow}, set()
     for index, (span, member) in enumerate(timed):
         if index == 0 or not dense:

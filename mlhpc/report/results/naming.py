@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
-from mlhpc.report.results.entries import Entry
+from mlhpc.report.results.entries import ResultView
 from mlhpc.submission.reading.folders import RUN_LOG
 
 Place = tuple[Hashable, Sequence[str], int]  # a thing's kind, its path, and how much of that to show at least
 
 
 def short_names(places: Sequence[Place], separator: str = "/") -> list[str]:
-    """The end of each path that tells it from the others of its kind."""
+    """Shorten each path to the end that tells it from the others of its kind."""
     depths = [depth for _, _, depth in places]
     while True:
         names = [(kind, separator.join(path[-depth:])) for (kind, path, _), depth in zip(places, depths, strict=True)]
@@ -28,7 +28,7 @@ def parts_of(folder: Path) -> tuple[str, ...]:
     return Path(os.path.abspath(folder)).parts[1:] or ("/",)
 
 
-def place_of(entry: Entry) -> Place:
+def place_of(entry: ResultView) -> Place:
     folder, parts = entry.result.folder, parts_of(entry.result.folder.path)
     if folder.organisation:
         kind = (entry.result.benchmark, entry.is_throughput)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from mlhpc.report import charts
 from mlhpc.report.charts import Rows
 from mlhpc.report.results import traces
-from mlhpc.report.results.entries import Entry, Member
-from mlhpc.report.results.groups import Group
+from mlhpc.report.results.entries import ResultView, RunView
+from mlhpc.report.results.groups import ChartGroup
 from mlhpc.utils.text import duration, percent
 
 _KINDS = {
@@ -32,12 +32,12 @@ class Share(NamedTuple):
     of_clock: float | None  # None: before the clock starts
 
 
-def _means(members: Sequence[Member]) -> dict[str, float]:
+def _means(members: Sequence[RunView]) -> dict[str, float]:
     traced = [member.trace for member in members if member.trace.phases]
     return {phase: statistics.fmean(trace.seconds(phase) for trace in traced) for phase in _KINDS} if traced else {}
 
 
-def shares(entry: Entry) -> list[Share]:
+def shares(entry: ResultView) -> list[Share]:
     means = _means(entry.typical)
     clock = sum(means.get(phase, 0) for phase in traces.TIMED)
     return [
@@ -47,14 +47,14 @@ def shares(entry: Entry) -> list[Share]:
     ]
 
 
-def data_wait(entry: Entry) -> str:
+def data_wait(entry: ResultView) -> str:
     waits = [(wait, one.trace.seconds(traces.TRAINING)) for one in entry.typical if (wait := one.data_wait_seconds)]
     training = sum(seconds for _, seconds in waits)
     return f"{percent(sum(wait for wait, _ in waits) / training)} of training was waiting for data." if training else ""
 
 
-def chart(group: Group) -> Rows | None:
-    """Bars that meet where the clock starts."""
+def chart(group: ChartGroup) -> Rows | None:
+    """Draw the phases as bars, lined up where the clock starts."""
     members = group.entries[0].members
     if len(group.entries) > 1:
         bars = [(group.label(entry), _means(entry.typical)) for entry in group.entries]

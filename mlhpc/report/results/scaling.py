@@ -8,13 +8,13 @@ from typing import NamedTuple
 from mlhpc.launch.supervisor.campaign import SWEEP_FILE
 from mlhpc.report import charts
 from mlhpc.report.charts import Plot
-from mlhpc.report.results.entries import Entry
-from mlhpc.report.results.groups import Group
+from mlhpc.report.results.entries import ResultView
+from mlhpc.report.results.groups import ChartGroup
 from mlhpc.utils.text import counted, duration
 
 
-class Size(NamedTuple):
-    entry: Entry
+class ScalingPoint(NamedTuple):
+    entry: ResultView
     units: float
     seconds: float
     basis: str
@@ -25,12 +25,12 @@ class Size(NamedTuple):
 class Series(NamedTuple):
     name: str
     unit: str
-    sizes: list[Size]
+    sizes: list[ScalingPoint]
     plots: list[Plot]
 
 
-def _family(entry: Entry) -> tuple[str, Hashable]:
-    """A name, and what else results have in common if they differ in size alone."""
+def _family(entry: ResultView) -> tuple[str, Hashable]:
+    """Return a name and a key that results share if they differ only in size."""
     folder = entry.result.folder
     task = (entry.benchmark, entry.size[1], entry.data_deviations, entry.target, entry.result.division, folder.rule_set)
     if (folder.location.parent / SWEEP_FILE).is_file():
@@ -42,31 +42,27 @@ def _family(entry: Entry) -> tuple[str, Hashable]:
     return ", ".join(filter(None, [entry.organisation, machine])), (task, hparams, system)
 
 
-def _size(entry: Entry) -> Size | None:
+def _size(entry: ResultView) -> ScalingPoint | None:
     units, raw = entry.size[0], getattr(entry.result.figures, "tts_raw_minutes", None)
     minutes = raw or entry.median_minutes
     if entry.is_throughput or entry.point or not units or not minutes:
         return None
     valid = sum(run.valid for run in entry.result.runs)
-    return Size(entry, units, 60 * minutes, "raw score" if raw else "one run" if valid == 1 else f"median of {valid}")
+    basis = "one run" if valid == 1 else f"median of {valid}"
+    return ScalingPoint(entry, units, 60 * minutes, "raw score" if raw else basis)
 
 
-def _plots(sizes: list[Size], unit: str) -> list[Plot]:
+def _plots(sizes: list[ScalingPoint], unit: str) -> list[Plot]:
     base, largest = sizes[0], sizes[-1].units
     x = charts.logarithmic(f"{unit.capitalize()}s", (base.units, largest), [size.units for size in sizes])
     name, scale = charts.time_unit(max(size.seconds for size in sizes))
     times = [(size.units, size.seconds / scale) for size in sizes]
     ideal = [times[0], (largest, times[0][1] * base.units / largest)]
-    time = Plot(
-        "Time to the target",
-        x,
-        charts.logarithmic(f"{name.capitalize()}, logarithmic", (y for _, y in times + ideal)),
-        "few",
-    )
+    time_axis = charts.logarithmic(f"{name.capitalize()}, logarithmic", (y for _, y in times + ideal))
+    time = Plot("Time to the target", x, time_axis)
     shares = [(size.units, 100 * size.efficiency) for size in sizes]
-    efficiency = Plot(
-        "Scaling efficiency", x, charts.linear("Per cent of ideal", [0, *(y for _, y in shares)], margin=0.08), "few"
-    )
+    share_axis = charts.linear("Per cent of ideal", [0, *(y for _, y in shares)], margin=0.08)
+    efficiency = Plot("Scaling efficiency", x, share_axis)
     for plot, points, best in ((time, times, ideal), (efficiency, shares, [(base.units, 100), (largest, 100)])):
         plot.legend = {"Measured": "stroke c0", "Ideal": "stroke ideal"}
         plot.line("ideal", "ideal", best)
@@ -76,8 +72,8 @@ def _plots(sizes: list[Size], unit: str) -> list[Plot]:
     return [time, efficiency]
 
 
-def series(group: Group) -> list[Series]:
-    families: dict[tuple[str, Hashable], list[Size]] = defaultdict(list)
+def series(group: ChartGroup) -> list[Series]:
+    families: dict[tuple[str, Hashable], list[ScalingPoint]] = defaultdict(list)
     for size in filter(None, map(_size, group.entries)):
         families[_family(size.entry)].append(size)
     made = []

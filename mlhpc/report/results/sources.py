@@ -9,7 +9,7 @@ from mlhpc.formats.run_folder import LAUNCH_FILE
 from mlhpc.launch.modes import scaling
 from mlhpc.launch.supervisor.campaign import SWEEP_FILE
 from mlhpc.report.results import grids, naming, studies
-from mlhpc.report.results.entries import Entry, entry_of
+from mlhpc.report.results.entries import ResultView, entry_of
 from mlhpc.report.results.grids import Grid
 from mlhpc.report.results.studies import Study
 from mlhpc.submission.checking import check
@@ -24,7 +24,7 @@ MOST_FOR_WHOLE_CHECK = 100
 
 @dataclass
 class Material:
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ResultView] = field(default_factory=list)
     grids: list[Grid] = field(default_factory=list)
     studies: list[tuple[str, Study]] = field(default_factory=list)  # with their names
 
@@ -45,7 +45,7 @@ class Material:
 
 
 def _folders(path: Path, metric: str | None, rule_set: str | None) -> list[Folder]:
-    """Logs that do not say which metric they are for have no score, but still their curves."""
+    """Find the results. Logs that do not say which metric they are for get curves, but no score."""
     try:
         found = discover.find(path, metric, rule_set, insist=False)
     except InputError:
@@ -57,7 +57,7 @@ def _folders(path: Path, metric: str | None, rule_set: str | None) -> list[Folde
     return [one for one in found if one.logs or one.pruned or one.organisation or (one.path / LAUNCH_FILE).exists()]
 
 
-def _checked(found: Sequence[Folder], path: Path) -> list[Entry]:
+def _checked(found: Sequence[Folder], path: Path) -> list[ResultView]:
     results = [score_folder(folder) for folder in found]
     check.examine(results, path, most_logs=MOST_FOR_WHOLE_CHECK)
     return [entry_of(result, len(result.runs) <= MOST_FOR_WHOLE_CHECK) for result in results]
@@ -72,7 +72,7 @@ def _other_files(path: Path, metric: str | None) -> Iterator[Path]:
 
 
 def gather(paths: Sequence[Path], metric: str | None = None, rule_set: str | None = None) -> Material:
-    """Each thing once, however many of the paths lead to it."""
+    """Read and check each thing once, however many of the paths lead to it."""
     material, seen, read = Material(), set[Path](), list[Study]()
 
     def is_new(place: Path) -> bool:

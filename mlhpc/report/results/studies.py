@@ -11,7 +11,7 @@ from mlhpc.report import charts
 from mlhpc.report.charts import Plot, Rows
 from mlhpc.report.results.summary import Tile
 from mlhpc.rules import title_of
-from mlhpc.utils import text as formats
+from mlhpc.utils import text
 from mlhpc.utils.text import counted, percent
 from mlhpc.utils.values import number
 
@@ -56,7 +56,7 @@ class Study:
 
 
 @dataclass
-class Assessment(Study):
+class AssessmentStudy(Study):
     topics: list[Topic]
     time: Rows
     scaling: dict[str, str]
@@ -65,7 +65,7 @@ class Assessment(Study):
 
 
 @dataclass
-class Feed(Study):
+class FeedStudy(Study):
     verdict: str
     tone: str
     plots: list[Plot]
@@ -84,7 +84,7 @@ def _topic(topic: dict[str, Any]) -> Topic:
     return Topic(str(topic["title"]), score, _GRADES.get(topic["colour"], ("", "")), str(topic["summary"]))
 
 
-def _assessment(file: Path, document: dict[str, Any]) -> Assessment:
+def _assessment(file: Path, document: dict[str, Any]) -> AssessmentStudy:
     run = document["run"]
     time = Rows("Where the time went", charts.linear("Per cent of the time", (0, 100), margin=0))
     row, now = time.row("Training"), 0.0
@@ -93,16 +93,15 @@ def _assessment(file: Path, document: dict[str, Any]) -> Assessment:
         row.bars.append(time.bar(kind, f"{name}: {percent(share)}", now, now := now + 100 * share))
         time.legend[f"{name} {percent(share)}"] = kind
     tiles = [
-        Tile(
-            "Samples per second", formats.number(run["samples_per_second"]), f"{run['processor']}, {run['precision']}"
-        ),
-        Tile("Ranks", formats.number(run["ranks"]), f"of {counted(run['threads'], 'thread')}"),
-        Tile("Nodes", formats.number(run["nodes"]), f"through {run['backend']}" * (run["ranks"] != 1)),
+        Tile("Samples per second", text.number(run["samples_per_second"]), f"{run['processor']}, {run['precision']}"),
+        Tile("Ranks", text.number(run["ranks"]), f"of {counted(run['threads'], 'thread')}"),
+        Tile("Nodes", text.number(run["nodes"]), f"through {run['backend']}" if run["ranks"] != 1 else ""),
     ]
-    return Assessment(
+    generated = run["data"] is None or any("is generated" in note for note in document["notes"])
+    return AssessmentStudy(
         file,
         title_of(str(document["benchmark"])),
-        "generated data" * (run["data"] is None or any("is generated" in note for note in document["notes"])),
+        "generated data" if generated else "",
         tiles,
         [str(note) for note in document["notes"]],
         [_topic(topic) for topic in document["topics"].values()],
@@ -123,51 +122,43 @@ def _feed_plots(trials: Sequence[dict[str, Any]], required: float) -> list[Plot]
     busy = [(trial["accelerators"], 100 * trial["utilisation"]) for trial in trials]
     rates = [(trial["accelerators"], trial["samples_per_second"]) for trial in trials]
     plots = [
-        Plot("Utilisation", x, charts.linear("Per cent of the time computing", (0, 100)), "few"),
-        Plot("Delivery", x, charts.linear("Samples per second", [0, *(y for _, y in rates)], margin=0.08), "few"),
+        Plot("Utilisation", x, charts.linear("Per cent of the time computing", (0, 100))),
+        Plot("Delivery", x, charts.linear("Samples per second", [0, *(y for _, y in rates)], margin=0.08)),
     ]
     plots[0].level(f"required {percent(required)}", 100 * required)
     for plot, points in zip(plots, (busy, rates), strict=True):
         plot.legend = {"Kept busy": "dot c0", "Starved": "dot failed"}
         plot.line("c0", plot.title, points)
         for trial, point in zip(trials, points, strict=True):
-            title = f"{counted(point[0], 'accelerator')}: {formats.number(point[1])}"
+            title = f"{counted(point[0], 'accelerator')}: {text.number(point[1])}"
             plot.dot("c0" if trial["holds"] else "failed", title, *point)
     return plots
 
 
-def _feed(file: Path, document: dict[str, Any]) -> Feed:
+def _feed(file: Path, document: dict[str, Any]) -> FeedStudy:
     keys = ("accelerators", "utilisation", "samples_per_second", "bytes_per_second")
     trials = [{key: _figure(one[key]) for key in keys} | {"holds": bool(one["holds"])} for one in document["trials"]]
     trials.sort(key=lambda trial: trial["accelerators"])
     fed, required, data = _figure(document["accelerators"]), _figure(document["required_utilisation"]), document["data"]
-    tried = counted(fed or trials[0]["accelerators"], "accelerator") + " or more" * all(one["holds"] for one in trials)
+    tried = counted(fed or trials[0]["accelerators"], "accelerator")
+    if all(one["holds"] for one in trials):
+        tried += " or more"
     verdict = f"The storage {'keeps' if fed else 'cannot keep'} {tried} at least {percent(required)} busy."
-    pace = f"{formats.duration(document['step_seconds'])} a batch of {formats.number(document['batch_size'])}"
+    step = f"{text.duration(document['step_seconds'])} a batch of {text.number(document['batch_size'])}"
+    stored = f"from {text.byte_size(data['bytes'])}{', packed' if data['packed'] else ''}"
+    nodes = counted(document["nodes"], "node")
     tiles = [
-        Tile(
-            "Accelerators fed",
-            formats.number(fed),
-            f"{str(document['accelerator'] or '').upper()}, {pace}".lstrip(", "),
-        ),
+        Tile("Accelerators fed", text.number(fed), f"{str(document['accelerator'] or '').upper()}, {step}".strip(", ")),
         Tile("Utilisation", percent(document["utilisation"]), f"{percent(required)} required"),
-        Tile(
-            "Samples per second",
-            formats.number(document["samples_per_second"]),
-            f"on {counted(document['nodes'], 'node')}",
-        ),
-        Tile(
-            "Read rate",
-            f"{formats.byte_size(document['bytes_per_second'])}/s",
-            f"from {formats.byte_size(data['bytes'])}{', packed' * bool(data['packed'])}",
-        ),
+        Tile("Samples per second", text.number(document["samples_per_second"]), f"on {nodes}"),
+        Tile("Read rate", f"{text.byte_size(document['bytes_per_second'])}/s", stored),
     ]
-    return Feed(
+    return FeedStudy(
         file,
         title_of(str(document["benchmark"])),
-        "generated data" * bool(data["generated"]),
+        "generated data" if data["generated"] else "",
         tiles,
-        [f"{text[:1].upper()}{text[1:].removesuffix('.')}." for text in document["warnings"]],
+        [f"{note[:1].upper()}{note[1:].removesuffix('.')}." for note in document["warnings"]],
         f"{verdict} {_LIMITS.get(document['limited_by'], '')}",
         "good" if fed else "bad",
         _feed_plots(trials, required),

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from mlhpc.report.results.entries import Entry
-from mlhpc.report.results.groups import Group
+from mlhpc.report.results.entries import ResultView
+from mlhpc.report.results.groups import ChartGroup
 from mlhpc.submission.findings import Finding, by_code
-from mlhpc.submission.scoring.result import Throughput
-from mlhpc.utils.text import byte_size, counted, duration, energy, number
+from mlhpc.submission.reading.folders import SINGLE
+from mlhpc.submission.scoring.result import Throughput, TimeToSolution
+from mlhpc.utils.text import ABSENT, byte_size, counted, duration, energy, number
 
 _SHOWN_PER_CODE = 10
 # Where and how a run kept its files is no part of an experiment.
@@ -23,8 +24,8 @@ class Tile(NamedTuple):
     note: str = ""
 
 
-class Findings(NamedTuple):
-    """Those of one code."""
+class FindingGroup(NamedTuple):
+    """The findings of one code."""
 
     first: Finding
     total: int
@@ -40,81 +41,67 @@ def _minutes(minutes: float | None) -> str:
     return "none" if minutes is None else f"{number(minutes)} min"
 
 
-def tiles(entry: Entry) -> Iterator[Tile]:
-    result, figures, word = entry.result, entry.result.figures, entry.epoch_word
-    if result.folder.is_one_log:
-        (member,) = entry.members
-        reached = member.epochs is not None
-        yield Tile(
-            "Time to the target" if result.has_score else "Time on the clock",
-            duration(member.seconds),
-            "" if result.has_score else "not a valid time",
-        )
-        yield Tile(word.capitalize(), number(member.epochs_run), "target reached" if reached else "target not reached")
-        yield Tile(
-            "Final quality",
-            number(member.quality),
-            f"target: {entry.target}".replace("<=", "\N{LESS-THAN OR EQUAL TO}").replace(
-                ">=", "\N{GREATER-THAN OR EQUAL TO}"
-            )
-            if entry.target
-            else "",
-        )
-    elif isinstance(figures, Throughput):
-        yield Tile("Time to train all", _minutes(entry.minutes), "first start to last stop")
-        yield Tile(
-            "Models trained", number(figures.M_scored), f"{figures.pruned_logs} more pruned" * bool(figures.pruned_logs)
-        )
-        yield Tile("Models per minute", number(figures.models_per_minute, 3))
-        if figures.T:
-            yield Tile(
-                f"{entry.unit.capitalize()}s",
-                number(figures.T),
-                f"{number(figures.S)} for each model" * bool(figures.S),
-            )
-        if figures.proven_scale:
-            yield Tile(
-                "Proven scale", number(figures.proven_scale), f"{counted(figures.proven_instances, 'instance')} at once"
-            )
-        return
+def _run_tiles(entry: ResultView) -> Iterator[Tile]:
+    (member,) = entry.members
+    if entry.result.has_score:
+        yield Tile("Time to the target", duration(member.seconds))
     else:
-        others = {"raw": figures.tts_raw_minutes, "normalised": figures.tts_rcp_normalised_minutes}
-        notes = [f"{name} {_minutes(value)}" for name, value in others.items() if value and value != entry.minutes]
-        if entry.minutes is None and entry.median_minutes:
-            notes = [f"the valid runs' median is {duration(60 * entry.median_minutes)}"]
-        in_seconds = duration(60 * entry.minutes) if entry.minutes and entry.minutes < 2 else ""
-        yield Tile("Time to solution", _minutes(entry.minutes), ", ".join(filter(None, [in_seconds, *notes])))
-        yield Tile("Valid runs", f"{sum(run.valid for run in result.runs):,} of {len(result.runs):,}")
-        yield Tile(f"{word.capitalize()} to the target", number(entry.epochs), "median")
-    size, unit = entry.size
+        yield Tile("Time on the clock", duration(member.seconds), "not a valid time")
+    reached = "target reached" if member.epochs is not None else "target not reached"
+    yield Tile(entry.epoch_unit.capitalize(), number(member.epochs_run), reached)
+    target = f"target: {entry.target}" if entry.target else ""
+    yield Tile("Final quality", number(member.quality), target.replace("<=", "≤").replace(">=", "≥"))
+
+
+def _throughput_tiles(entry: ResultView, figures: Throughput) -> Iterator[Tile]:
+    pruned, each = f"{figures.pruned_logs} more pruned", f"{number(figures.S)} for each model"
+    yield Tile("Time to train all", _minutes(entry.minutes), "first start to last stop")
+    yield Tile("Models trained", number(figures.M_scored), pruned if figures.pruned_logs else "")
+    yield Tile("Models per minute", number(figures.models_per_minute, 3))
+    if figures.T:
+        yield Tile(f"{entry.unit.capitalize()}s", number(figures.T), each if figures.S else "")
+    if figures.proven_scale:
+        instances = counted(figures.proven_instances, "instance")
+        yield Tile("Proven scale", number(figures.proven_scale), f"{instances} at once")
+
+
+def _tts_tiles(entry: ResultView, figures: TimeToSolution) -> Iterator[Tile]:
+    others = {"raw": figures.tts_raw_minutes, "normalised": figures.tts_rcp_normalised_minutes}
+    notes = [f"{name} {_minutes(value)}" for name, value in others.items() if value and value != entry.minutes]
+    if entry.minutes is None and entry.median_minutes:
+        notes = [f"the valid runs' median is {duration(60 * entry.median_minutes)}"]
+    if entry.minutes and entry.minutes < 2:
+        notes.insert(0, duration(60 * entry.minutes))
+    yield Tile("Time to solution", _minutes(entry.minutes), ", ".join(notes))
+    yield Tile("Valid runs", f"{sum(run.valid for run in entry.result.runs):,} of {len(entry.result.runs):,}")
+    yield Tile(f"{entry.epoch_unit.capitalize()} to the target", number(entry.epochs), "median")
+
+
+def tiles(entry: ResultView) -> Iterator[Tile]:
+    figures, (size, unit) = entry.result.figures, entry.size
+    if isinstance(figures, Throughput):
+        yield from _throughput_tiles(entry, figures)
+        return
+    yield from _run_tiles(entry) if entry.result.folder.is_one_log else _tts_tiles(entry, figures)
     if size:
-        yield Tile(f"{unit.capitalize()}s", number(size), f"batch {number(entry.batch)}" * bool(entry.batch))
+        yield Tile(f"{unit.capitalize()}s", number(size), f"batch {number(entry.batch)}" if entry.batch else "")
 
 
-def usage(entry: Entry) -> list[Tile]:
-    """Empty where nothing was measured."""
+def usage(entry: ResultView) -> list[Tile]:
+    """Return a tile for each figure of energy or memory that was measured."""
     result, used = entry.result, entry.result.usage
-    scope = "of the run" if result.folder.is_one_log else "to train all" if entry.is_throughput else "to solution"
+    scope = {SINGLE: "of the run", "throughput": "to train all"}.get(result.folder.metric or "", "to solution")
     known = [
-        (result.mlperf_power_joules, Tile(f"Energy {scope}", energy(result.mlperf_power_joules), "from power logs")),
-        (
-            used.energy_joules,
-            Tile(f"Estimated energy {scope}", energy(used.energy_joules), " + ".join(used.energy_sources)),
-        ),
-        (
-            used.peak_host_memory_bytes,
-            Tile("Peak host memory", byte_size(used.peak_host_memory_bytes), "of the largest rank"),
-        ),
-        (
-            used.peak_device_memory_bytes,
-            Tile("Peak device memory", byte_size(used.peak_device_memory_bytes), "of the largest rank"),
-        ),
+        Tile(f"Energy {scope}", energy(result.mlperf_power_joules), "from power logs"),
+        Tile(f"Estimated energy {scope}", energy(used.energy_joules), " + ".join(used.energy_sources)),
+        Tile("Peak host memory", byte_size(used.peak_host_memory_bytes), "of the largest rank"),
+        Tile("Peak device memory", byte_size(used.peak_device_memory_bytes), "of the largest rank"),
     ]
-    return [tile for value, tile in known if value]
+    return [tile for tile in known if tile.figure != ABSENT]
 
 
-def state(entry: Entry) -> tuple[str, str]:
-    """The check's verdict, and its tone."""
+def state(entry: ResultView) -> tuple[str, str]:
+    """Return the check's verdict, and the tone of its badge."""
     if entry.point:
         converged, runs = sum(member.epochs is not None for member in entry.members), len(entry.members)
         return f"{converged} of {runs} converged", "good" if converged == runs > 0 else "warn" if converged else "bad"
@@ -123,8 +110,8 @@ def state(entry: Entry) -> tuple[str, str]:
     return "errors" if entry.result.has_score else "no score", "bad"
 
 
-def findings(entry: Entry) -> list[Findings]:
-    """Errors first. Files are named from the result's folder or tree, since the page may travel."""
+def findings(entry: ResultView) -> list[FindingGroup]:
+    """Group the findings, errors first. Files are named from the result's folder, since the page may travel."""
     folder, groups = entry.result.folder, []
     # A sweep's point is not meant to have a score.
     kept = (found for found in entry.result.findings if not (entry.point and found.code == "too-few-runs"))
@@ -134,20 +121,20 @@ def findings(entry: Entry) -> list[Findings]:
             inside = found.file.is_relative_to(folder.path)
             name = os.path.relpath(found.file, folder.path if inside else folder.organisation or folder.path)
             shown.append(("" if name == "." else f"{name}:{found.line}" if found.line else name, found.message))
-        groups.append(Findings(alike[0], len(alike), shown))
+        groups.append(FindingGroup(alike[0], len(alike), shown))
     return groups
 
 
-def shared_findings(entries: Sequence[Entry]) -> list[tuple[Finding, list[tuple[Entry, str]]]]:
-    """Per code: one such finding, and the results that have it, each with its first message."""
-    codes: dict[tuple[str, str], tuple[Finding, list[tuple[Entry, str]]]] = {}
+def shared_findings(entries: Sequence[ResultView]) -> list[tuple[Finding, list[tuple[ResultView, str]]]]:
+    """Return, for each code, one such finding and the results that have it, each with its first message."""
+    codes: dict[tuple[str, str], tuple[Finding, list[tuple[ResultView, str]]]] = {}
     for entry in entries:
         for first, _, _ in findings(entry):
             codes.setdefault((first.severity, first.code), (first, []))[1].append((entry, first.message))
     return [codes[key] for key in sorted(codes)]
 
 
-def byline(entry: Entry) -> str:
+def byline(entry: ResultView) -> str:
     division = entry.result.division
     parts = [entry.name, division and f"{division} division", f"rules {entry.result.folder.rule_set}"]
     if not entry.result.folder.organisation:
@@ -159,7 +146,7 @@ def byline(entry: Entry) -> str:
     return " \N{MIDDLE DOT} ".join(filter(None, parts))
 
 
-def system(entry: Entry) -> dict[str, Any]:
+def system(entry: ResultView) -> dict[str, Any]:
     torch = entry.recorded("versions", "torch")
     facts = {
         "Organisation": entry.organisation,
@@ -177,13 +164,13 @@ def system(entry: Entry) -> dict[str, Any]:
     return {name: value for name, value in facts.items() if value}
 
 
-def logged_settings(entry: Entry) -> dict[str, str]:
+def logged_settings(entry: ResultView) -> dict[str, str]:
     return dict(sorted(entry.typical[0].run.settings.items())) if entry.members else {}
 
 
-def differences(group: Group) -> Differences:
-    """By our own keys where every result has its config.yaml, and otherwise by the logs' keys."""
-    entries: Sequence[Entry] = group.entries
+def differences(group: ChartGroup) -> Differences:
+    """Find the settings that differ, by our own keys if every result has its config.yaml, and else by the logs'."""
+    entries: Sequence[ResultView] = group.entries
     own, seeded = all(entry.config for entry in entries), all(entry.result.folder.is_one_log for entry in entries)
     values = []
     for entry in entries:

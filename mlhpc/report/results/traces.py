@@ -33,7 +33,7 @@ class Trace:
 
 
 def _attempts(records: Sequence[Record]) -> list[list[Record]]:
-    """A resumed run's log holds several, each from its own init_start."""
+    """Split a resumed run's log into its attempts, each from its own init_start."""
     resumed = any(record.key == RESUMED_RECORD for record in records)
     attempts: list[list[Record]] = [[]]
     for record in records:
@@ -44,7 +44,7 @@ def _attempts(records: Sequence[Record]) -> list[list[Record]]:
 
 
 def _edges(records: Sequence[Record]) -> list[Record]:
-    """In order of time, and without other ranks' echoes."""
+    """Return the starts and stops of the phases in order of time, without other ranks' echoes."""
     firsts: dict[object, Record] = {}
     for record in records:
         if record.key in _EDGES:
@@ -55,7 +55,7 @@ def _edges(records: Sequence[Record]) -> list[Record]:
 
 
 def _phase(under_way: dict[str, float | None]) -> str:
-    """From the open spans and their epochs. An evaluation of an earlier epoch runs beside training, and costs none."""
+    """Name the phase from the open spans. An evaluation of an earlier epoch overlaps training and counts as that."""
     if "staging" in under_way or "save" in under_way:
         return STAGING if "staging" in under_way else SAVING
     if "eval" in under_way and under_way["eval"] in (None, under_way.get("epoch", under_way["eval"])):

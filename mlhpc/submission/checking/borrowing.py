@@ -11,7 +11,7 @@ _NOT_THE_SYSTEM = ("status", "division", "hw_notes", "sw_notes")
 
 
 def _differences(rerun: Result, original: Result) -> list[str]:
-    """By the system descriptions; where these give only sizes, or are absent, also by the logged platform."""
+    """List how the system descriptions differ. If they give no more than sizes, compare the logged platform too."""
     ours, theirs = (system.completed(result.folder.system or {}) for result in (rerun, original))
     shared = [
         name
@@ -31,7 +31,7 @@ def _differences(rerun: Result, original: Result) -> list[str]:
 
 
 def _proven(result: Result) -> float:
-    """Without a system description, the logged size of an instance is taken at its word."""
+    """Return the proven scale. Without a system description, the logged size of an instance is taken on trust."""
     figures = result.figures
     assert isinstance(figures, Throughput)
     return (figures.S or figures.S_logged or 1) * figures.proven_instances

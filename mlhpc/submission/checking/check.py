@@ -1,4 +1,4 @@
-"""Would it be accepted: the score's findings, the rules' other demands, and MLCommons' own checkers."""
+"""Whether a result would be accepted: the score's findings, the rules' other demands, and MLCommons' checkers."""
 
 import math
 import os
@@ -31,14 +31,14 @@ def check(
 
 
 def excusing(result: Result, excused: Collection[str]) -> list[Finding]:
-    """The findings, with those that are left to the review committee as warnings."""
+    """Return the findings, with those that are left to the review committee turned into warnings."""
     if "shared-node" in excused and result.shares_cpu_nodes:
         excused = {*excused, "scale-exceeds-system"}
     return regraded(result.findings, "warning", excused)
 
 
 def examine(results: Sequence[Result], path: Path, excused: Collection[str] = (), most_logs: float = math.inf) -> None:
-    """Add the check's findings to the results scored under `path`; MLCommons' own, only up to `most_logs` logs."""
+    """Add the check's findings to the results under `path`. MLCommons' tools see those of up to `most_logs` logs."""
     tops, visited = {Path(os.path.abspath(path)), path.resolve()}, set()
     for result in results:
         review(result)

@@ -25,7 +25,7 @@ def review(result: Result) -> None:
 
 
 def _agreement(result: Result, runs: list[Run]) -> Iterator[Finding]:
-    """Logs that disagree with each other."""
+    """Report logs that disagree with each other."""
     settings = [run.settings for run in runs]
     for key in sorted(set().union(*settings)):
         usual = commonest(own.get(key) for own in settings)
@@ -41,14 +41,14 @@ def _agreement(result: Result, runs: list[Run]) -> Iterator[Finding]:
 
 
 def _untimed_minutes(run: Run) -> float:
-    """From init_start to run_start, without the staging that rule set 3.0.0 allows there."""
+    """Return the minutes from init_start to run_start, less the staging that rule set 3.0.0 allows there."""
     began, started = run.time("init_start"), run.span[0]
     staged_from, staged_to = (min(run.time(key) or started, started) for key in ("staging_start", "staging_stop"))
     return 0 if began is None else (started - began - max(0, staged_to - staged_from)) / 60_000
 
 
 def _conduct(result: Result, runs: list[Run]) -> Iterator[Finding]:
-    """How each run was carried out."""
+    """Report faults in how each run was carried out."""
     unflushed = [run for run in runs if run.value("cache_clear") is False]
     yield from one_for_all("cache-not-cleared", unflushed, "cache_clear", "cache_clear is false here")
     allowed = INIT_MINUTES.get(result.division or "", INIT_MINUTES["open"])
@@ -80,7 +80,7 @@ def _sizes(result: Result, runs: list[Run]) -> Iterator[Finding]:
 
 
 def _surroundings(result: Result, runs: list[Run]) -> Iterator[Finding]:
-    """Logs that disagree with their folder or their system description."""
+    """Report logs that disagree with their folder or their system description."""
     folder = result.folder
     if folder.metric == "tts" and folder.pruned:
         yield Finding("pruned-tts", "a time to solution has pruned logs", folder.path / PRUNED)

@@ -14,7 +14,7 @@ _LARGEST_FILE = 50 * 2**20
 
 
 def result_faults(result: Result, root: Path, whole: bool) -> Iterator[Finding]:
-    """Of a result within the tree at `root`. Unless the `whole` tree is checked, the rest may be yet to come."""
+    """Check a result against its tree. Unless the `whole` tree is checked, missing parts may be yet to come."""
     folder, benchmark = result.folder, result.folder.location.name
     if folder.system is not None and folder.system_file is not None:
         objections = mlcommons.system_objections(folder.system_file, folder.rule_set)

@@ -15,15 +15,16 @@ from mlhpc.submission.findings import Finding, warning
 from mlhpc.submission.packaging import source
 from mlhpc.submission.packaging.systems import file_name
 from mlhpc.submission.reading.folders import PLACES
-from mlhpc.submission.reading.records import CONFIG, RESULT, RunRecord, record_of
+from mlhpc.submission.reading.records import CONFIG, RESULT, StoredRun, record_of
 from mlhpc.submission.reading.run import Run
 from mlhpc.submission.scoring.result import Result
 from mlhpc.utils import files
+from mlhpc.utils.text import counted
 from mlhpc.utils.values import count
 
 _LAUNCH_SUFFIXES = (".sh", ".sbatch", ".slurm", ".yaml", ".yml")
 _RECORDED = ("torch", "numpy", "mlperf-logging")
-_STARTERS = {
+_LAUNCHERS = {
     "torchrun": "torchrun --nnodes {nodes} --nproc-per-node {per_node} --no-python",
     "srun": "srun --nodes {nodes} --ntasks {ranks}",
 }
@@ -77,7 +78,7 @@ class Placed(NamedTuple):
     logs: Sequence[tuple[Run, str]]
 
 
-def _copy_records(placed: Placed, home: Path, notes: list[Finding]) -> dict[str, RunRecord]:
+def _copy_records(placed: Placed, home: Path, notes: list[Finding]) -> dict[str, StoredRun]:
     folder, records, lacking = placed.result.folder, {}, []
     place = PLACES[str(folder.metric)]
     for run, name in placed.logs:
@@ -94,7 +95,7 @@ def _copy_records(placed: Placed, home: Path, notes: list[Finding]) -> dict[str,
             (home / "runs" / place).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, home / "runs" / place / file_name(path.name))
     if lacking:
-        message = f"no run folder was found for {len(lacking)} log(s), such as this, so their settings are not packaged"
+        message = f"the settings of {counted(len(lacking), 'log')}, such as this, are missing: no run folder was found"
         notes.append(warning("code-missing", message, lacking[0].path))
     return records
 
@@ -123,15 +124,15 @@ def _our_code(versions: Mapping[str, Any], root: Path, where: Path, notes: list[
     )
 
 
-def _starter(record: RunRecord) -> str:
+def _launcher(record: StoredRun) -> str:
     hardware = record.section("hardware")
     ranks, nodes = count(record.result.get("ranks")) or 1, count(hardware.get("nodes")) or 1
-    starter = _STARTERS.get(str(hardware.get("launcher")), "mpiexec -n {ranks}")
-    return starter.format(ranks=ranks, nodes=nodes, per_node=-(-ranks // nodes)) if ranks > 1 else ""
+    launcher = _LAUNCHERS.get(str(hardware.get("launcher")), "mpiexec -n {ranks}")
+    return launcher.format(ranks=ranks, nodes=nodes, per_node=-(-ranks // nodes)) if ranks > 1 else ""
 
 
 def _requirements(recorded: Mapping[str, Any]) -> str:
-    """Without a build's label such as +cpu, which no package index takes; result.json has it."""
+    """Pin the dependencies. A build's label such as +cpu is dropped, since no package index takes it."""
     ours = {name: str(recorded[name]) for name in _RECORDED if recorded.get(name)}
     others = {name: version for name, version in source.installed_dependencies().items() if name not in ours}
     lines = []
@@ -141,8 +142,8 @@ def _requirements(recorded: Mapping[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _write_scripts(home: Path, benchmark: str, code: str, origin: str, records: Mapping[str, RunRecord]) -> None:
-    cases = "\n".join(f"    {key}) launcher={shlex.quote(_starter(record))} ;;" for key, record in records.items())
+def _write_scripts(home: Path, benchmark: str, code: str, origin: str, records: Mapping[str, StoredRun]) -> None:
+    cases = "\n".join(f"    {key}) launcher={shlex.quote(_launcher(record))} ;;" for key, record in records.items())
     words = {"benchmark": benchmark, "code": code, "cases": cases, "example": next(iter(records))}
     for name, purpose, body in (
         ("setup.sh", "Install the code in a new environment: setup.sh [FOLDER]", _SETUP),
@@ -173,7 +174,7 @@ def write(root: Path, system: str, results: Sequence[Placed], code: Path | None)
     notes: list[Finding] = []
     records = {key: record for placed in results for key, record in _copy_records(placed, home, notes).items()}
     environments = [record.section("versions") for record in records.values()]
-    environments = environments or [{"mlhpc": run.standing.get("version")} for run in first.runs if run.standing]
+    environments = environments or [{"mlhpc": run.eligibility.get("version")} for run in first.runs if run.eligibility]
     if len({(str(own.get("mlhpc")), str(own.get("revision"))) for own in environments}) > 1:
         kind = Finding if code is None else warning  # whoever supplies the code vouches for it
         notes.append(kind("code-differs", "the runs did not all use one revision of the code", where))

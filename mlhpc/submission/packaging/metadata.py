@@ -76,7 +76,7 @@ def _missing(given: Mapping[str, Any], has_results: bool) -> Iterator[str]:
 
 
 def checked(values: Mapping[Any, Any], has_results: bool, source: object) -> Metadata:
-    """Refuses with every fault at once, so that one round of editing mends them."""
+    """Check the metadata. A refusal lists every fault, so that one round of editing mends them."""
     given = {str(name): value for name, value in values.items() if not is_blank(value) and value != []}
     given = {name: value.strip() if isinstance(value, str) else value for name, value in given.items()}
     if isinstance(given.get("authors"), str):  # the schema would split it at its spaces
@@ -89,7 +89,7 @@ def checked(values: Mapping[Any, Any], has_results: bool, source: object) -> Met
 
 
 def template(known: Mapping[str, str]) -> str:
-    """A file to fill in, with the answers that are `known`."""
+    """Return a metadata file to fill in, with the answers that are `known`."""
     headings = {_ALWAYS[0]: "Required", _WITH_RESULTS[0]: "Required with results", "selection": "Optional"}
     lines = []
     for key, _, field in schema.walk(Metadata):

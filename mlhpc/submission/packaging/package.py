@@ -61,7 +61,7 @@ def _gather(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> 
 
 
 def _prepared(folder: folders.Folder, system_file: Path | None, notes: list[Finding]) -> Result:
-    """The result as it will be submitted: under its full description, and without failed instances."""
+    """Score a result as it will be submitted: under its full description, and without failed instances."""
     result = score.score_folder(folder)
     if folder.metric == "throughput" and result.has_score:
         failed = [run for run in result.runs if not run.valid]

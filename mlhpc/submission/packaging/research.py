@@ -28,18 +28,18 @@ from mlhpc.submission.reading.run import Run
 from mlhpc.submission.scoring import lineage, summary
 from mlhpc.submission.scoring.result import Result
 from mlhpc.submission.scoring.score import score_folder
-from mlhpc.submission.scoring.summary import Outcome
+from mlhpc.submission.scoring.summary import ResultSummary
 from mlhpc.utils import files
 
 _WRITE_UP, _RESULTS, _IMAGES = "README.md", "results", "images"
 
 
-class Member(NamedTuple):
-    """One of a bundle's results."""
+class NamedResult(NamedTuple):
+    """A result with its name and its summary, in a bundle or on a leaderboard."""
 
     name: str
     result: Result
-    outcome: Outcome
+    outcome: ResultSummary
 
 
 @dataclass
@@ -48,18 +48,18 @@ class Bundle:
     metadata: Metadata
     write_up: str
     images: dict[str, Path]  # by their address in the write-up
-    members: list[Member]
+    members: list[NamedResult]
 
 
 def slug(text: str, longest: int = 60) -> str:
-    """Any text as a short name that every file system takes. It may be empty."""
+    """Turn any text into a short name that every file system takes. It may be empty."""
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
     return re.sub(r"[^a-z0-9]+", "-", plain).strip("-")[:longest].strip("-")
 
 
-def _gather(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> tuple[list[Member], list[str]]:
-    """The results, and why others were left out. A sweep may have a setting that failed, but no path only those."""
-    members: dict[tuple[bytes, ...], Member] = {}
+def _gather(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> tuple[list[NamedResult], list[str]]:
+    """Return the results, and why others were left out. Each path must give at least one."""
+    members: dict[tuple[bytes, ...], NamedResult] = {}
     notes = []
     for path in paths:
         found, faults = [], []
@@ -70,7 +70,7 @@ def _gather(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> 
                 if place.is_bundle:
                     raise InputError(f"{place.path} is a bundle already; give the runs that it was made from")
                 for result in map(score_folder, discover.find(place.path, metric, rule_set, insist=False)):
-                    found.append(Member(f"{place.name}/{_inner(result)}".rstrip("/"), result, summary.of(result)))
+                    found.append(NamedResult(f"{place.name}/{_inner(result)}".rstrip("/"), result, summary.of(result)))
             except InputError as error:
                 faults.append(str(error))
         if not found:
@@ -86,7 +86,7 @@ def _inner(result: Result) -> str:
 
 
 def template(paths: Sequence[Path], metric: str | None = None, rule_set: str | None = None) -> str:
-    """A metadata file to fill in, with what the results under `paths` already say."""
+    """Return a metadata file to fill in, with what the results under `paths` already say."""
     answers: dict[str, list[str]] = {"dataset": [], "metric": [], "hardware": []}
     for member in _gather(paths, metric, rule_set)[0]:
         answers["dataset"].append(f"{member.outcome.benchmark}, {member.outcome.data}")
@@ -97,7 +97,7 @@ def template(paths: Sequence[Path], metric: str | None = None, rule_set: str | N
 
 
 def hardware_of(result: Result) -> str | None:
-    """The accelerator, or else the processor, by the system description or the run's own record."""
+    """Name the accelerator, or else the processor, from the system description or the run's result."""
     system = result.folder.system or {}
     record = record_of(result.runs[0], result.folder.path)
     seen = record.section("hardware") if record else {}
@@ -107,7 +107,7 @@ def hardware_of(result: Result) -> str | None:
     return next((name.strip() for name in names if isinstance(name, str) and name.strip()), None)
 
 
-def _check_fit(said: Metadata, members: Sequence[Member], file: Path) -> None:
+def _check_fit(said: Metadata, members: Sequence[NamedResult], file: Path) -> None:
     if not members and said.kind != "class":
         raise InputError(f"{file}: kind is {said.kind}, which needs results; name their folders, or write kind: class")
     named = {" ".join(name.lower().split()) for name in [said.metric or "", *re.split("[;,]", said.metric or "")]}
@@ -117,7 +117,7 @@ def _check_fit(said: Metadata, members: Sequence[Member], file: Path) -> None:
 
 
 def _copy_run(run: Run, result: Result, log: Path, home: Path) -> None:
-    """The log, and the small files of the run's folder. Its checkpoint and its data stay behind."""
+    """Copy the log and the small files of the run's folder. Its checkpoint and its data stay behind."""
     log.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(run.path, log)
     if (record := record_of(run, result.folder.path)) is None:
@@ -133,7 +133,7 @@ def _copy_run(run: Run, result: Result, log: Path, home: Path) -> None:
 
 
 def _copy_result(result: Result, target: Path) -> None:
-    """As a run's or a launch's folder, which every other command reads as well."""
+    """Copy a result in the form of a run's or a launch's folder, so that every other command can read it."""
     folder = result.folder
     if folder.is_one_log:
         _copy_run(result.runs[0], result, target / RUN_LOG, target)
@@ -158,7 +158,7 @@ def _scored(path: Path, rule_set: str) -> Result:
     return score_folder(discover.find(path, rule_set=rule_set)[0])
 
 
-def _write(root: Path, said: Metadata, text: str, images: Mapping[str, Path], members: Sequence[Member]) -> None:
+def _write(root: Path, said: Metadata, text: str, images: Mapping[str, Path], members: Sequence[NamedResult]) -> None:
     root.mkdir()
     files.write_text(root / _WRITE_UP, text)
     pictures = {}
@@ -214,25 +214,25 @@ def _inside(root: Path, name: Any) -> Path:
 
 
 def _refuse_links(root: Path) -> None:
-    """A bundle is someone else's, and what it leads to would be published."""
+    """Refuse links that lead out of the bundle. It is someone else's, and their targets would be published."""
     for parent, inner, names in os.walk(root):
         for path in (Path(parent, name) for name in inner + names):
             if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
                 raise InputError(f"{path}: this link leads out of the bundle; put the file itself there")
 
 
-def _member(root: Path, listed: Any) -> Member:
+def _member(root: Path, listed: Any) -> NamedResult:
     try:
         name, place, packaged = str(listed["name"]), listed["folder"], listed["outcome"]
         rule_set, base = str(packaged["rules"]), str(packaged["benchmark"])
     except (KeyError, TypeError):
         raise InputError(f"{root / BUNDLE_FILE}: a result is not described in full; package the entry again") from None
     result = _scored(_inside(root, place), rule_set)
-    return Member(name, result, summary.of(result, base))
+    return NamedResult(name, result, summary.of(result, base))
 
 
 def read(root: Path) -> Bundle:
-    """The metadata is checked again, and the figures come from the logs."""
+    """Open a bundle. The metadata is checked again, and the figures come from the logs."""
     _refuse_links(root)
     file = root / BUNDLE_FILE
     document = versions.BUNDLE.read(file)

@@ -18,12 +18,12 @@ _PACKAGE = Path(mlhpc.__file__).resolve().parent
 
 
 def _unwanted(name: str) -> bool:
-    """A submission may hold no name that starts with a dot."""
+    """Tell whether a name is left out of a copy. A submission may hold none that starts with a dot."""
     return name.startswith(".") or name == "__pycache__" or name.endswith(".egg-info")
 
 
 def copy_folder(source: Path, target: Path) -> None:
-    """Links are followed, so that none dangles in the copy."""
+    """Copy a folder, following links so that none dangles in the copy."""
 
     def ignored(parent: str, names: list[str]) -> list[str]:
         here = Path(parent).resolve()
@@ -71,13 +71,13 @@ def installed_dependencies() -> dict[str, str]:
 
 
 def installed_revision() -> str | None:
-    """The commit of an installation from a git URL."""
+    """Return the commit that mlhpc was installed from, if it came from a git URL."""
     origin = json.loads(_distribution().read_text("direct_url.json") or "{}")
     return origin.get("vcs_info", {}).get("commit_id")
 
 
 def copy_installation(target: Path) -> None:
-    """The package as it is now, with a pyproject.toml that installs it again."""
+    """Copy the package as it is now, with a pyproject.toml that installs it again."""
     copy_folder(_PACKAGE, target / "mlhpc")
     distribution = _distribution()
     tables = [

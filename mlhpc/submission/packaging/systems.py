@@ -19,12 +19,12 @@ _LOGGED = {
 
 
 def file_name(text: str) -> str:
-    """Text from a log or a description as one plain name: no space, no slash, no leading dot."""
+    """Turn any text into one plain file name, with no space, slash or leading dot."""
     return re.sub(r"[^\w.+-]+", "_", text, flags=re.ASCII).strip("._-")[:100] or "unnamed"
 
 
 def described(result: Result, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The logs' header, overlaid with the folder's own description and then with the user's."""
+    """Describe a result's system by the logs' header, then by the folder's own description, then by the user's."""
     own = result.folder.system or {}
     logged = {field: commonest(run.text(key) for run in result.runs) for field, key in _LOGGED.items()}
     # A launch knows what it ran on; a file may describe the whole machine.
@@ -38,7 +38,7 @@ def described(result: Result, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def system_names(results: Sequence[Result]) -> list[str]:
-    """A system has one description, so those that differ get names that say how."""
+    """Name each result's system. Descriptions that differ under one name get suffixes that say how."""
     systems = [result.folder.system or {} for result in results]
     stems = [
         file_name(result.folder.location.parents[1].name if result.folder.organisation else str(system["system_name"]))

@@ -25,12 +25,12 @@ LARGEST_TEXT, LARGEST_IMAGE = 10**6, 5 * 10**6
 
 
 def parser() -> MarkdownIt:
-    """CommonMark with tables. Raw HTML stays text."""
+    """Return a parser of CommonMark with tables, in which raw HTML stays text."""
     return MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 
 
 def locate(folder: Path, name: str) -> Path:
-    """The file that `name` means, which may have been written with Windows' backslashes."""
+    """Return the file that `name` means, which may have been written with Windows' backslashes."""
     return folder / (name if os.path.lexists(folder / name) else name.replace("\\", "/"))
 
 
@@ -69,7 +69,7 @@ def _images(tokens: list[Token]) -> Iterator[str]:
 
 
 def local_images(text: str, folder: Path) -> dict[str, Path]:
-    """By their address in the text, the files that a write-up in `folder` shows."""
+    """Map the address of each local image in a write-up to its file. The write-up lies in `folder`."""
     found = {}
     for address in _images(parser().parse(text)):
         if re.match(r"(?i)[a-z]:[/\\]", unquote(address)):

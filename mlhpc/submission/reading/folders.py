@@ -1,4 +1,4 @@
-"""Finding results under a path, and what their surroundings say: metric, rule set and system."""
+"""A result's folder, and what its surroundings say of it: the metric, the rule set and the system."""
 
 import fnmatch
 import os
@@ -54,12 +54,12 @@ class Folder:
         return _location(self.path)
 
     def spelt(self, path: Path) -> Path:
-        """An absolute path of its surroundings, made relative if the user's was."""
+        """Make an absolute path relative if the user gave a relative one."""
         return path if self.path.is_absolute() else Path(os.path.relpath(path))
 
 
 def submitted_names(logs: Sequence[str]) -> dict[str, str]:
-    """The name that each log has in a submission: its own, unless one lies in a run's folder."""
+    """Map each log to its name in a submission. All are numbered anew if any lies in a run's folder."""
     if all("/" not in name and fnmatch.fnmatchcase(name, LOG_PATTERN) for name in logs):
         return {name: name for name in logs}
     return {name: f"result_{index}.txt" for index, name in enumerate(logs)}
@@ -74,7 +74,7 @@ def rule_set_named(text: str, source: str = "") -> str:
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Sorted as people count: result_2 before result_10."""
+    """Sort names as people count, with result_2 before result_10."""
     return sorted(names, key=lambda name: (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name))
 
 
@@ -86,7 +86,7 @@ def listing(path: Path) -> list[str]:
 
 
 def _pruned_logs(path: Path) -> list[str]:
-    """Whatever lies among the pruned logs claims to be one, but for notes."""
+    """List the pruned logs. Every file in their folder counts as one, except notes."""
     if not (path / PRUNED).is_dir():
         return []
     names = [name for name in listing(path / PRUNED) if not _NOTES.fullmatch(name)]
@@ -94,7 +94,7 @@ def _pruned_logs(path: Path) -> list[str]:
 
 
 def _location(path: Path) -> Path:
-    """Where a folder stands: where it is named, or else where a link to it leads."""
+    """Return the folder's absolute path, following links only if it is not already in strong/ or weak/."""
     named = Path(os.path.abspath(path))
     return named if named.parent.name in _METRICS else path.resolve()
 
@@ -140,7 +140,7 @@ def _attach_system(folder: Folder, location: Path, launch: dict[str, Any]) -> No
 
 
 def _overlooked(folder: Folder, launch: dict[str, Any]) -> Iterator[Finding]:
-    """Runs that the score would pass over in silence."""
+    """Warn of runs that the score would otherwise pass over in silence."""
     names = listing(folder.path)
     for name in names:
         if re.fullmatch(r"(?i)results?[-_ ]?[0-9]+(\.(txt|log|out)(\.gz|\.txt)?)?", name) and name not in folder.logs:

@@ -52,7 +52,7 @@ def _efficiency(records: Sequence[Record], path: Path) -> float:
 
 
 def _node_watts(path: Path, span: tuple[float, float]) -> tuple[float, str | None]:
-    """The mean over the measurement, and how that falls short of the rules. A reading stands for the time before it."""
+    """Return a node's mean power, and how its log falls short of the rules. A reading covers the time before it."""
     records = sorted(_records(path), key=lambda record: record.time_ms)
     keys = [record.key for record in records]
     if len({record.time_ms for record in records if record.key == _START}) != 1:
@@ -75,7 +75,7 @@ def _node_watts(path: Path, span: tuple[float, float]) -> tuple[float, str | Non
 
 
 def _switch_watts(path: Path) -> float:
-    """The first estimate, with the efficiency that precedes it."""
+    """Return a switch's first estimate, times the efficiency that precedes it."""
     records = _records(path)
     estimate = next((record for record in records if record.key == _SWITCH), None)
     if estimate is None:
@@ -84,7 +84,7 @@ def _switch_watts(path: Path) -> float:
 
 
 def measure(folder: Path, span: tuple[float, float]) -> Measured:
-    """Of the run that has this span, in milliseconds. Raises `Unusable`."""
+    """Sum the energy of the run with this span, which is in milliseconds. Raises `Unusable`."""
     nodes, switches = (sorted(folder.glob(pattern)) for pattern in ("node_*.txt", "sw_*.txt"))
     if not nodes:
         raise Unusable("this run has no power log named node_<j>.txt", folder)

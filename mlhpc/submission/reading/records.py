@@ -15,7 +15,7 @@ CONFIG, RESULT = "config.yaml", "result.json"
 
 
 @dataclass(frozen=True)
-class RunRecord:
+class StoredRun:
     folder: Path
     result: dict[str, Any]
 
@@ -28,8 +28,8 @@ class RunRecord:
         return versions.CONFIG.upgraded(yaml_text.read_mapping(self.folder / CONFIG), self.folder / CONFIG)
 
 
-def record_of(run: Run, results_folder: Path) -> RunRecord | None:
-    """The folder that holds the log, or a launch's runs/<i>/. Its seed must show that it is the same run."""
+def record_of(run: Run, results_folder: Path) -> StoredRun | None:
+    """Find the run's own folder: the one that holds the log, or a launch's runs/<i>/. The seeds must agree."""
     homes = [run.path.resolve().parent]
     if index := re.match(r"result_([0-9]+)", run.path.name):
         homes += [results_folder / "runs" / name for name in (index[1], str(int(index[1])))]
@@ -37,5 +37,5 @@ def record_of(run: Run, results_folder: Path) -> RunRecord | None:
         with contextlib.suppress(InputError):
             result = versions.RESULT.read(home / RESULT)
             if result.get("seed") == run.seed and (home / CONFIG).is_file():
-                return RunRecord(home, result)
+                return StoredRun(home, result)
     return None

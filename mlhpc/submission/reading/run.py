@@ -23,7 +23,6 @@ from mlhpc.submission.findings import Finding, Severity, errors_in, of_damage, r
 from mlhpc.submission.reading import timeline
 from mlhpc.utils.values import count, number
 
-_TARGET_MET = "target_accuracy_reached"
 _SETTING = re.compile(
     r"(sgd_)?opt_(?!step$)|scheduler_|gradient_accum|dropout$|batchnorm_|(global|effective)_batch_size"
 )
@@ -35,7 +34,7 @@ def _plain(value: Any) -> str:
 
 @functools.cache
 def rules_of(benchmark: str | None) -> BenchmarkRules | None:
-    """The rules of an official benchmark or of an installed plug-in."""
+    """Return the rules of an official benchmark or of an installed plug-in."""
     if benchmark is None or benchmark in OFFICIAL:
         return OFFICIAL.get(benchmark or "")
     try:
@@ -96,7 +95,7 @@ class Run:
 
     @property
     def span(self) -> tuple[float, float]:
-        """Of a valid run, in milliseconds."""
+        """Return the times of run_start and run_stop in milliseconds. The log must have both."""
         return self.first["run_start"].time_ms, self.first["run_stop"].time_ms
 
     @property
@@ -123,42 +122,44 @@ class Run:
 
     @property
     def batch(self) -> int | None:
-        """What convergence is judged by: the samples per update where the log states them, as ours do."""
+        """Return the batch that convergence is judged at: the samples per update, if the log states them."""
         return count(self.value(EFFECTIVE_BATCH_RECORD)) or self.logged_batch
 
     @property
     def rival_batch(self) -> int | None:
-        """The other reading of a log with accumulation, which DeepCAM leaves out of global_batch_size."""
+        """Return the other way to read the batch of a log with accumulation, which global_batch_size may leave out."""
         if EFFECTIVE_BATCH_RECORD in self.first or not self.logged_batch:
             return self.logged_batch
         return self.logged_batch * (count(self.value("gradient_accumulation_frequency")) or 1)
 
     @property
     def settings(self) -> dict[str, str]:
-        """The logged hyperparameters, to the digits that survive single precision."""
+        """Return the logged hyperparameters, to the digits that survive single precision."""
         return {key: _plain(record.value) for key, record in self.first.items() if _SETTING.match(key)}
 
     @property
     def units(self) -> int | None:
-        """The logged size: accelerators, or nodes where there are none."""
+        """Return the logged number of accelerators, or of nodes where there are none."""
         nodes, accelerators = count(self.value("number_of_nodes")), count(self.value("accelerators_per_node"))
         return nodes * max(1, accelerators) if nodes and accelerators is not None else None
 
     @functools.cached_property
-    def standing(self) -> dict[str, Any]:
-        """This suite's own record; empty in other people's logs."""
+    def eligibility(self) -> dict[str, Any]:
+        """Return the record in which this suite says whether the run is official. Other people's logs have none."""
         return _own_record(self.value(RUN_RECORD), self.path)
 
     @property
     def rules(self) -> BenchmarkRules | None:
-        """Of a plug-in that is not installed here, those that its log states."""
-        return None if self.benchmark is None else rules_of(self.benchmark) or _stated_rules(self.standing.get("rules"))
+        """Return the benchmark's rules. For a plug-in that is not installed here, the log states them."""
+        return (
+            None if self.benchmark is None else rules_of(self.benchmark) or _stated_rules(self.eligibility.get("rules"))
+        )
 
     @property
     def deviations(self) -> list[Reason]:
-        found, standing = [], self.standing
-        if standing and standing.get("official") is not True:
-            found = reasons.read_all(standing.get("deviations")) or [Reason(Deviation.OTHER, "its log says so")]
+        found, stated = [], self.eligibility
+        if stated and stated.get("official") is not True:
+            found = reasons.read_all(stated.get("deviations")) or [Reason(Deviation.OTHER, "its log says so")]
         if RESUMED_RECORD in self.first:
             found.append(Reason(Deviation.RESUMED, "the run was resumed"))
         if not found and self.benchmark is not None and self.benchmark not in OFFICIAL:
@@ -212,13 +213,14 @@ def _judge_convergence(run: Run, records: Sequence[Record], target: Target) -> N
 
 def _target(run: Run, records: Sequence[Record], usual: Target) -> Target:
     """Return the target that the run was last given. Only a run that calls itself unofficial may have its own."""
-    latest = next((record for record in reversed(records) if record.key in (RUN_RECORD, _TARGET_MET)), None)
-    if latest is None or not run.deviations:
+    if not run.deviations:
         return usual
-    own = number(latest.value)
-    if latest.key == RUN_RECORD:
-        stated = reasons.find(reasons.read_all(_own_record(latest.value, run.path).get("deviations")), Deviation.TARGET)
-        own = number(stated and stated.value)
+    last = {record.key: record for record in records}
+    stated = _own_record(last[RUN_RECORD].value, run.path) if RUN_RECORD in last else {}
+    deviation = reasons.find(reasons.read_all(stated.get("deviations")), Deviation.TARGET)
+    own = number(deviation and deviation.value)
+    if "target_accuracy_reached" in last and RESUMED_RECORD not in last:  # it has more digits than an older record
+        own = number(last["target_accuracy_reached"].value)
     return usual if own is None else dataclasses.replace(usual, value=own)
 
 
@@ -256,7 +258,7 @@ def read_run(path: Path, name: str, rule_set: str) -> Run:
 def one_for_all(
     code: str, runs: Sequence[Run], key: str, message: str, severity: Severity = "warning"
 ) -> list[Finding]:
-    """One finding for a fault that several logs share, placed at the first of them."""
+    """Report a fault that several logs share as one finding, placed at the first of them."""
     if not runs:
         return []
     others = f" (and in {len(runs) - 1} more)" if len(runs) > 1 else ""

@@ -16,7 +16,7 @@ _SKEW_MS, _JUMP_MS = 1_000, 60_000
 
 
 def _interleaved(records: Sequence[Record]) -> bool:
-    """Ranks that echo one run may have seeds of their own, but they agree on its quality and on when it ended."""
+    """Tell whether two runs share the log. The ranks of one run may differ in seed, but not in quality or end."""
     if len({str(record.value) for record in records if record.key == "seed"}) < 2:
         return False
     stops = [record.time_ms for record in records if record.key == "run_stop"]
@@ -25,7 +25,7 @@ def _interleaved(records: Sequence[Record]) -> bool:
 
 
 def _second_run(records: Sequence[Record], start: Record, stop: Record | None) -> Record | None:
-    """Where another run begins. A repeated run_start may be only another rank's echo."""
+    """Find where another run begins. A repeated run_start may be only another rank's echo."""
     later = [record for record in records if record.key in ("init_start", "run_start") and record.order > start.order]
     for record in later:
         after_the_end = stop is not None and record.order > stop.order
@@ -55,7 +55,7 @@ def _clock_fault(records: Sequence[Record], start: Record, stop: Record, path: P
 
 
 def fault(records: Sequence[Record], first: Mapping[str, Record], path: Path) -> Finding | None:
-    """What keeps the log from giving one run's time. `first` has the first record of each key."""
+    """Say what keeps the log from giving one run's time. `first` has the first record of each key."""
     start, stop = first.get("run_start"), first.get("run_stop")
     if RESUMED_RECORD in first:
         return Finding("resumed", "the run was resumed, so it has no valid time", path, first[RESUMED_RECORD].line)

@@ -16,7 +16,7 @@ from mlhpc.utils.values import count
 
 
 def _basis(result: Result) -> tuple[list[Run], float]:
-    """The runs whose energies are summed, and the sum's weight."""
+    """Return the runs whose energies are summed, and the weight of that sum."""
     if not result.has_score:
         return [], 1.0
     if result.folder.is_one_log or isinstance(result.figures, Throughput):
@@ -43,7 +43,7 @@ def _read_power_logs(result: Result) -> None:
         if own.files == usual:
             run.mlperf_power_joules = own.joules
         else:
-            message = "this run has power logs of {} node(s) and {} switch(es), and others of {} and {}"
+            message = "the power logs of nodes and switches number {} and {} here, and {} and {} in other runs"
             result.findings.append(warning("power-invalid", message.format(*own.files, *usual), run.path))
     if doubts := [doubt for _, own in measured for doubt in own.doubts]:
         others = f" (and {len(doubts) - 1} more fall short)" if len(doubts) > 1 else ""

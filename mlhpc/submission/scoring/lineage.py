@@ -1,4 +1,4 @@
-"""Which data a run trained on, by its log and its folder and not by anyone's say."""
+"""Which data a run trained on, judged by its log and its folder and not by what its authors say."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from mlhpc.formats import reasons, versions
 from mlhpc.formats.reasons import Deviation
 from mlhpc.formats.run_folder import RunFolder
 from mlhpc.rules import OFFICIAL
-from mlhpc.submission.reading.records import RunRecord
+from mlhpc.submission.reading.records import StoredRun
 from mlhpc.submission.reading.run import Run
 from mlhpc.utils.values import count
 
@@ -21,7 +21,7 @@ OTHER_DATA = "other data"
 
 
 class Lineage(NamedTuple):
-    """Equal for runs on the same data."""
+    """The identity of a data set, which is equal for runs on the same data."""
 
     label: str
     origin: str | None = None  # tells apart the sets that one label may stand for
@@ -31,7 +31,7 @@ def digest(value: object) -> str:
     return hashlib.blake2b(ascii(value).encode(), digest_size=4).hexdigest()
 
 
-def _data_settings(record: RunRecord | None) -> Mapping[str, Any]:
+def _data_settings(record: StoredRun | None) -> Mapping[str, Any]:
     with contextlib.suppress(InputError):
         if record and isinstance(data := record.settings().get("data"), Mapping):
             return data
@@ -42,7 +42,7 @@ def _places(data: Mapping[str, Any]) -> list[str]:
     return [str(value) for key, value in data.items() if value and str(key).endswith("dir") and key != "stage_dir"]
 
 
-def _recipe(record: RunRecord | None) -> Mapping[str, Any] | None:
+def _recipe(record: StoredRun | None) -> Mapping[str, Any] | None:
     data = _data_settings(record)
     if record is None or not data:
         return None
@@ -53,13 +53,13 @@ def _recipe(record: RunRecord | None) -> Mapping[str, Any] | None:
     return data["generate"] if not _places(data) and isinstance(data.get("generate"), Mapping) else None
 
 
-def recipe_of(run: Run, record: RunRecord | None) -> Mapping[str, Any] | None:
-    """The settings that generated a run's data, where it was generated and they can still be found."""
+def recipe_of(run: Run, record: StoredRun | None) -> Mapping[str, Any] | None:
+    """Return the settings that generated a run's data, if it was generated and they can still be found."""
     return _recipe(record) if reasons.find(run.deviations, Deviation.GENERATED_DATA) else None
 
 
-def of(run: Run, record: RunRecord | None, benchmark: str, fallback: str) -> Lineage:
-    """The data is that of `benchmark`. `fallback` is the origin of unofficial data that nothing else identifies."""
+def of(run: Run, record: StoredRun | None, benchmark: str, fallback: str) -> Lineage:
+    """Identify a run's data, which is of `benchmark`. `fallback` names unofficial data that nothing else does."""
     counts = {"train": count(run.value("train_samples")), "validation": count(run.value("eval_samples"))}
     other_shape = reasons.find(run.deviations, Deviation.SAMPLE_SHAPE)
     shapes = [f"samples have the shape {other_shape.value}"] if other_shape else []

@@ -32,7 +32,7 @@ class Move(NamedTuple):
 
 
 @dataclass
-class Plan:
+class PruningPlan:
     result: Result  # as the folder stands
     keep: list[str]
     moves: list[Move]
@@ -59,7 +59,7 @@ def _option(choice: str, result: Result, runs: Sequence[Run]) -> Option:
 
 
 def _candidates(result: Result, valid: Sequence[Run]) -> tuple[list[Run], dict[str, str]]:
-    """The runs that may be scored together, and why each other must be pruned."""
+    """Return the runs that may be scored together, and why each of the others must be pruned."""
 
     def kind(run: Run) -> tuple[int | None, int | None]:
         return run.units, run.batch if result.division == "closed" else None
@@ -85,7 +85,7 @@ def _least_epochs(result: Result, runs: Sequence[Run]) -> float | None:
 
 
 def _moves(path: Path, wanted: Sequence[tuple[Run, str, str]]) -> list[Move]:
-    """Each run goes to its subfolder under its own name, or under the next free one."""
+    """Plan the move of each run to its subfolder, under its own name or the next free one."""
     moves, taken = [], set()
     for run, home, reason in wanted:
         source = PurePosixPath(run.name)
@@ -109,7 +109,7 @@ def only_folder(path: Path, rule_set: str | None) -> Folder:
     return found[0]
 
 
-def plan(path: Path, rule_set: str | None = None, at_least: int = 0, rcp_bypass: bool = False) -> Plan:
+def plan(path: Path, rule_set: str | None = None, at_least: int = 0, rcp_bypass: bool = False) -> PruningPlan:
     """Choose among all valid runs, those pruned before included. Changes nothing."""
     result = score.score_folder(only_folder(path, rule_set))
     if mixture := list(score.strangers(result, result.runs)):
@@ -151,4 +151,4 @@ def plan(path: Path, rule_set: str | None = None, at_least: int = 0, rcp_bypass:
     # A run's own folder stays whole, so there is nothing to move for one that is kept.
     moves = _moves(path, [entry for entry in wanted if entry[1] != "." or entry[0].name not in result.folder.logs])
     options = [_option(choice, result, runs) for choice, runs in subsets.items() if runs]
-    return Plan(result, folders.in_order(keep), moves, options, limit)
+    return PruningPlan(result, folders.in_order(keep), moves, options, limit)

@@ -55,14 +55,14 @@ def _between(low: _Point, high: _Point, batch: int, runs: int) -> _Point:
 
 @functools.cache
 def reference_runs(benchmark: str, rule_set: str) -> Mapping[int, Sequence[float]]:
-    """The epochs of each shipped reference run, by rising batch size; also at the sizes that the test leaves out."""
+    """Return the epochs of every reference run by rising batch size, even at sizes that the test leaves out."""
     file = importlib.resources.files("mlperf_logging") / "rcp_checker" / f"hpc_{rule_set}" / f"rcps_{benchmark}.json"
     return dict(sorted((entry["BS"], entry["Epochs to converge"]) for entry in json.loads(file.read_text()).values()))
 
 
 @functools.cache
 def _points(benchmark: str, rule_set: str) -> list[_Point]:
-    """The shipped points, without those that a neighbour or a line between neighbours beats."""
+    """Return the shipped points, without those that a neighbour or a line between neighbours beats."""
     entries = reference_runs(benchmark, rule_set).items()
     points = [_Point(batch, olympic_mean(e), statistics.pstdev(e), len(e) - 2) for batch, e in entries]
     points = points[points.index(min(points, key=lambda point: point.mean)) :]
@@ -93,7 +93,7 @@ def applies(benchmark: str | None, division: str | None, rule_set: str) -> bool:
 
 
 def reference(benchmark: str, rule_set: str, batch: int) -> Reference | None:
-    """The reference's mean epochs at a batch size, and the fewest allowed. None above the largest point."""
+    """Return the reference's mean epochs at a batch size and the fewest allowed, or None above the largest point."""
     points, runs = _points(benchmark, rule_set), OFFICIAL[benchmark].runs
     index = next((index for index, point in enumerate(points) if point.batch >= batch), None)
     if index is None:
@@ -107,7 +107,7 @@ def reference(benchmark: str, rule_set: str, batch: int) -> Reference | None:
 
 
 def has_convergence_point(benchmark: str, batch: int, rule_set: str = LATEST_RULES) -> bool:
-    """Whether closed runs at this many samples per update can be judged: at, between or below the reference points."""
+    """Tell whether closed runs at this many samples per update can be judged, which needs a point at or above it."""
     return applies(benchmark, "closed", rule_set) and batch <= max(reference_runs(benchmark, rule_set))
 
 

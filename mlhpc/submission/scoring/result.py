@@ -78,7 +78,7 @@ class Result:
 
     @property
     def passed(self) -> bool:
-        """There is a score, and no error."""
+        """Tell whether there is a score and no error."""
         return self.has_score and not errors_in(self.findings)
 
     @property

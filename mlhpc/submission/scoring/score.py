@@ -72,7 +72,7 @@ def strangers(result: Result, runs: Sequence[Run]) -> Iterator[Finding]:
 
 
 def _without_echoes(result: Result) -> Iterator[Finding]:
-    """The findings, with each complaint of the compliance checker against runs that call themselves unofficial once."""
+    """Yield the findings, but give each compliance complaint only once for all the unofficial runs."""
     trials = {run.path for run in result.runs + result.pruned if run.unofficial_because}
     alike: dict[object, list[Finding]] = {}
     for index, found in enumerate(result.findings):
@@ -84,7 +84,7 @@ def _without_echoes(result: Result) -> Iterator[Finding]:
 
 
 def _repeats(result: Result) -> Iterator[Finding]:
-    """Scored runs that are the same run, or have the same seed."""
+    """Report scored runs that are copies of each other, or have the same seed."""
     binding = result.division == "closed" or result.folder.metric == "throughput"
     originals: dict[bytes, Run] = {}
     seeded: dict[int, Run] = {}
@@ -108,7 +108,7 @@ def _labels(result: Result) -> Iterator[Finding]:
 
 
 def convergence_of(result: Result, runs: Sequence[Run], rival: bool = False) -> Verdict | None:
-    """The convergence test on some of a result's runs; None where it does not apply."""
+    """Run the convergence test on some of a result's runs, or return None where it does not apply."""
     if result.benchmark is None or not rcp.applies(result.benchmark, result.division, result.folder.rule_set):
         return None
     batches = [run.rival_batch if rival else run.batch for run in runs]
@@ -140,7 +140,7 @@ def _too_few(result: Result, have: int, needed: int, kind: str) -> None:
 
 
 def _launch_time(run: Run) -> float:
-    """A run that died before run_start keeps its place in the order by its first record."""
+    """Return the time that orders a run: its run_start, or its first record if it died before that."""
     start = run.time("run_start")
     return min((record.time_ms for record in run.first.values()), default=math.inf) if start is None else start
 
@@ -218,14 +218,14 @@ def _score_throughput(result: Result, needed: int | None) -> None:
 
 
 def why_not_prunable(result: Result, run: Run) -> list[Finding]:
-    """A pruned log is a valid run of the folder's kind. Only among other trials may it be a non-compliant trial."""
+    """Say why a log is not a valid run of the folder's kind. A trial may be non-compliant among other trials."""
     complaints = [fault for fault in run.faults if fault.code == "noncompliant"]
     excused = not complaints or all(other.unofficial_because for other in result.counted)
     return errors_in(run.faults) or list(strangers(result, [run])) or ([] if excused else complaints)
 
 
 def _valid_pruned(result: Result, figures: Throughput) -> list[Run]:
-    """The pruned runs that prove scale. The others are reported."""
+    """Return the pruned runs that prove scale, and report the others."""
     # The rule was written down as the 2.0 round was being run.
     severity: Severity = "warning" if result.folder.rule_set in ("1.0.0", "2.0.0") else "error"
     known = {run.fingerprint: run for run in result.runs}
@@ -258,7 +258,7 @@ def _find_scale(result: Result, figures: Throughput, system: int) -> None:
     clash = f"{at_once} instances of {size} units ran at once on a system of {system}"
     if figures.S_source == "number_of_ranks":
         result.findings.append(warning("scale-from-ranks", f"{clash}; S is number_of_ranks, {ranks}", *place))
-    elif figures.S_source == "upper_bound" and not (result.shares_cpu_nodes and first.standing):
+    elif figures.S_source == "upper_bound" and not (result.shares_cpu_nodes and first.eligibility):
         # Our own logs state their nodes truly, so there a fraction of one is a fact and no fault.
         result.findings.append(Finding("scale-exceeds-system", f"{clash}; S is at most {figures.S:g}", *place))
     if result.shares_cpu_nodes:

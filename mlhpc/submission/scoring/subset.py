@@ -20,7 +20,7 @@ class Candidate(NamedTuple):
 
 
 def _growing(runs: Sequence[Candidate], limit: float) -> Iterator[int]:
-    """After each further run, the most of those so far that pass together."""
+    """Add the runs one by one, and yield each time the most of them that pass the test together."""
     kept: list[int] = []  # a heap of epochs, in thousandths as the test rounds them, so that sums are exact
     spare: list[int] = []  # a heap of the others, negated
     total = top = 0
@@ -39,13 +39,13 @@ def _growing(runs: Sequence[Candidate], limit: float) -> Iterator[int]:
 
 
 def best_subset(runs: Sequence[Candidate], at_least: int, limit: float = 0) -> list[int] | None:
-    """Indices of the best subset that reaches `at_least` runs and `limit` mean epochs; of equals, the largest."""
+    """Return the indices of the best subset with `at_least` runs and `limit` mean epochs. A tie goes to the larger."""
     by_stop = sorted(range(len(runs)), key=lambda index: runs[index].stop)
     starts, stops = (np.array([runs[index][side] for index in by_stop]) for side in (0, 1))
     most = max(_growing(runs, limit), default=0)
 
     def ceiling(start: float) -> float:
-        """No subset that begins at `start` has a higher rate."""
+        """Return a rate that no subset beginning at `start` can exceed."""
         spans = stops[starts >= start][at_least - 1 :] - start
         return float((np.minimum(np.arange(at_least, at_least + len(spans)), most) / spans).max(initial=0))
 

@@ -14,7 +14,7 @@ from mlhpc.formats.usage import Usage
 from mlhpc.rules import OFFICIAL, Target
 from mlhpc.submission.findings import errors_in
 from mlhpc.submission.reading.folders import PLACES
-from mlhpc.submission.reading.records import RunRecord, record_of
+from mlhpc.submission.reading.records import StoredRun, record_of
 from mlhpc.submission.reading.run import Run
 from mlhpc.submission.scoring import lineage
 from mlhpc.submission.scoring.result import Result, Throughput
@@ -26,7 +26,7 @@ _LEAVE_QUALITY = {"not-converged", "resumed", "noncompliant"}  # the faults that
 
 
 @dataclass
-class RunOutcome:
+class RunSummary:
     log: str
     valid: bool  # it has a time to the target
     seed: int | None = None
@@ -37,8 +37,8 @@ class RunOutcome:
 
 
 @dataclass
-class Outcome:
-    # Outcomes are comparable where all of these agree.
+class ResultSummary:
+    # Summaries are comparable where all of these agree.
     benchmark: str  # of a changed model, the one that it derives from
     rules: str
     metric: str
@@ -63,11 +63,11 @@ class Outcome:
     peak_host_memory_bytes: int | None = None
     peak_device_memory_bytes: int | None = None
     unofficial_because: list[str] = field(default_factory=list)
-    runs: list[RunOutcome] = field(default_factory=list)
+    runs: list[RunSummary] = field(default_factory=list)
 
 
-def _quality(run: Run, record: RunRecord | None, target: Target) -> float | None:
-    """None for a run that failed or whose log is in doubt. One that only missed the target has a quality."""
+def _quality(run: Run, record: StoredRun | None, target: Target) -> float | None:
+    """Return the last quality, even of a run that missed the target, unless it failed or its log is in doubt."""
     if any(fault.code not in _LEAVE_QUALITY for fault in errors_in(run.faults)):
         return None
     if record and record.result.get("status") == "failed":
@@ -76,12 +76,12 @@ def _quality(run: Run, record: RunRecord | None, target: Target) -> float | None
     return run.quality if run.quality or target.higher_is_better else None
 
 
-def _run_outcome(run: Run, record: RunRecord | None, target: Target) -> RunOutcome:
+def _run_summary(run: Run, record: StoredRun | None, target: Target) -> RunSummary:
     began, ended = run.time("run_start"), run.time("run_stop")
     whole = began is not None and ended is not None and ended > began and RESUMED_RECORD not in run.first
     seconds = (run.span[1] - run.span[0]) / 1000 if whole else None
     quality, joules = _quality(run, record, target), run.mlperf_power_joules or run.usage.energy_joules
-    return RunOutcome(run.name, run.valid, run.seed, quality, run.epochs, seconds, joules)
+    return RunSummary(run.name, run.valid, run.seed, quality, run.epochs, seconds, joules)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -89,7 +89,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return statistics.fmean(known) if known else None
 
 
-def _add_figures(outcome: Outcome, result: Result, runs: Mapping[str, RunOutcome]) -> None:
+def _add_figures(outcome: ResultSummary, result: Result, runs: Mapping[str, RunSummary]) -> None:
     counted = result.counted or result.runs
     own = [runs[run.name] for run in counted]
     outcome.quality, outcome.epochs = _mean(run.quality for run in own), _mean(run.epochs for run in own)
@@ -130,8 +130,8 @@ def _base(benchmark: str, otherwise: str | None) -> str | None:
         return otherwise
 
 
-def of(result: Result, base: str | None = None) -> Outcome:
-    """Refuses a result that has no quality to show, or whose runs are not alike.
+def of(result: Result, base: str | None = None) -> ResultSummary:
+    """Summarise a result. One that has no quality to show, or whose runs are not alike, is refused.
 
     `base` is the benchmark that its plug-in derives from, in case the plug-in is not installed here.
     """
@@ -144,7 +144,7 @@ def of(result: Result, base: str | None = None) -> Outcome:
         )
     _only((run.benchmark for run in result.runs if run.benchmark), "their benchmark", result)
     records = {run.name: record_of(run, folder.path) for run in result.runs}
-    runs = {run.name: _run_outcome(run, records[run.name], rules.target) for run in result.runs}
+    runs = {run.name: _run_summary(run, records[run.name], rules.target) for run in result.runs}
     finished = [run for run in result.runs if runs[run.name].quality is not None]
     if not finished:
         raise _nothing_to_show(result)
@@ -153,7 +153,7 @@ def of(result: Result, base: str | None = None) -> Outcome:
     fallback = lineage.digest(sorted(run.fingerprint for run in finished))
     data = _only((lineage.of(run, records[run.name], benchmark, fallback) for run in finished), "their data", result)
     few = folder.metric == "tts" and len(runs) < rules.runs and not folder.organisation
-    outcome = Outcome(
+    outcome = ResultSummary(
         benchmark=benchmark,
         variant=None if benchmark == result.benchmark else result.benchmark,
         rules=folder.rule_set,

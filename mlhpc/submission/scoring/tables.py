@@ -49,7 +49,7 @@ def _row(result: Result, estimates: bool) -> dict[str, Any]:
 
 
 def scores_text(results: Sequence[Result], estimates: bool = False) -> str:
-    """A table per metric. MLCommons' rules forbid showing an estimate of energy with a submitted result."""
+    """Lay out a table per metric. MLCommons' rules forbid showing an estimate of energy with a submitted result."""
     titles = {"tts": "Time to solution", "throughput": "Throughput", SINGLE: "Single runs", None: "Not scored"}
     blocks = []
     for metric, title in titles.items():

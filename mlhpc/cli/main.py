@@ -19,7 +19,7 @@ COMMANDS = {
     "evaluate": ("evaluate", "measure a checkpoint on the validation data"),
     "translate": ("translate", "turn a command line of the reference, or a log, into a config file"),
     "data download": ("data.download", "fetch and unpack a data set, or print the Globus command for it"),
-    "data generate": ("data.generate", "write a made-up data set of any size in the official format"),
+    "data generate": ("data.generate", "write a synthetic data set of any size in the official format"),
     "data verify": ("data.verify", "check a data set, and list every bad file"),
     "data convert": ("data.convert", "turn raw data into the official format, or that into the fast packed one"),
     "data stage": ("data.stage", "copy each node's share of the data to its own disk, or remove the copies"),
@@ -45,7 +45,7 @@ def _overview(names: Sequence[str]) -> str:
     return (
         f"usage: mlhpc COMMAND [--help] [--json] ...\n\ncommands:\n{rows}\n\n"
         "example:\n  mlhpc train cosmoflow\n\n"
-        "exit status: 0 done, 1 a verdict of no, 2 bad input, 3 failure while running"
+        "exit status: 0 done, 1 a verdict of no, 2 bad input, 3 failure while running, 128+N stopped by signal N"
     )
 
 
@@ -64,7 +64,7 @@ def load(name: str) -> tuple[ModuleType, argparse.ArgumentParser]:
 
 
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    """A command with a default for `foreign` gets there, untouched, another program's words: those after `--`."""
+    """Parse a command's words. If its parser has a default for `foreign`, the words after `--` go there untouched."""
     if parser.get_default("foreign") is not None and "--" in words:
         parser.set_defaults(foreign=words[words.index("--") + 1 :])
         words = words[: words.index("--")]
@@ -112,9 +112,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         output.error("interrupted")
         return 130
-    except BrokenPipeError:  # `mlhpc list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 0
     except OSError as error:
         output.error(str(error))
         return MlhpcError.exit_status

@@ -8,6 +8,30 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 
+class _PipeSafe:
+    """A stream whose reader may leave, as after `| head`. The text is then lost, but not the command's exit status."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+
+def _write_line(text: str, stream: TextIO) -> None:
+    """Write once, so that the lines of several ranks do not run into each other."""
+    _PipeSafe(stream).write(f"{text}\n")
+
+
 class Output:
     def __init__(self) -> None:
         self.wants_json = False
@@ -22,24 +46,23 @@ class Output:
         if sys.stdout is sys.__stdout__:
             self._stream = os.fdopen(saved, "w", encoding=before.encoding, errors="backslashreplace", closefd=False)
         os.dup2(2, 1)
+        errors: Any = _PipeSafe(sys.stderr)
         try:
-            with contextlib.redirect_stdout(sys.stderr):
+            with contextlib.redirect_stdout(errors), contextlib.redirect_stderr(errors):
                 yield
         finally:
+            self._stream.flush()
             os.dup2(saved, 1)
             os.close(saved)
             self._stream = before
 
     def text(self, text: str) -> None:
-        """Print for people; under --json that means standard error."""
-        print(text, file=sys.stderr if self.wants_json else self._stream, flush=True)
+        """Print text for people, which under --json goes to standard error."""
+        _write_line(text, sys.stderr if self.wants_json else self._stream)
 
     def answer(self, document: Any, text: str) -> None:
         """Print the command's result: the document under --json, and otherwise the text."""
-        shown = json.dumps(document, indent=2, allow_nan=False) if self.wants_json else text
-        print(shown, file=self._stream, flush=True)
+        _write_line(json.dumps(document, indent=2, allow_nan=False) if self.wants_json else text, self._stream)
 
     def error(self, message: str) -> None:
-        # One write, so that the lines of several ranks do not run into each other.
-        sys.stderr.write(f"mlhpc: error: {message}\n")
-        sys.stderr.flush()
+        _write_line(f"mlhpc: error: {message}", sys.stderr)

@@ -32,5 +32,5 @@ def run(args: argparse.Namespace, output: Output) -> int:
     from mlhpc.core.training.run import train
 
     metric = description.rules.target.metric
-    train(description, settings, lambda result: output.answer(result.document(), _summary(result, metric)))
-    return 0
+    result = train(description, settings, lambda result: output.answer(result.document(), _summary(result, metric)))
+    return 0 if result.signal is None else 128 + result.signal

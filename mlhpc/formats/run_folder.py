@@ -1,10 +1,14 @@
 """A run's folder: claiming it, and the files in it."""
 
+import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import os
 import secrets
+import shutil
+import socket
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,41 +36,84 @@ class RunFolder:
         self.metrics, self.result = path / "metrics.jsonl", path / "result.json"
         self.checkpoint, self.generated_data = path / "checkpoint.pt", path / "generated-data"
         self.traces = path / "profile"
+        self._claim_file = path / ".claim"  # names the host of the run that is writing here
+        self._claim: TextIO | None = None
+        self._made_folder = False
 
-    def _taken(self, name: str) -> InputError:
-        return InputError(f"{self.path} already holds a run ({name}); choose another out, or add resume=true")
-
-    def check_free(self) -> None:
-        for path in (self.log, self.result, self.checkpoint, self.metrics, self.config):
-            if os.path.lexists(path):
-                raise self._taken(path.name)
+    def claim(self, resume: bool) -> None:
+        """Take the folder for one run, until `release`. Nothing else may be written to it before."""
         files.check_writable(self.path, "out")
-
-    def open_log(self, resume: bool) -> TextIO:
-        """Claim the folder, and hold it for as long as the log is open."""
+        self._made_folder = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            stream = self.log.open("a+" if resume else "x", encoding="utf-8")
-        except FileExistsError:
-            raise self._taken(self.log.name) from None
+            self._claim = self._lock(resume)
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}; choose another out") from None
+        if not resume and (kept := self._earlier_run()):
+            raise InputError(f"{self.path} already holds a run ({kept.name}); choose another out, or add resume=true")
+
+    def _lock(self, resume: bool) -> TextIO:
+        host = socket.gethostname()
+        still_going = f"the run in {self.path} is still going; stop it first, or choose another out"
+        try:
+            stream, is_new = self._claim_file.open("x"), True
+        except FileExistsError:
+            # A free lock shows that the holder was killed, but Lustre's locks, for one, may be local to each node.
+            holder = self._claim_file.read_text()
+            if holder != host and not resume:
+                hint = f"if it was killed on {holder or 'its node'}, delete {self._claim_file}"
+                raise InputError(f"{still_going}; {hint}") from None
+            stream, is_new = self._claim_file.open("r+"), False
         try:
             fcntl.lockf(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # any other means a file system without locks
+            has_locks = error.errno in (errno.EACCES, errno.EAGAIN)
+            if has_locks or not (is_new or resume):
                 stream.close()
-                raise InputError(f"the run in {self.path} is still going; stop it before resuming") from None
+                hint = "" if has_locks else f"; if it was killed, delete {self._claim_file}"
+                raise InputError(still_going + hint) from None
+        stream.write(host)
+        stream.truncate()
+        stream.flush()
         return stream
 
-    def reopen(self, log: TextIO) -> None:
-        """Tidy up after the attempt that is being resumed, and keep its result under a number."""
+    def _earlier_run(self) -> Path | None:
+        """Return a file that a new run must not overwrite. An attempt whose clock never started leaves none."""
+        kept = [self.log, self.result, self.checkpoint, self.metrics, self.config]
+        with contextlib.suppress(OSError), self.log.open("rb") as lines:
+            if all(line.startswith(b":::MLLOG ") and b'"run_start"' not in line for line in lines):
+                kept = [self.checkpoint]
+        return next(filter(os.path.lexists, kept), None)
+
+    def release(self) -> None:
+        """Give up the claim, and remove the folder if it was made for a run that wrote nothing."""
+        claim, self._claim = self._claim, None
+        if claim is None:
+            return
+        with contextlib.suppress(OSError), claim:
+            self._claim_file.unlink()
+        if self._made_folder:
+            with contextlib.suppress(OSError):
+                self.path.rmdir()
+
+    def open_log(self, resume: bool) -> TextIO:
+        """Begin an attempt. A resumed one appends to the log, and keeps the earlier settings and result."""
+        if not resume:
+            self.result.unlink(missing_ok=True)
+            return self.log.open("w", encoding="utf-8")
+        files.remove_leftovers(self.path)
+        number = next(number for number in itertools.count(1) if not self._has_attempt(number))
+        shutil.copyfile(self.config, self.path / f"config.{number}.yaml")
+        if self.result.exists():
+            self.result.rename(self.path / f"result.{number}.json")
+        log = self.log.open("a+", encoding="utf-8")
         size = os.fstat(log.fileno()).st_size
         if size and os.pread(log.fileno(), 1, size - 1) != b"\n":
             log.write("\n")
-        files.remove_leftovers(self.path)
-        if self.result.exists():
-            self.result.rename(self.path / f"result.{len(list(self.path.glob('result.*.json'))) + 1}.json")
+        return log
+
+    def _has_attempt(self, number: int) -> bool:
+        return (self.path / f"config.{number}.yaml").exists() or (self.path / f"result.{number}.json").exists()
 
     def read_result(self) -> RunResult | None:
         """Return the run's result, or None if it has no whole one."""

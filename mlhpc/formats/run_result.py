@@ -13,6 +13,7 @@ from mlhpc.formats.usage import Usage
 class RunResult:
     stop_reason: StopReason
     reason: str  # the same for people, or the error's message
+    signal: int | None = None  # the number of the one that stopped the run
     benchmark: str = ""
     deviations: list[Reason] = field(default_factory=list)
     eval_metric: float | None = None

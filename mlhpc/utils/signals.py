@@ -7,16 +7,21 @@ from collections.abc import Iterator
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOPPED_STATUSES = tuple(128 + number for number in STOP_SIGNALS)  # how a command exits after each
 
 
 class StopRequest:
     def __init__(self) -> None:
-        self.raised = False
+        self.number = 0  # of the first signal
         self._interrupts = 0
+
+    @property
+    def raised(self) -> bool:
+        return self.number != 0
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # Slurm repeats SIGTERM, so only a second Ctrl-C means "now".
-        self.raised = True
+        self.number = self.number or number
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1:
             raise KeyboardInterrupt

@@ -36,10 +36,8 @@ class Recorder:
 
     def _open_files(self) -> None:
         settings, folder = self._setup.settings, self._folder
+        self._earlier_usage = resume.earlier_usage(folder, self._position)
         self._stream = folder.open_log(settings.resume)
-        if settings.resume:
-            self._earlier_usage = resume.earlier_usage(folder, self._position)
-            folder.reopen(self._stream)
         files.write_text(folder.config, loader.dump(self._setup.description.name, settings))
         folder.write_metrics(self._position.history)
 
@@ -72,12 +70,15 @@ class Recorder:
         self._usage = Usage.of_all([*self._earlier_usage, meters.usage_of(ranks, len(self._setup.world.nodes))])
         self.log.usage(self._usage)
 
-    def write_result(self, stop_reason: StopReason, error: MlhpcError | None = None) -> RunResult:
+    def write_result(
+        self, stop_reason: StopReason, error: MlhpcError | None = None, signal: int | None = None
+    ) -> RunResult:
         setup, position = self._setup, self._position
         last_epoch = position.history[-1] if position.history else {}
         self.result = RunResult(
             stop_reason=stop_reason,
             reason=str(error or stop_reason.text),
+            signal=signal,
             benchmark=setup.description.name,
             deviations=self.deviations,
             eval_metric=last_epoch.get("eval_metric"),

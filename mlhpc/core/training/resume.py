@@ -43,7 +43,7 @@ def saved_position(setup: Setup, folder: RunFolder) -> Position:
 def finished_result(setup: Setup, folder: RunFolder, position: Position) -> RunResult | None:
     """Return the result of a run that is asked to resume but has nothing left to do, and otherwise None."""
     result = folder.read_result()
-    if result is None or result.stop_reason is StopReason.ERROR:
+    if result is None or not result.stop_reason.is_finished:
         return None
     converged = result.stop_reason is StopReason.TARGET
     meets_target = result.eval_metric is not None and setup.target.met_by(result.eval_metric)

@@ -7,6 +7,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from mlhpc.cluster import rank_env
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
@@ -39,7 +41,11 @@ def train(description: Description, settings: Settings, announce: Announce = lam
         supervision.progress, supervision.device = lambda: world.watchdog.total_progress, world.hardware.device.type
         supervision.enter(barrier.PREPARING)
         stop = outlasting.enter_context(StopRequest().listening())
-        setup, folder = _prepare(description, settings, world)
+        folder = RunFolder(settings.out or world.from_root(lambda: RUNS.absolute() / fresh_name(description.name)))
+        outlasting.callback(folder.release)
+        world.watchdog.on_failure = lambda error: folder.release()
+        world.from_root(lambda: folder.claim(settings.resume))
+        setup = _prepare(description, settings, world, folder)
         if settings.data.stage_dir is not None:
             setup.staging = staging = Staging(description.name, setup.settings, setup.data, world)
             outlasting.callback(staging.close)
@@ -53,21 +59,22 @@ def train(description: Description, settings: Settings, announce: Announce = lam
                     announce(finished)
                 return finished
         recorder = Recorder(setup, folder, position, announce)
-        return _Attempt(setup, folder, position, recorder, supervision, stop).run(began_ms)
+        result = _Attempt(setup, folder, position, recorder, supervision, stop).run(began_ms)
+        if result.signal is not None:  # launchers kill all ranks once one exits with a status, so tidy up before
+            world.group.barrier()
+            outlasting.close()
+        return result
 
 
-def _prepare(description: Description, asked: Settings, world: World) -> tuple[Setup, RunFolder]:
-    """Refuse bad input before the folder is claimed, so that the same `out` serves the corrected command."""
+def _prepare(description: Description, asked: Settings, world: World, folder: RunFolder) -> Setup:
+    """Open the data and build the model. Bad input is refused here, before the run has a log."""
     settings, batching = settle(description, asked, world)
     for warning in world.from_root(lambda: settings.review(batching)):
         Progress(world.is_root).say(f"warning: {warning}")
     world.from_root(lambda: settings.profile.check_ranks(world.size))
-    settings.out = settings.out or world.from_root(lambda: RUNS.absolute() / fresh_name(description.name))
-    folder = RunFolder(settings.out)
-    if not settings.resume:
-        world.from_root(folder.check_free)
+    settings.out = folder.path
     data = world.from_root(lambda: find_data(description, settings, batching, folder.generated_data, world))
-    return build(description, settings, batching, data, world), folder
+    return build(description, settings, batching, data, world)
 
 
 @dataclass
@@ -110,8 +117,8 @@ class _Attempt:
             log.standing(self.recorder.deviations, plug_in_rules)
             self._wait_for_instances(barrier.READY, untimed_since)
             # A run that starts its clock stays in a time to solution for good, so one that must stop does not.
-            if self.supervision.in_launch and world.group.count(self.stop.raised):
-                return self.recorder.write_result(StopReason.SIGNAL)
+            if self.supervision.in_launch and (signal := self._stop_signal()):
+                return self.recorder.write_result(StopReason.SIGNAL, signal=signal)
 
             self.supervision.enter(barrier.TRAINING)
             self._loop = Loop(setup, train_step, loader, self.position, self.folder, log, self._progress, self.stop)
@@ -189,28 +196,36 @@ class _Attempt:
             self.recorder.deviations.append(Reason(Deviation.CACHE_NOT_FLUSHED, "caches were not flushed"))
         self._log.event("cache_clear", not unflushed)
 
+    def _stop_signal(self) -> int | None:
+        """Return the number of a stop signal that any rank has had. Collective: all ranks must call it."""
+        numbers = torch.tensor([self.stop.number], device=self._world.hardware.device)
+        (number,) = self._world.group.read(self._world.group.all_reduce(numbers, "max"))
+        self.stop.number = self.stop.number or number
+        return number or None
+
     def _finish(self, loop: Loop, stop_reason: StopReason) -> RunResult:
         settings, last_step = self.setup.settings, self.position.steps
         self._progress.close()
         if missed := [span.start for span in settings.profile.spans if span.start > last_step]:
             self._progress.say(f"warning: profile.steps has {min(missed)}, but the run ended with step {last_step}")
+        signal = self._stop_signal() if stop_reason is StopReason.SIGNAL else None
         try:
             assert loop.meters.reading is not None
             self.recorder.log_usage(meters.gathered(loop.meters.reading, self._world.group))
             if stop_reason is StopReason.SIGNAL or not settings.checkpoint.never:
                 loop.save()
         finally:  # the result stands even if there is no room for the checkpoint
-            result = self.recorder.write_result(stop_reason)
+            result = self.recorder.write_result(stop_reason, signal=signal)
         return result
 
     def _record_failure(self, error: MlhpcError) -> None:
         self._progress.close()
-        if self.recorder.result is not None:
-            return
         with contextlib.suppress(OSError):  # a full disk must not hide the first error
-            if self._loop is not None:
+            if self.recorder.result is None and self._loop is not None:
                 self._loop.stop_clock("aborted")
                 if self._world.size == 1 and self._loop.meters.reading:  # other ranks cannot be asked now
                     self.recorder.log_usage([self._loop.meters.reading])
         with contextlib.suppress(OSError):
-            self.recorder.write_result(StopReason.ERROR, error)
+            if self.recorder.result is None:
+                self.recorder.write_result(StopReason.ERROR, error)
+        self.folder.release()

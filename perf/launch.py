@@ -1,4 +1,4 @@
-"""How closely the gate starts many instances, and what the supervisor costs, with a stand-in for training.
+"""How closely the start barrier starts many instances, and what the supervisor costs, with a stand-in for training.
 
 python -m perf launch gate          256 instances on a test cluster of 16 Slurm nodes; needs root and Slurm
 python -m perf launch supervisor    up to 1,000 local instances at once
@@ -20,7 +20,7 @@ import psutil
 
 from tests.support import cluster
 
-_INSTANCE_BYTES = 20e6  # a keeper and a stand-in
+_INSTANCE_BYTES = 20e6  # an agent and a stand-in
 _STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("launch_stand_in.py"))])
 
 

@@ -1,7 +1,7 @@
 """A rank that sleeps where `mlhpc train cosmoflow` would compute, for launches larger than the machine at hand.
 
-It goes through the real gate, and writes a log that calls itself unofficial. Give it as `site.wrapper`; of the command
-that follows it reads only the run's folder and seed.
+It passes the real start barrier, and writes a log that calls itself unofficial. Give it as `site.wrapper`; of the
+command that follows it reads only the run's folder and seed.
 
 STAND_IN_SECONDS is the time to train, and STAND_IN_UNTIL a file to wait for after that. STAND_IN_<index> gives one run
 a fault: absent, refuses, stages-for-ever, stages-late, killed, frozen, stalls or misses.
@@ -86,7 +86,8 @@ class StandIn:
         for key, value in {**_HEADER, "seed": self.seed, "number_of_ranks": self.size}.items():
             self.log(key, value)
         if self.fault == "refuses":
-            sys.exit("mlhpc: error: the stand-in refuses")
+            print("mlhpc: error: the stand-in refuses", file=sys.stderr)
+            sys.exit(2)
         self.log("init_stop")
         supervision.enter(barrier.STAGING)
         if self.fault in ("stages-for-ever", "stages-late"):

@@ -7,7 +7,7 @@ from mlhpc.errors import InputError
 
 @dataclass(frozen=True)
 class Machine:
-    """What a launch has, or can ask for. None means unknown."""
+    """The nodes that a launch has, or can ask for. None means unknown."""
 
     nodes: int | None
     cpus: int | None  # per node
@@ -16,10 +16,16 @@ class Machine:
     hosts: tuple[str, ...] = ()
     origin: str = "this machine"
 
+    def cpus_per_rank(self, ranks_per_node: int) -> int | None:
+        """Divide a node's CPUs among its ranks, in whole cores."""
+        if self.cpus is None:
+            return None
+        return max(1, self.cpus // self.threads_per_core // ranks_per_node * self.threads_per_core)
+
 
 @dataclass(frozen=True)
 class Layout:
-    """Nodes form groups of `width`. A group has `lanes` slots side by side, each with a part of all its nodes."""
+    """Nodes form groups of `width`. A group holds `lanes` slots side by side, and each spans all nodes of the group."""
 
     ranks: int  # per run
     width: int
@@ -31,8 +37,13 @@ class Layout:
 
     @property
     def depth(self) -> int:
-        """A run's ranks on each of its nodes."""
+        """Return how many ranks a run has on each of its nodes."""
         return self.ranks // self.width
+
+    @property
+    def tasks_per_node(self) -> int:
+        """Return how many ranks a node holds when all its slots are in use."""
+        return self.lanes * self.depth
 
     @property
     def nodes(self) -> int:
@@ -41,8 +52,8 @@ class Layout:
     def nodes_of(self, slot: int) -> slice:
         return slice(slot // self.lanes * self.width, (slot // self.lanes + 1) * self.width)
 
-    def seat(self, node: int, task: int) -> tuple[int, int]:
-        """The slot, and the rank in it, of a node's task."""
+    def locate(self, node: int, task: int) -> tuple[int, int]:
+        """Return the slot that a task of a node belongs to, and its rank there."""
         return node // self.width * self.lanes + task // self.depth, node % self.width * self.depth + task % self.depth
 
 
@@ -68,12 +79,11 @@ def _cut(machine: Machine, ranks: int, wanted: int, room: int, width: int | None
         )
     lanes = min(room // (ranks // width), wanted)
     slots = wanted if machine.nodes is None else min(wanted, machine.nodes // width * lanes)
-    cpus = machine.cpus and max(1, machine.cpus // machine.threads_per_core // room * machine.threads_per_core)
-    return Layout(ranks, width, lanes, slots, room, cpus, machine.gpus > 0)
+    return Layout(ranks, width, lanes, slots, room, machine.cpus_per_rank(room), machine.gpus > 0)
 
 
 def plan(machine: Machine, ranks: int, wanted: int, room: int | None = None, width: int | None = None) -> Layout:
-    """For `wanted` runs at once, or as many as fit. `room` is the ranks per node, and `width` a run's nodes."""
+    """Lay out `wanted` runs at once, or as many as fit. A node holds `room` ranks, and a run has `width` nodes."""
     if machine.gpus and (room or 0) > machine.gpus:
         raise InputError(f"site.ranks_per_node={room} is more than a node's {machine.gpus} GPU(s); a rank needs one")
     if room or machine.gpus:

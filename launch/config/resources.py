@@ -1,13 +1,11 @@
-"""Finding out what a site has. What the settings state counts before what is found."""
+"""Finding out which nodes, CPUs and GPUs a site has. The settings override what is found."""
 
 import dataclasses
 import os
 import re
 import socket
 
-from mlhpc.cluster import cpus as cores
-from mlhpc.cluster import hostlist, slurm
-from mlhpc.cluster import node as this_node
+from mlhpc.cluster import cpus, hostlist, node, slurm
 from mlhpc.cluster.gpus import visible_gpus
 from mlhpc.errors import InputError
 from mlhpc.launch.config import layout
@@ -19,19 +17,19 @@ from mlhpc.launch.config.settings import Site
 def _local(wants_gpus: bool) -> Machine:
     visible, gpus = visible_gpus(os.environ), 0
     if wants_gpus:
-        gpus = int(this_node.hardware()["accelerators_per_node"] or 0) if visible is None else len(visible)
-    return Machine(1, cores.available(), gpus, hosts=(socket.gethostname(),))
+        gpus = int(node.hardware()["accelerators_per_node"] or 0) if visible is None else len(visible)
+    return Machine(1, cpus.available(), gpus, hosts=(socket.gethostname(),))
 
 
 def _listed(site: Site, wants_gpus: bool) -> Machine:
-    """The hosts are taken to be like this one."""
+    """Return the hosts that the site names, which are taken to be like this one."""
     named = hostlist.read_file(site.hostfile) if site.hostfile else {}
     named |= hostlist.with_cores(",".join(site.hosts))
     here = _local(wants_gpus)
     if not named:
         return dataclasses.replace(here, hosts=("localhost",))
-    cpus = min(filter(None, named.values()), default=here.cpus)
-    return Machine(len(named), cpus, here.gpus, hosts=tuple(named), origin="the host list")
+    cores = min(filter(None, named.values()), default=here.cpus)
+    return Machine(len(named), cores, here.gpus, hosts=tuple(named), origin="the host list")
 
 
 def _allocation(site: Site) -> Machine:
@@ -42,31 +40,27 @@ def _allocation(site: Site) -> Machine:
     names = [name for name in names if name not in excluded]
     counts = [int(count) for count in re.findall(r"(?:^|,)([0-9]+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))]
     allotted = set(names)
-    threads = max((node.threads_per_core for node in slurm.nodes() if node.name in allotted), default=1)
+    threads = max((row.threads_per_core for row in slurm.nodes() if row.name in allotted), default=1)
     asked = os.environ.get("SLURM_GPUS_ON_NODE") or os.environ.get("SLURM_GPUS_PER_NODE", "")
     gpus = slurm.gpus_in(",".join(f"gpu:{entry}" for entry in asked.split(",")))
     return Machine(len(names), min(counts, default=None), gpus, max(1, threads), tuple(names), f"job {slurm.job_id()}")
 
 
 def _partition(site: Site) -> Machine:
-    """An unknown partition is left for sbatch to refuse."""
+    """Return what a new job could have. An unknown partition is left for sbatch to refuse."""
     excluded, asked = set(hostlist.expand(",".join(site.exclude))), (site.partition or "").split(",")
-    members = {
-        node.name: node
-        for node in slurm.nodes()
-        if (node.partition.rstrip("*") in asked if site.partition else node.partition.endswith("*"))
-    }
-    nodes = [node for node in members.values() if node.usable and node.name not in excluded]
+    members = [row for row in slurm.nodes() if (row.partition in asked if site.partition else row.in_default_partition)]
+    nodes = list({row.name: row for row in members if row.usable and row.name not in excluded}.values())
     # Options of the user's own may choose other nodes than these.
     if not nodes or any(re.match(r"-[pM]|--(partition|clusters?)\b", word) for word in site.sbatch_args):
         return Machine(None, None, origin="the job")
-    kinds = {(node.cpus, node.gpus, max(1, node.threads_per_core)) for node in nodes}
-    cpus, gpus, threads = kinds.pop() if len(kinds) == 1 else (None, 0, 1)
-    return Machine(len(nodes), cpus, gpus, threads, origin=f"partition {nodes[0].partition.rstrip('*')}")
+    kinds = {(row.cpus, row.gpus, max(1, row.threads_per_core)) for row in nodes}
+    count, gpus, threads = kinds.pop() if len(kinds) == 1 else (None, 0, 1)
+    return Machine(len(nodes), count, gpus, threads, origin=f"partition {nodes[0].partition}")
 
 
 def _without_spares(found: Machine, request: Request) -> Machine:
-    """They stay among its hosts, but are not laid out."""
+    """Leave the spare nodes out of the count that runs are laid out on. They stay among the hosts."""
     spares, wanted = request.launch.spare_nodes, request.site.nodes or 1
     if not spares or found.nodes is None:
         return found
@@ -79,7 +73,7 @@ def _without_spares(found: Machine, request: Request) -> Machine:
 
 
 def find(request: Request, for_script: bool) -> Machine:
-    """`for_script`: what a new Slurm job could have, whether or not this process is in one."""
+    """Return the nodes at hand or, with `for_script`, those that a new Slurm job could have."""
     site, wants_gpus = request.site, request.settings.device != "cpu"
     if site.kind == "slurm":
         found = _partition(site) if for_script else _allocation(site)
@@ -91,7 +85,9 @@ def find(request: Request, for_script: bool) -> Machine:
         if most is not None and (getattr(site, key) or 0) > most:
             raise InputError(f"site.{key} is {getattr(site, key)}, but {found.origin} has {most}; lower it")
     found = _without_spares(found, request)
-    gpus = found.gpus * wants_gpus if site.gpus_per_node is None else site.gpus_per_node
+    gpus = site.gpus_per_node
+    if gpus is None:
+        gpus = found.gpus if wants_gpus else 0
     origin = found.origin if site.nodes in (None, found.nodes) else "site.nodes"
     return dataclasses.replace(
         found, nodes=site.nodes or found.nodes, cpus=site.cpus_per_node or found.cpus, gpus=gpus, origin=origin

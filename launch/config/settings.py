@@ -1,12 +1,15 @@
 """The settings that a launch adds to a benchmark's: `launch.*` and `site.*`."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlhpc.cluster import slurm
 from mlhpc.core.config.schema import setting
 from mlhpc.errors import InputError
 
+Say = Callable[[str], None]  # tells the user one line
 TTS, THROUGHPUT, SWEEP = "tts", "throughput", "sweep"
 KINDS = ("local", "mpi", "slurm")
 _MOST = 1_000_000
@@ -30,11 +33,13 @@ class Launch:
     nodes_per_run: int | None = setting(None, "spread a run over so many nodes; by default the fewest", at_least=1)
     separate_jobs: bool = setting(False, "time to solution on Slurm: a job for each run")
     trial: bool = setting(False, "run even though the result cannot be submitted")
-    quorum: float = setting(0.9, "the share of instances that the gate waits for", above=0, at_most=1)
-    grace: float = setting(120.0, "seconds that the gate then waits for the rest", at_least=0)
-    late: float = setting(1800.0, "seconds after which an instance that missed the gate is given up", at_least=0)
+    quorum: float = setting(0.9, "the share of instances that the start barrier waits for", above=0, at_most=1)
+    grace: float = setting(120.0, "seconds that the barrier then waits for the rest", at_least=0)
+    late: float = setting(1800.0, "seconds after which an instance that missed the barrier is given up", at_least=0)
     check_data: bool = setting(True, "open the data before launching")
-    spare_nodes: int = setting(0, "further nodes, to stand in for those that a doctor fails", at_least=0, at_most=_MOST)
+    spare_nodes: int = setting(
+        0, "further nodes, to stand in for those that fail the health check", at_least=0, at_most=_MOST
+    )
     requeues: int = setting(0, "on Slurm: how often to save, requeue and resume at the time limit", at_least=0)
     save_seconds: int | None = setting(
         None, "how long before that limit to stop; by default up to 120", at_least=1, at_most=65535
@@ -93,6 +98,11 @@ class Site:
     mpiexec: str = setting("mpiexec", "the program")
     mpiexec_args: list[str] = setting([], "its further arguments")
 
+    @property
+    def needs_job(self) -> bool:
+        """Tell whether this process is on a Slurm login node, from where the ranks need a job of their own."""
+        return self.kind == "slurm" and slurm.job_id() is None
+
     def __post_init__(self) -> None:
         if self.time is not None and not _SLURM_TIME.fullmatch(self.time):
             raise InputError(f"site.time cannot be {self.time!r}; write minutes, HH:MM:SS or DAYS-HH:MM:SS")
@@ -106,7 +116,8 @@ class Site:
             return
         for_slurm = [name for name in (*SCRIPT_ONLY, "srun_args", "single_step", "gpu_bind") if name != "exclusive"]
         given = [name for name in for_slurm if getattr(self, name)]
-        given += ["container.runtime"] * (self.container.runtime == "pyxis")
+        if self.container.runtime == "pyxis":
+            given.append("container.runtime")
         if given:
             raise InputError(f"site.{given[0]} is for Slurm, and this site is {self.kind}; add site=slurm, or drop it")
         if self.cpu_bind not in (None, "cores", "none"):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlhpc.core.config.settings import plan_batches
 from mlhpc.formats import launch_record, logs
-from mlhpc.formats.control import RunFiles
+from mlhpc.formats.control import run_files
 from mlhpc.formats.launch_record import Document, Instance
 from mlhpc.formats.run_folder import RunFolder
 from mlhpc.formats.run_result import RunResult
@@ -19,6 +19,7 @@ from mlhpc.launch.modes.preflight import Survey
 from mlhpc.launch.supervisor import outcome
 from mlhpc.rules import OFFICIAL
 from mlhpc.submission.scoring import rcp
+from mlhpc.utils.text import counted
 
 MARGIN = 1.25
 _PEAKS = ("peak_host_memory_bytes", "peak_device_memory_bytes")
@@ -26,7 +27,7 @@ _NCCL_CHOICE = re.compile(rb"NCCL INFO (?:Using network |Channel \S+ : .* via )(
 
 
 def makespan(durations: Iterable[float], slots: int) -> float:
-    """Each run takes the first slot that comes free."""
+    """Return the time for all runs, if each takes the first slot that comes free."""
     ends = [0.0] * slots
     for duration in durations:
         heapq.heapreplace(ends, ends[0] + duration)
@@ -34,7 +35,7 @@ def makespan(durations: Iterable[float], slots: int) -> float:
 
 
 def transport(result: RunResult, output: Path) -> str:
-    """As the ranks report it. NCCL falls back to sockets in silence, but for its own log."""
+    """Describe what carried the gradients. Only NCCL's own log shows whether it fell back to sockets."""
     backend, nodes = result.hardware["backend"], result.hardware["nodes"]
     if result.ranks == 1:
         return "none (one rank)"
@@ -48,8 +49,8 @@ def transport(result: RunResult, output: Path) -> str:
 
 
 def _measured(home: Path, instance: Instance, validation: int | None) -> Document | None:
-    """One run's times, scaled to a whole epoch."""
-    run = RunFiles(home, instance.index)
+    """Return one run's times, scaled to a whole epoch."""
+    run = run_files(home, instance.index)
     folder, epochs = RunFolder(run.folder), outcome.epochs(home, instance.index)
     result, first = folder.read_result(), {record.key: record for record in reversed(logs.read(folder.log)[0])}
     if not (result and epochs and {"epoch_start", "eval_start", "eval_stop"} <= first.keys()):
@@ -73,7 +74,7 @@ def _measured(home: Path, instance: Instance, validation: int | None) -> Documen
 
 
 def epochs_of(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, float, str]:
-    """The epochs to expect, the most there can be, and the grounds for the former."""
+    """Return the epochs to expect, the most that there can be, and the grounds for the expectation."""
     description, settings = plan.request.description, plan.request.settings
     batching = plan_batches(settings, plan.request.ranks, description.batch_size)
     most, limit = float(settings.max_epochs), "max_epochs"
@@ -95,8 +96,8 @@ def epochs_of(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, fl
 
 
 def of_part(plan: Plan, home: Path, survey: Survey) -> Document:
-    """Of runs that are alike. The slowest and the largest count."""
-    instances = launch_record.instances(launch_record.read(home))
+    """Return the findings for runs that are alike. The slowest run gives the times, and the largest the memory."""
+    instances = launch_record.read(home).instances
     found = {run.index: _measured(home, run, survey.validation) if run.ran_its_course else None for run in instances}
     measured = [figures for figures in found.values() if figures]
     part: Document = {"ranks": plan.request.ranks, "settings": plan.varied, "runs": plan.runs}
@@ -117,7 +118,7 @@ def of_part(plan: Plan, home: Path, survey: Survey) -> Document:
 
 
 def of_launch(stages: Sequence[tuple[Plan, list[Document]]], is_whole: bool) -> Document:
-    """The stages go in turn, and the parts of one share its slots."""
+    """Project the whole launch. Its stages go in turn, and the parts of one stage share its slots."""
     parts = [part for _, own in stages for part in own]
     measured = [part for part in parts if part["rehearsed"]]
     document: Document = {"ok": is_whole and len(measured) == len(parts) and not any(p["failures"] for p in parts)}
@@ -134,17 +135,17 @@ def of_launch(stages: Sequence[tuple[Plan, list[Document]]], is_whole: bool) -> 
 
     for total, key in (("projected_seconds", "run_seconds"), ("most_seconds", "most_run_seconds")):
         document[total] = sum(wall(plan, own, key) for plan, own in stages)
-    job = document["projected_seconds"]
-    if apart := stages[0][0].request.launch.separate_jobs:
-        job = max(part["run_seconds"] for part in parts)
+    job, caveat = document["projected_seconds"], ""
+    if stages[0][0].request.launch.separate_jobs:
+        job, caveat = max(part["run_seconds"] for part in parts), "; the time limit is for one of them"
     minutes = math.ceil(job * MARGIN / 60)
     document["time_limit"] = f"{minutes // 60}:{minutes % 60:02}:00"
     runs, slots = sum(part["runs"] for part in parts), stages[0][0].layout.slots
     document["assumptions"] = [
         *dict.fromkeys(f"a run takes {part['epochs']:.4g} epochs: {part['epochs_from']}" for part in parts),
-        f"{runs} run(s), {slots} at a time, none of which fails{'; the time limit is for one of them' * apart}",
+        f"{counted(runs, 'run')}, {slots} at a time, none of which fails{caveat}",
         f"every epoch goes as the first {min(part['steps'] for part in parts)} steps of the slowest run did",
         "validation takes time in proportion to its samples, and start-up and staging as long as they did here",
-        "the wait in the queue, any doctor and any checkpoints come on top",
+        "the wait in the queue, any health check and any checkpoints come on top",
     ]
     return document

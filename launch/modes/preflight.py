@@ -2,21 +2,21 @@
 
 import contextlib
 import multiprocessing
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from mlhpc import rules
-from mlhpc.core.config.settings import UNSPECIFIED, Batching, plan_batches
+from mlhpc.core.config.settings import GPU_BACKENDS, UNSPECIFIED, Batching, plan_batches
 from mlhpc.core.data.datasets import open_data
 from mlhpc.core.training import eligibility
 from mlhpc.errors import InputError, MlhpcError, RunError
 from mlhpc.formats.reasons import GENERATED, Deviation, Reason, texts
 from mlhpc.launch.config.layout import Layout, Machine
 from mlhpc.launch.config.request import Request
-from mlhpc.launch.config.settings import THROUGHPUT
+from mlhpc.launch.config.settings import THROUGHPUT, Say
 from mlhpc.submission import has_convergence_point
 from mlhpc.utils import files
+from mlhpc.utils.text import counted
 
 
 class Survey(NamedTuple):
@@ -42,7 +42,7 @@ def _probe(request: Request, batching: Batching, answer: Connection) -> None:
 
 
 def _survey(request: Request, batching: Batching) -> Survey:
-    """In a process of its own, which can be given up, and takes the readers' memory with it."""
+    """Open the data in a process of its own, which can be given up and takes the readers' memory with it."""
     data = request.settings.data
     if not data.given:
         return Survey([GENERATED], data.eval_samples or data.generate.validation)
@@ -88,13 +88,13 @@ def _refuse_backend(request: Request) -> None:
             raise InputError("backend=mpi needs site.mpi, such as pmix or pmi2; `srun --mpi=list` shows the choices")
 
 
-def _check_shape(request: Request, machine: Machine, layout: Layout, warn: Callable[[str], None]) -> None:
+def _check_shape(request: Request, machine: Machine, layout: Layout, warn: Say) -> None:
     settings = request.settings
-    if (settings.device == "cuda" or settings.backend == "nccl") and not machine.gpus:
-        key = "device=cuda" if settings.device == "cuda" else "backend=nccl"
+    if (settings.device in GPU_BACKENDS or settings.backend in GPU_BACKENDS.values()) and not machine.gpus:
+        key = f"device={settings.device}" if settings.device in GPU_BACKENDS else f"backend={settings.backend}"
         raise InputError(f"{key}, but no GPU is known in {machine.origin}; set site.gpus_per_node if there are some")
-    if machine.cpus and layout.lanes * layout.depth > machine.cpus:
-        warn(f"{layout.lanes * layout.depth} ranks share a node's {machine.cpus} core(s), so their times mean little")
+    if machine.cpus and layout.tasks_per_node > machine.cpus:
+        warn(f"{layout.tasks_per_node} ranks share a node's {counted(machine.cpus, 'core')}, so times mean little")
     if request.metric == THROUGHPUT and layout.slots < request.count:
         warn(
             f"only {layout.slots} of {request.count} instances fit at once, so the rest initialise on the clock; "
@@ -102,16 +102,14 @@ def _check_shape(request: Request, machine: Machine, layout: Layout, warn: Calla
         )
 
 
-def warn_of_idle_nodes(request: Request, machine: Machine, layout: Layout, warn: Callable[[str], None]) -> None:
+def warn_of_idle_nodes(request: Request, machine: Machine, layout: Layout, warn: Say) -> None:
     site = request.site
     if site.kind == "slurm" and (machine.hosts or site.nodes) and (machine.nodes or 0) > layout.nodes:
         warn(f"the runs use only {layout.nodes} of {machine.nodes} nodes")
 
 
-def runnable(
-    request: Request, machine: Machine, layout: Layout, warn: Callable[[str], None], surveys: Surveys
-) -> list[Reason]:
-    """Refuses what could not run. Returns why its runs will be unofficial, if they will."""
+def runnable(request: Request, machine: Machine, layout: Layout, warn: Say, surveys: Surveys) -> list[Reason]:
+    """Refuse what could not run, and return why its runs will be unofficial, if they will."""
     description, settings = request.description, request.settings
     files.check_writable(request.out, "out")
     _refuse_backend(request)
@@ -124,10 +122,8 @@ def runnable(
     return eligibility.settings_deviations(description, settings) + surveys.of(request).deviations
 
 
-def review(
-    request: Request, machine: Machine, layout: Layout, total: int | None, warn: Callable[[str], None]
-) -> list[Reason]:
-    """Returns why this is only a trial, if it is. `total` is the runs that the result will have, where known."""
+def review(request: Request, machine: Machine, layout: Layout, total: int | None, warn: Say) -> list[Reason]:
+    """Return why this is only a trial, if it is. `total` is the runs that the result will have, where known."""
     description, settings = request.description, request.settings
     reasons = runnable(request, machine, layout, warn, Surveys())
     batching = plan_batches(settings, request.ranks, description.batch_size)

@@ -11,7 +11,7 @@ from typing import Any
 from mlhpc.errors import InputError
 from mlhpc.formats import launch_record, versions
 from mlhpc.formats.launch_record import SKIPPED, SUCCESS, Document, Instance
-from mlhpc.launch.supervisor import campaign, outcome
+from mlhpc.launch.supervisor import outcome, recovery
 from mlhpc.launch.supervisor.campaign import SWEEP_FILE
 
 Row = dict[str, Any]
@@ -41,10 +41,10 @@ def editing_index(out: Path) -> Iterator[Document]:
 
 
 def _runs(folder: Path) -> list[Instance]:
-    """The latest of each seed: an earlier one never started its clock."""
+    """Return the latest run of each seed. An earlier one never started its clock."""
     if not launch_record.exists(folder):
         return []
-    return list({run.seed: run for run in launch_record.instances(campaign.as_it_stands(folder))}.values())
+    return list({run.seed: run for run in recovery.as_it_stands(folder).instances}.values())
 
 
 def _row(out: Path, entry: Document, higher_is_better: bool) -> Row:
@@ -68,14 +68,15 @@ def _row(out: Path, entry: Document, higher_is_better: bool) -> Row:
 
 
 def ranked(rows: list[Row], higher_is_better: bool) -> list[Row]:
-    """A point that reaches the target more often comes first, so that one lucky seed wins nothing."""
+    """Give each point its places. Reaching the target more often counts first, so one lucky seed wins nothing."""
 
     def merit(row: Row, first: str, second: str) -> tuple[float, ...]:
-        quality = row["best_quality"]
-        quality = math.inf if quality is None else -quality if higher_is_better else quality
-        return (
-            (-row["converged"] / row["ended"], row[first], row[second], quality) if row["converged"] else (0, quality)
-        )
+        quality = math.inf
+        if row["best_quality"] is not None:
+            quality = -row["best_quality"] if higher_is_better else row["best_quality"]
+        if not row["converged"]:
+            return 0, quality
+        return -row["converged"] / row["ended"], row[first], row[second], quality
 
     by_epochs = sorted(rows, key=lambda row: merit(row, "epochs", "seconds"))
     places = {row["folder"]: place for place, row in enumerate(by_epochs, 1)}

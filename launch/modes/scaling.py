@@ -1,19 +1,25 @@
 """Strong scaling: a time to solution at each of several sizes, in `ranks-<n>/` under one folder."""
 
 import dataclasses
+import functools
 import statistics
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from mlhpc.cluster import slurm
 from mlhpc.errors import InputError
 from mlhpc.formats import launch_record, versions
+from mlhpc.formats.launch_record import SUCCESS, Document
 from mlhpc.launch.config import resources
 from mlhpc.launch.config.layout import Machine
-from mlhpc.launch.config.request import Request
-from mlhpc.launch.modes import plan
-from mlhpc.launch.modes.plan import Plan, Say
+from mlhpc.launch.config.settings import SWEEP
+from mlhpc.launch.modes.base import Ending, Mode, undone_if_refused
+from mlhpc.launch.modes.scored import ScoredMode, conclude
+from mlhpc.launch.modes.stage import Stage
+from mlhpc.launch.supervisor import state
 from mlhpc.launch.supervisor.campaign import SWEEP_FILE
+from mlhpc.launch.supervisor.loop import Stop
+from mlhpc.submission import Result
+from mlhpc.utils.text import counted
 
 GRID = "grid"  # the `kind` of the other sweep's index
 
@@ -26,72 +32,106 @@ def _folder(out: Path, ranks: int) -> Path:
     return out / f"ranks-{ranks}"
 
 
-def plans(request: Request, machine: Machine, say: Say) -> list[Plan]:
-    """A rank has the same cores at every size: those that it has at the largest."""
-    if launch_record.exists(request.out):
-        raise InputError(f"{request.out} holds a single launch, so a sweep cannot go there; choose another out")
-    if is_grid(request.out):
-        raise InputError(f"{request.out} holds a grid; give its settings as lists again, or choose another out")
-    site = {"ranks_per_node": resources.lay_out(request, machine).ranks_per_node}
-    say, made = plan.once(say), []
-    for ranks in sorted(request.launch.ranks):
-        sized = request.with_values(out=str(_folder(request.out, ranks)), launch={"ranks": [ranks]}, site=site)
-        if request.launch.separate_jobs:  # each job asks only for its own nodes
-            sized = sized.with_values(site={"nodes": None})
-        try:
-            made.append(plan.plan(sized, machine, say, is_smaller_size=ranks < request.ranks))
-        except InputError as error:
-            raise InputError(f"at {ranks} rank(s): {error}") from None
-    return made
-
-
-def as_one_job(request: Request, sized: Sequence[Plan]) -> Plan:
-    return dataclasses.replace(sized[-1], request=request, is_sweep=True)
-
-
-def sizes(out: Path) -> list[int]:
+def _sizes(out: Path) -> list[int]:
     found = versions.SWEEP.read(out / SWEEP_FILE).get("ranks")
     if not isinstance(found, list) or not all(isinstance(size, int) and size > 0 for size in found):
         raise InputError(f"{out / SWEEP_FILE} is damaged; launch the sweep again")
     return found
 
 
-def announce(request: Request) -> None:
-    out = request.out
-    out.mkdir(parents=True, exist_ok=True)
-    known = sizes(out) if (out / SWEEP_FILE).exists() else []
-    versions.SWEEP.write(out / SWEEP_FILE, {"ranks": sorted({*known, *request.launch.ranks})})
-
-
-def _row(out: Path, ranks: int) -> dict[str, Any]:
+def _row(out: Path, ranks: int) -> Document:
     folder = _folder(out, ranks)
-    document = launch_record.read(folder) if launch_record.exists(folder) else {"instances": []}
-    converged = [run for run in launch_record.instances(document) if run.status == launch_record.SUCCESS]
-    minutes, basis = document.get("score", {}).get("tts_raw_minutes"), "score"
+    record = launch_record.read(folder) if launch_record.exists(folder) else None
+    runs = record.instances if record else []
+    converged = [run for run in runs if run.status == SUCCESS]
+    minutes, basis = record.score.get("tts_raw_minutes") if record and record.score else None, "score"
     if minutes is None and converged:
         minutes, basis = statistics.median(run.seconds or 0 for run in converged) / 60, "median"
     return {
         "ranks": ranks,
         "folder": str(folder),
-        "global_batch_size": document.get("global_batch_size"),
-        "runs": len(document["instances"]),
+        "global_batch_size": record and record.global_batch_size,
+        "runs": len(runs),
         "converged": len(converged),
         "epochs": statistics.mean(run.epochs or 0 for run in converged) if converged else None,
         "minutes": minutes,
         "basis": minutes and basis,
+        "speed_up": None,
+        "efficiency": None,
+        "state": state.of_record(folder, record)["state"] if record else "submitted",
     }
 
 
-def scaling(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Speed-up and efficiency against the smallest size that has a time."""
-    base = next((row for row in rows if row["minutes"]), None)
-    for row in rows:
-        row["speed_up"] = row["efficiency"] = None
-        if base and row["minutes"]:
-            row["speed_up"] = base["minutes"] / row["minutes"]
-            row["efficiency"] = row["speed_up"] * base["ranks"] / row["ranks"]
-    return rows
+class ScalingMode(Mode):
+    command = SWEEP
+    sizes: list[ScoredMode]
 
+    def plan(self, machine: Machine) -> None:
+        """Plan every size. A rank has the same cores at each: those that it has at the largest."""
+        request = self.request
+        if launch_record.exists(request.out):
+            raise InputError(f"{request.out} holds a single launch, so a sweep cannot go there; choose another out")
+        if is_grid(request.out):
+            raise InputError(f"{request.out} holds a grid; give its settings as lists again, or choose another out")
+        site = {"ranks_per_node": resources.lay_out(request, machine).ranks_per_node}
+        say_once, self.sizes = functools.cache(self.say), []
+        for ranks in sorted(request.launch.ranks):
+            sized = request.with_values(out=str(_folder(request.out, ranks)), launch={"ranks": [ranks]}, site=site)
+            if request.launch.separate_jobs:  # each job asks only for its own nodes
+                sized = sized.with_values(site={"nodes": None})
+            self.sizes.append(ScoredMode(sized, say_once))
+            try:
+                self.sizes[-1].plan(machine)
+            except InputError as error:
+                raise InputError(f"at {counted(ranks, 'rank')}: {error}") from None
+            self.sizes[-1].say = self.say
+        self.overall = dataclasses.replace(self.sizes[-1].overall, request=request)
 
-def table(out: Path) -> list[dict[str, Any]]:
-    return scaling([_row(out, ranks) for ranks in sizes(out)])
+    def stages(self) -> list[Stage]:
+        return list(self.sizes)
+
+    def jobs(self) -> list[Mode]:
+        return list(self.sizes) if self.request.launch.separate_jobs else [self]
+
+    def _announce(self) -> None:
+        out = self.request.out
+        out.mkdir(parents=True, exist_ok=True)
+        known = _sizes(out) if self.holds(out) else []
+        versions.SWEEP.write(out / SWEEP_FILE, {"ranks": sorted({*known, *self.request.launch.ranks})})
+
+    def submit(self) -> tuple[Path, list[str]]:
+        out = self.request.out
+        with undone_if_refused(out / SWEEP_FILE):
+            self._announce()
+            if not self.request.launch.separate_jobs:
+                return out, [self._send(out)]
+            jobs = self.sizes[0].submit()[1]
+        return out, jobs + [job for size in self.sizes[1:] for job in size.submit()[1]]
+
+    def run(self, stop: Stop) -> Ending:
+        request, results = self.request, list[Result]()
+        self._announce()
+        for size in self.sizes:
+            may_requeue = stop.is_warning and request.launch.requeues > slurm.restarts()
+            if stop.cause is None or not results or may_requeue:
+                size.supervise(stop)
+                if self._requeue(stop):
+                    return Ending(request.out, ok=True)
+                results.append(conclude(size.request.out))
+        ok = len(results) == len(self.sizes) and all(result.has_score for result in results)
+        return Ending(request.out, ok, results, wants_report=True)
+
+    @staticmethod
+    def holds(out: Path) -> bool:
+        return (out / SWEEP_FILE).exists() and not is_grid(out)
+
+    @staticmethod
+    def status(out: Path) -> Document:
+        """Give each size its speed-up and efficiency against the smallest size that has a time."""
+        rows = [_row(out, ranks) for ranks in _sizes(out)]
+        timed = [row for row in rows if row["minutes"]]
+        for row in timed:
+            row["speed_up"] = timed[0]["minutes"] / row["minutes"]
+            row["efficiency"] = row["speed_up"] * timed[0]["ranks"] / row["ranks"]
+        overall = min((row["state"] for row in rows), key=state.BY_URGENCY.index)
+        return {"format": versions.ANSWER.version, "out": str(out), "state": overall, "metric": SWEEP, "sizes": rows}

@@ -4,10 +4,10 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from mlhpc.cluster import node as this_node
+from mlhpc.cluster import node
 from mlhpc.core.config.settings import UNSPECIFIED
-from mlhpc.formats import launch_record
-from mlhpc.formats.control import RunFiles
+from mlhpc.formats.control import run_files
+from mlhpc.formats.launch_record import LaunchRecord
 from mlhpc.formats.run_folder import RunFolder
 from mlhpc.launch.config.layout import Layout, Machine
 from mlhpc.launch.config.request import Request
@@ -19,20 +19,20 @@ def planned(request: Request, layout: Layout) -> dict[str, Any]:
     return {
         **{field: value for field, value in names.items() if value != UNSPECIFIED},
         "number_of_nodes": str(layout.nodes),
-        "accelerators_per_node": str(layout.lanes * layout.depth * layout.on_gpus),
+        "accelerators_per_node": str(layout.tasks_per_node if layout.on_gpus else 0),
     }
 
 
 def of_this_node(machine: Machine) -> dict[str, Any]:
-    """What this node says of itself, if it is one of the launch's."""
+    """Return what this node says of itself, if it is one of the launch's."""
     here = {"localhost", socket.gethostname(), socket.gethostname().partition(".")[0]}
-    return {**this_node.hardware(), **this_node.software()} if here.intersection(machine.hosts) else {}
+    return {**node.hardware(), **node.software()} if here.intersection(machine.hosts) else {}
 
 
-def as_run(document: launch_record.Document, out: Path, found: dict[str, Any]) -> dict[str, Any]:
-    """With what was `found` on a node, and what the ranks say, which counts more."""
-    system = {field: value for field, value in {**found, **document["system"]}.items() if value}
-    results = (RunFolder(RunFiles(out, run.index).folder).read_result() for run in launch_record.instances(document))
+def as_run(record: LaunchRecord, out: Path, found: dict[str, Any]) -> dict[str, Any]:
+    """Add to the planned description what was `found` on a node, and what the ranks say, which counts more."""
+    system = {field: value for field, value in {**found, **(record.system or {})}.items() if value}
+    results = (RunFolder(run_files(out, run.index).folder).read_result() for run in record.instances)
     if result := next((result for result in results if result and result.hardware), None):
         system["framework"] = f"PyTorch {result.versions['torch']}"
         system.setdefault("host_processor_model_name", result.hardware["processor"])

@@ -1,4 +1,4 @@
-"""When the gates open. `mlhpc.core.distributed.barrier` is the runs' side of them."""
+"""When the barriers between instances open. `mlhpc.core.distributed.barrier` is the runs' side of them."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from mlhpc.core.distributed import barrier
 from mlhpc.launch.config.settings import Launch
 
-STARTING = "starting"  # no pulse yet
+STARTING = "starting"  # no heartbeat yet
 _PHASES = (
     STARTING,
     barrier.RENDEZVOUS,
@@ -21,21 +21,21 @@ _PHASES = (
 
 
 def needed(share: float, expected: int) -> int:
-    """Rounded down, so that even among a few instances one cannot hold up the rest."""
+    """Return the quorum. It is rounded down, so that even among a few instances one cannot hold up the rest."""
     return max(1, math.floor(share * expected + 1e-9))
 
 
 @dataclass
-class Gates:
-    """Each waits for all who are expected, or for the quorum and then the grace, or for half and then `late`."""
+class Barriers:
+    """A barrier opens once all have arrived, `grace` after the quorum has, or `late` and `grace` after half have."""
 
     launch: Launch
-    expected: set[int]  # at the next gate
+    expected: set[int]  # at the next barrier
     closed: list[str] = field(default_factory=lambda: [barrier.STAGED, barrier.READY])
     _deadline: float = math.inf
 
     def update(self, now: float, phases: Mapping[int, str]) -> str | None:
-        """`phases` has every instance that has not ended. Returns the gate to open, if it is time."""
+        """Return the barrier to open now, if any. `phases` has every instance that has not ended."""
         self.expected &= phases.keys()
         if not self.closed or not phases:
             return None

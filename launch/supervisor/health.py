@@ -1,4 +1,4 @@
-"""Choosing the nodes of a launch that has spares, by a short `mlhpc doctor` with one task on each."""
+"""Running `mlhpc doctor` on a site's nodes, and the health check that chooses the nodes of a launch with spares."""
 
 import contextlib
 import itertools
@@ -6,18 +6,18 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlhpc.core.config import schema
-from mlhpc.launch.backends import commands
-from mlhpc.launch.backends.starters import Processes, Starter
-from mlhpc.launch.config.request import Request
+from mlhpc.launch.backends.base import Backend, Handle
+from mlhpc.launch.config.settings import Say
 from mlhpc.utils import process
+from mlhpc.utils.text import counted
 
-Group = Sequence[str]
+Hosts = Sequence[str]
 _MOST_SUSPECTS = 32  # to try without a node that is known to work: beyond that the fault is not a few nodes'
 _LEAVE_SECONDS = 5
 _USUAL_WAIT = 120.0  # of a doctor, for a node or for a probe, unless timeout.start is set
@@ -27,17 +27,17 @@ _CHECKED = ("device", "backend", "data.dir", "data.stage_dir")
 
 @dataclass(frozen=True)
 class Visit:
-    """One doctor's word on a group of nodes."""
+    """What one doctor reported on a group of nodes."""
 
     answer: dict[str, Any] | None
     failure: str = ""  # why there is no answer
 
 
-Examine = Callable[[Sequence[Group]], list[Visit]]  # all the groups at once
+Examine = Callable[[Sequence[Hosts]], list[Visit]]  # all the groups at once
 
 
 @dataclass
-class Screening:
+class HealthCheck:
     good: list[str]
     excluded: dict[str, str] = field(default_factory=dict)  # node: why
     last: Visit = Visit(None)  # to the good nodes together
@@ -48,7 +48,7 @@ class Screening:
 
     @property
     def failed_checks(self) -> list[str]:
-        return _failed_checks(self.last.answer or {})
+        return [text for text, _ in _failed_checks(self.last.answer or {})]
 
     def document(self) -> dict[str, Any]:
         answer = self.last.answer or {}
@@ -62,29 +62,30 @@ class Screening:
         }
 
 
-def _failed_checks(answer: dict[str, Any]) -> list[str]:
-    failed = (check for check in answer.get("checks", []) if str(check["status"]).startswith("fail"))
-    return [f"{check['name']}: {check['detail']}" for check in failed]
+def _failed_checks(answer: dict[str, Any]) -> list[tuple[str, list[str]]]:
+    """Return the text of each failed check, with the nodes that it blames."""
+    failed = (check for check in answer.get("checks", []) if check["status"] == "fail")
+    return [(f"{check['name']}: {check['detail']}", check.get("exclude", [])) for check in failed]
 
 
-def _named(answer: dict[str, Any], group: Group) -> dict[str, str]:
-    """The nodes that a doctor would leave out. A node's own name may have a domain that Slurm's lacks."""
+def _named(answer: dict[str, Any], group: Hosts) -> dict[str, str]:
+    """Return the nodes that a doctor would leave out, and why. Its names may have a domain that Slurm's lack."""
     known = {host.partition(".")[0]: host for host in group} | {host: host for host in group}
-    failed, reasons = _failed_checks(answer), {}
+    reasons = {}
     for name in answer["exclude"]:
         if host := known.get(name) or known.get(name.partition(".")[0]):
-            own = [text for text in failed if re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text)]
-            reasons[host] = "; ".join(own or failed) or "the doctor excludes it"
+            own = [text for text, blamed in _failed_checks(answer) if name in blamed]
+            reasons[host] = "; ".join(own) or "the doctor excludes it"
     return reasons
 
 
 def _culprits(hosts: list[str], examine: Examine) -> dict[str, str]:
-    """The nodes that keep a doctor from answering, in a few rounds and some 2 sqrt(n) steps.
+    """Find the nodes that keep a doctor from answering, in a few rounds and some 2 sqrt(n) steps.
 
     A suspect is tried beside a node that works, as one whose network is down would pass alone.
     """
 
-    def passing(groups: Sequence[Group]) -> set[str]:
+    def passing(groups: Sequence[Hosts]) -> set[str]:
         return {host for group, visit in zip(groups, examine(groups), strict=True) if visit.answer for host in group}
 
     size, sound = max(2, math.isqrt(len(hosts))), set[str]()
@@ -101,16 +102,16 @@ def _culprits(hosts: list[str], examine: Examine) -> dict[str, str]:
     return {host: visit.failure for host, visit in zip(suspects, visits, strict=True) if not visit.answer}
 
 
-def screen(hosts: Sequence[str], needed: int, examine: Examine, say: Callable[[str], None]) -> Screening:
+def check(hosts: Sequence[str], needed: int, examine: Examine, say: Say) -> HealthCheck:
     """Leave nodes out until a doctor has passed all the rest together, or too few remain."""
-    found, unexplained = Screening(list(hosts)), 0
+    found, unexplained = HealthCheck(list(hosts)), 0
     while len(found.good) >= needed and unexplained < 2:
         (found.last,) = examine([found.good])
         if found.last.answer:
             if not (bad := _named(found.last.answer, found.good)):
                 break
         else:
-            say(f"{found.last.failure}; looking for the cause among {len(found.good)} node(s)")
+            say(f"{found.last.failure}; looking for the cause among {counted(len(found.good), 'node')}")
             bad = _culprits(found.good, examine)
             unexplained += not bad
         found.exclude(bad)
@@ -119,9 +120,8 @@ def screen(hosts: Sequence[str], needed: int, examine: Examine, say: Callable[[s
     return found
 
 
-def _answer(output: Path) -> dict[str, Any] | None:
-    """Modules and containers may print before it."""
-    text = output.read_text(errors="replace")
+def report_in(text: str) -> dict[str, Any] | None:
+    """Find a doctor's report among the lines that modules, containers and launchers print around it."""
     for start in re.finditer(r"(?m)^\{", text):
         with contextlib.suppress(ValueError):
             document = json.JSONDecoder().raw_decode(text, start.start())[0]
@@ -130,57 +130,67 @@ def _answer(output: Path) -> dict[str, Any] | None:
     return None
 
 
+@dataclass
 class Doctors:
-    """Runs them. `tick` is called while they work, and may raise to end them."""
+    """Runs a doctor on each of several groups of nodes at once."""
 
-    def __init__(self, request: Request, starter: Starter, folder: Path, tick: Callable[[], None]) -> None:
-        self._request, self._starter, self._folder, self._tick = request, starter, folder, tick
-        self._numbers = itertools.count()
-        values, timeouts = schema.flat(request.settings), {"start": _USUAL_WAIT} | request.values.get("timeout", {})
-        self._patience = _WAITS * timeouts["start"]
-        self._settings = [f"out={folder}", *(f"{key}={values[key]}" for key in _CHECKED if values[key] is not None)]
-        self._settings += [f"timeout.{name}={timeouts[name]}" for name in ("start", "silence") if name in timeouts]
+    backend: Backend
+    arguments: Sequence[str]
+    folder: Path  # for their output
+    patience: float
+    bound: bool = False  # see Backend.start_tasks
+    tick: Callable[[], None] = lambda: None  # is called while they work, and may raise to end them
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def _visit(self, handle: Processes, output: Path, began: float) -> Visit | None:
-        """None while it may still answer. A launcher may never return although rank 0 has spoken."""
-        status, patience = handle.status(), self._patience
-        if answer := _answer(output):
+    @classmethod
+    def for_health_check(cls, backend: Backend, folder: Path, tick: Callable[[], None]) -> "Doctors":
+        values = schema.flat(backend.request.settings)
+        timeouts = {"start": _USUAL_WAIT} | backend.request.values.get("timeout", {})
+        arguments = ["--quick", f"out={folder}"]
+        arguments += [f"{key}={values[key]}" for key in _CHECKED if values[key] is not None]
+        arguments += [f"timeout.{name}={timeouts[name]}" for name in ("start", "silence") if name in timeouts]
+        return cls(backend, arguments, folder, _WAITS * timeouts["start"], tick=tick)
+
+    def _visit(self, handle: Handle, output: Path, began: float) -> Visit | None:
+        """Return None while the doctor may still answer. A launcher may never return although rank 0 has reported."""
+        status = handle.status()
+        if answer := report_in(output.read_text(errors="replace")):
             return Visit(answer)
-        if status is None and time.monotonic() - began < patience:
+        if status is None and time.monotonic() - began < self.patience:
             return None
         lines = output.with_suffix(".txt").read_text(errors="replace").strip().splitlines()
         # The first error is the cause. The launcher's later ones are of the tasks that it then ended.
         said = next((line for line in lines if "error" in line.lower()), "".join(lines[-1:]) if status else "")[:300]
-        ended = f"gave no answer in {patience:g} s" if status is None else process.ending(status)
-        return Visit(None, f"the doctor {ended}" + (f" ({said})" if said else ""))
+        ended = f"gave no answer in {self.patience:g} s" if status is None else process.ending(status)
+        return Visit(None, f"the doctor {ended} ({said})" if said else f"the doctor {ended}")
 
-    def __call__(self, groups: Sequence[Group]) -> list[Visit]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        environment = commands.environment(self._request.site)
-        started: list[tuple[Processes, Path, float]] = []
+    def __call__(self, groups: Sequence[Hosts]) -> list[Visit]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        started: list[tuple[Handle, Path, float]] = []
         visits: dict[int, Visit] = {}
         try:
             for group in groups:
-                output = self._folder / f"{next(self._numbers)}.json"
-                doctor = commands.doctor(self._request, [f"--nodes={','.join(group)}", *self._settings])
-                words = [*self._starter.one_task_each(group), *doctor]
-                handle = Processes([(words, environment)], output, gently=True, errors=output.with_suffix(".txt"))
-                started.append((handle, output, time.monotonic()))
+                output, nodes = self.folder / f"{next(self._numbers)}.json", f"--nodes={','.join(group)}"
+                command = self.backend.rank_command("mlhpc", "doctor", "--json", nodes, *self.arguments)
+                started.append((self.backend.start_tasks(command, group, self.bound, output), output, time.monotonic()))
                 time.sleep(0.05)  # each is a request to Slurm's controller
-                self._tick()
+                self.tick()
             while len(visits) < len(started):
                 time.sleep(0.2)
-                self._tick()
+                self.tick()
                 for place, entry in enumerate(started):
                     if place not in visits and (visit := self._visit(*entry)):
                         visits[place] = visit
-            answered = [started[place][0] for place, visit in visits.items() if visit.answer]
-            process.comes_true(lambda: all(handle.status() is not None for handle in answered), _LEAVE_SECONDS)
+            _wait_for([started[place][0] for place, visit in visits.items() if visit.answer])
         finally:
             handles = [handle for handle, _, _ in started]
             for handle in handles:
                 handle.end()
-            process.comes_true(lambda: all(handle.status() is not None for handle in handles), _LEAVE_SECONDS)
+            _wait_for(handles)
             for handle in handles:
                 handle.abandon()
         return [visits[place] for place in range(len(started))]
+
+
+def _wait_for(handles: Sequence[Handle]) -> None:
+    process.comes_true(lambda: all(handle.status() is not None for handle in handles), _LEAVE_SECONDS)

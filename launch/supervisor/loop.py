@@ -1,4 +1,4 @@
-"""The loop that starts the runs, opens the gates, holds the deadlines and records every outcome."""
+"""The loop that starts the runs, opens the barriers, holds the deadlines and records every outcome."""
 
 import contextlib
 import signal
@@ -9,18 +9,15 @@ from pathlib import Path
 from types import FrameType
 
 from mlhpc.core.distributed import barrier
-from mlhpc.errors import MlhpcError
+from mlhpc.errors import InputError, MlhpcError, RunError
 from mlhpc.formats import launch_record, notes
-from mlhpc.formats.control import Orders, RunFiles
+from mlhpc.formats.control import JobSpec
 from mlhpc.formats.launch_record import ABORTED, FAILED, RUNNING, SKIPPED, SUCCESS, Instance
 from mlhpc.formats.reasons import StopReason
-from mlhpc.launch.backends import commands
-from mlhpc.launch.backends.starters import Starter
-from mlhpc.launch.config.layout import Layout
-from mlhpc.launch.config.request import Request
-from mlhpc.launch.config.settings import SWEEP, THROUGHPUT, TTS
+from mlhpc.launch.backends import Backend
+from mlhpc.launch.config.settings import SWEEP, THROUGHPUT, TTS, Say
 from mlhpc.launch.supervisor import outcome
-from mlhpc.launch.supervisor.barrier import STARTING, Gates
+from mlhpc.launch.supervisor.barrier import STARTING, Barriers
 from mlhpc.launch.supervisor.monitor import Watch
 from mlhpc.utils import process
 
@@ -42,7 +39,7 @@ class Stop:
         self.interrupts += number == signal.SIGINT
 
     def await_warning(self) -> None:
-        """From now on, since it may come while the launch is still being planned."""
+        """Catch Slurm's warning from now on, since it may come while the launch is still being planned."""
         signal.signal(signal.SIGUSR1, self._handle)
 
     @contextlib.contextmanager
@@ -58,27 +55,19 @@ class Stop:
 
 
 class Supervisor:
-    def __init__(
-        self,
-        request: Request,
-        layout: Layout,
-        starter: Starter,
-        orders: Orders,
-        enrol: Callable[[int], list[Instance]],
-        say: Callable[[str], None],
-    ) -> None:
-        """`enrol` enters so many new instances in the ledger."""
-        self._request, self._layout, self._starter, self._orders = request, layout, starter, orders
+    def __init__(self, backend: Backend, spec: JobSpec, enrol: Callable[[int], list[Instance]], say: Say) -> None:
+        """`enrol` enters so many new instances in the launch record."""
+        self._request, self._layout, self._backend, self._spec = backend.request, backend.layout, backend, spec
         self._enrol, self._say = enrol, say
         self._queue: deque[Instance] = deque()
         self._unenrolled = 0
         self._live: list[Watch] = []
-        self._free = set(range(starter.slots))
+        self._free = set(range(backend.slots))
         self._unsaved: dict[int, Instance] = {}
         self._ended: Counter[str] = Counter()
-        self._gates = Gates(request.launch, set())
+        self._barriers = Barriers(self._request.launch, set())
         self._notice: notes.Note = {"gates": {}, "stop": False}
-        self._gate_facts: dict[str, float] = {}
+        self._start_facts: dict[str, float] = {}
         self._opened = self._now = self._credit = 0.0
         self._last = dict.fromkeys(("notice", "save", "ask"), -1e9) | {"report": 0.0}
         self._lost: set[str] = set()
@@ -88,27 +77,31 @@ class Supervisor:
         self._warned: set[str] = set()
 
     def run(self, count: int, stop: Stop, entered: Sequence[Instance] = ()) -> None:
-        """Make `count` new runs, after those that are `entered` in their ledgers already."""
+        """Make `count` new runs, after those that are `entered` in their launch records already."""
         self._queue.extend(entered)
         if self._request.metric == THROUGHPUT:
             self._queue.extend(self._enrol(count))
-            self._gates.expected = {instance.index for instance in list(self._queue)[: self._layout.slots]}
+            self._barriers.expected = {instance.index for instance in list(self._queue)[: self._layout.slots]}
         else:  # one by one, so that a campaign lists only real attempts
-            self._unenrolled, self._notice["gates"] = count, dict.fromkeys(self._gates.closed, 0)
-            self._gates.closed.clear()
+            self._unenrolled, self._notice["gates"] = count, dict.fromkeys(self._barriers.closed, 0)
+            self._barriers.closed.clear()
         try:
             self._post()
             while self._live or self._queue or self._unenrolled:
                 began = time.monotonic()
                 self._tick(stop)
-                time.sleep(max(0.0, began + self._orders.poll_seconds - time.monotonic()))
+                time.sleep(max(0.0, began + self._spec.poll_seconds - time.monotonic()))
                 # While suspended, or stuck on the file system, the supervisor learns nothing of the runs.
-                self._now += min(time.monotonic() - began, 3 * self._orders.poll_seconds + 1)
+                self._now += min(time.monotonic() - began, 3 * self._spec.poll_seconds + 1)
         finally:
             for watch in self._live:  # only after an error of our own
                 watch.handle.abandon()
             self._save()
-            self._starter.close()
+            self._backend.close()
+
+    def _home(self, index: int) -> Path:
+        """Return the folder whose launch record has the run. Each point of a grid has its own."""
+        return self._spec.files(index).folder.parents[1]
 
     def _due(self, task: str, period: float) -> bool:
         if self._now - self._last[task] < period:
@@ -131,10 +124,10 @@ class Supervisor:
         if reason := stop.cause or self._given_up:
             self._skip_the_rest(reason)
         self._start_some()
-        self._open_gates()
+        self._open_barriers()
         if self._due("notice", 1):
             self._post()
-        if self._unsaved and self._due("save", _SAVE_SECONDS * (self._request.metric != TTS)):
+        if self._unsaved and self._due("save", 0 if self._request.metric == TTS else _SAVE_SECONDS):
             self._save()
         if self._due("report", _REPORT_SECONDS):
             tally = Counter(watch.phase for watch in self._live) + self._ended
@@ -142,20 +135,19 @@ class Supervisor:
             self._say(", ".join(f"{count} {state}" for state, count in tally.items() if count))
 
     def _post(self) -> None:
-        notes.write(self._orders.notice, {**self._notice, "time": time.time()})
+        notes.write(self._spec.notice, {**self._notice, "time": time.time()})
 
     def _save(self) -> None:
         by_home = defaultdict(list)
         for instance in self._unsaved.values():
-            by_home[self._orders.home(instance.index)].append(instance)
-        if self._gate_facts:
+            by_home[self._home(instance.index)].append(instance)
+        if self._start_facts:
             by_home.setdefault(self._request.out, [])
         try:
             for home, changed in by_home.items():
-                with launch_record.editing(home) as document:
-                    launch_record.put(document, changed)
-                    if self._gate_facts:
-                        document["gate"] = self._gate_facts
+                with launch_record.editing(home) as record:
+                    record.put(changed)
+                    record.gate = self._start_facts or record.gate
             self._unsaved.clear()
         except (OSError, MlhpcError) as error:  # the runs may still have room for their logs
             self._warn(f"cannot update launch.json: {getattr(error, 'strerror', error)}")
@@ -164,9 +156,10 @@ class Supervisor:
         if not self._notice["stop"]:
             self._notice["stop"] = True
             self._post()
-            self._say(f"{stop.cause}; the runs have {self._orders.stop_seconds:g} s to end")
+            self._say(f"{stop.cause}; the runs have {self._spec.stop_seconds:g} s to end")
+        patience = self._spec.stop_seconds + 2 if stop.interrupts < 2 else 0
         for watch in self._live:
-            watch.end_by(self._now + (self._orders.stop_seconds + 2) * (stop.interrupts < 2), stop.cause)
+            watch.end_by(self._now + patience, stop.cause)
 
     def _skip_the_rest(self, reason: str) -> None:
         if self._unenrolled:
@@ -184,7 +177,7 @@ class Supervisor:
             before = watch.phase
             watch.listen(now)
             if watch.phase == barrier.TRAINING != before and self._request.metric != THROUGHPUT:
-                outcome.link_log(self._orders.home(watch.instance.index), watch.instance.index)
+                outcome.link_log(self._home(watch.instance.index), watch.instance.index)
             if watch.device == "cpu" and self._layout.on_gpus and self._request.settings.device != "cpu":
                 self._warn("the runs were given GPUs, but torch finds none and trains on CPUs; device=cuda forbids it")
         # When most of a large launch falls silent together, it is the file system that has stopped.
@@ -196,7 +189,7 @@ class Supervisor:
             if verdict := self._node_lost(watch) or watch.overdue(now, timeouts):
                 watch.end_by(now, verdict)
             elif watch.late and watch.phase != barrier.TRAINING and now - self._opened >= late:
-                watch.end_by(now, f"it missed the gate, and was still {watch.phase} {late:g} s later (launch.late)")
+                watch.end_by(now, f"it missed the barrier, and was still {watch.phase} {late:g} s later (launch.late)")
 
     def _node_lost(self, watch: Watch) -> str | None:
         lost = self._lost and self._lost.intersection(watch.instance.hosts)
@@ -211,48 +204,52 @@ class Supervisor:
             self._live.remove(watch)
             self._settle(watch)
         if self._lost:
-            self._free = {slot for slot in self._free if self._lost.isdisjoint(self._starter.hosts_of(slot))}
+            self._free = {slot for slot in self._free if self._lost.isdisjoint(self._backend.hosts_of(slot))}
 
     def _look_for_lost_nodes(self) -> bool:
-        """False if Slurm was asked too recently."""
-        if due := self._due("ask", _ASK_SECONDS * self._starter.asks_slurm):
-            self._lost |= self._starter.lost_hosts()
+        """Return False if Slurm was asked too recently to ask it again."""
+        if due := self._due("ask", _ASK_SECONDS if self._backend.asks_slurm else 0):
+            self._lost |= self._backend.lost_hosts()
         return due
 
     def _usable_slots(self) -> list[int]:
-        """Highest first. A keeper cannot know which GPUs Slurm gave to an older step on its node."""
+        """Return the free slots, highest first. An agent cannot know which GPUs Slurm gave to an older step."""
         lanes = self._layout.lanes
-        held = {watch.slot // lanes for watch in self._live if watch.overlaps != self._starter.overlaps}
-        slots = (slot for slot in self._free if self._lost.isdisjoint(self._starter.hosts_of(slot)))
+        held = {watch.slot // lanes for watch in self._live if watch.overlaps != self._backend.overlaps}
+        slots = (slot for slot in self._free if self._lost.isdisjoint(self._backend.hosts_of(slot)))
         return sorted((slot for slot in slots if slot // lanes not in held), reverse=True)
 
     def _settle(self, watch: Watch) -> None:
-        request, instance, verdict = self._request, watch.instance, self._node_lost(watch) or watch.verdict
+        instance, node_lost = watch.instance, self._node_lost(watch)
+        verdict = node_lost or watch.verdict
         otherwise = f"its launcher {process.ending(watch.handle.status() or 0)}, and there is no result"
-        said = watch.files.output if not request.site.single_step else request.out / commands.STEP_OUTPUT
+        said = self._backend.launcher_output(self._spec, watch.files)
         if watch.phase == STARTING and (last := outcome.last_words(said)[1]):
             verdict = verdict and f"{verdict}; its last output: {last}"
-            otherwise += f"; the step's last output: {last}" * request.site.single_step
-        outcome.settle(self._orders.home(instance.index), request.metric, instance, verdict, otherwise)
+            if said != watch.files.output:
+                otherwise += f"; the step's last output: {last}"
+        outcome.settle(self._home(instance.index), self._request.metric, instance, verdict, otherwise)
         instance.wall_seconds = round(time.monotonic() - watch.started, 3)
-        # With neither a pulse nor a complaint it never came to its settings, so only its place can be at fault.
-        misplaced = watch.phase == STARTING and not outcome.last_words(watch.files.output)[0]
-        misplaced |= bool(self._node_lost(watch))
+        # With neither a heartbeat nor an error of its own, the run never came to its settings: its nodes are at fault.
+        own_error = notes.read(watch.files.fault).get("status") in (InputError.exit_status, RunError.exit_status)
+        misplaced = bool(node_lost) or (watch.phase == STARTING and not own_error)
         if not instance.ran_its_course:
-            instance.interrupted |= self._notice["stop"] or bool(self._node_lost(watch) or misplaced * instance.resumes)
+            instance.interrupted |= self._notice["stop"] or bool(node_lost) or (misplaced and instance.resumes > 0)
         if watch.late and instance.run_start is not None:
             delay = instance.run_start - self._notice["gates"][barrier.READY]
-            instance.reason = f"{instance.reason}; it was still {watch.late} at the gate, and began {delay:.1f} s late"
+            instance.reason = (
+                f"{instance.reason}; it was still {watch.late} at the barrier, and began {delay:.1f} s late"
+            )
         self._release(watch.slot, instance, watch.abandoned, misplaced)
 
     def _release(self, slot: int, instance: Instance, abandoned: bool, misplaced: bool) -> None:
-        """A slot whose run could not even start would swallow the queue, so it is retired while there are others."""
+        """Record an outcome, and free the slot. One where runs cannot start is retired, to spare the queue."""
         self._unsaved[instance.index] = instance
         self._ended[instance.status] += 1
-        home = self._orders.home(instance.index)
+        home = self._home(instance.index)
         if instance.status != SUCCESS or self._request.count <= 64:
             took = "" if instance.seconds is None else f" after {instance.seconds:.1f} s"
-            point = f" of {home.name}" * (home != self._request.out)
+            point = "" if home == self._request.out else f" of {home.name}"
             self._say(f"run {instance.index}{point}: {instance.status}{took}: {instance.reason}")
         false_start = not outcome.began(home, instance)
         # A time to solution bears only one failure, so it moves to spare nodes after any.
@@ -275,8 +272,8 @@ class Supervisor:
         if self._ended:
             self._look_for_lost_nodes()
         slots = self._usable_slots()
-        each_tick = self._starter.per_second * self._orders.poll_seconds
-        self._credit, until = self._credit % 1 + each_tick, time.monotonic() + self._orders.poll_seconds
+        each_tick = self._backend.starts_per_second * self._spec.poll_seconds
+        self._credit, until = self._credit % 1 + each_tick, time.monotonic() + self._spec.poll_seconds
         while self._credit >= 1 and slots and len(self._live) < self._layout.slots and time.monotonic() < until:
             if self._unenrolled and not self._queue:
                 self._unenrolled -= 1
@@ -288,35 +285,35 @@ class Supervisor:
 
     def _start(self, instance: Instance, slot: int) -> None:
         self._free.remove(slot)
-        run = RunFiles(self._orders.home(instance.index), instance.index)
+        run = self._spec.files(instance.index)
         instance.resumes += instance.run_start is not None
-        instance.status, instance.hosts = RUNNING, self._starter.hosts_of(slot)
+        instance.status, instance.hosts = RUNNING, self._backend.hosts_of(slot)
         self._unsaved[instance.index] = instance
         try:
             run.create()
-            handle = self._starter.start(self._orders, run, instance.index, instance.seed, slot)
+            handle = self._backend.start(self._spec, instance.index, instance.seed, slot)
         except OSError as error:
             instance.status, instance.reason = FAILED, f"it could not be started: {error}"
             instance.stop_reason = StopReason.ERROR.value
             self._release(slot, instance, abandoned=False, misplaced=True)
         else:
-            self._live.append(Watch(instance, slot, run, handle, self._now, self._now, self._starter.overlaps))
+            self._live.append(Watch(instance, slot, run, handle, self._now, self._now, self._backend.overlaps))
 
-    def _open_gates(self) -> None:
-        if not self._gates.closed:
+    def _open_barriers(self) -> None:
+        if not self._barriers.closed:
             return
         phases = {watch.instance.index: watch.phase for watch in self._live if not watch.is_ending}
         if len(self._live) < self._layout.slots and self._free:
             phases |= {instance.index: STARTING for instance in self._queue}
-        if (name := self._gates.update(self._now, phases)) is None:
+        if (name := self._barriers.update(self._now, phases)) is None:
             return
-        # Far enough ahead for every instance to have read it.
-        self._notice["gates"][name] = time.time() + (2 * self._orders.poll_seconds + 0.5) * (name == barrier.READY)
+        ahead = 2 * self._spec.poll_seconds + 0.5 if name == barrier.READY else 0  # for every instance to read it first
+        self._notice["gates"][name] = time.time() + ahead
         self._post()
         if name == barrier.READY:
             late = [watch for watch in self._live if watch.phase not in (barrier.READY, barrier.TRAINING)]
             for watch in late:
                 watch.late = watch.phase
             self._opened, ready = self._now, len(self._live) - len(late)
-            self._gate_facts = {"time": self._notice["gates"][name], "ready": ready, "of": self._layout.slots}
-            self._say(f"the gate opens with {ready} of {self._layout.slots} instances ready")
+            self._start_facts = {"time": self._notice["gates"][name], "ready": ready, "of": self._layout.slots}
+            self._say(f"the start barrier opens with {ready} of {self._layout.slots} instances ready")

@@ -1,4 +1,4 @@
-"""One run under way: its signs of life, its deadlines, and ending it when it misses one."""
+"""One run under way: its heartbeat, its deadlines, and ending it when it misses one."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from mlhpc.core.config.settings import Timeouts
 from mlhpc.formats import notes
 from mlhpc.formats.control import RunFiles
 from mlhpc.formats.launch_record import Instance
-from mlhpc.launch.backends.starters import Handle
+from mlhpc.launch.backends.base import Handle
 from mlhpc.launch.supervisor.barrier import STARTING
 
 _LAST_WORDS_SECONDS = 8  # for the other ranks to record why one has gone
@@ -17,32 +17,34 @@ _LAUNCHER_SECONDS = 15  # for a launcher to end its ranks and return
 
 @dataclass(eq=False)
 class Watch:
-    """Times are the supervisor's."""
+    """Times are on the supervisor's own clock, which stands still while it is suspended."""
 
     instance: Instance
     slot: int
     files: RunFiles
     handle: Handle
-    heard: float  # when its pulse last changed
-    moved: float  # when its phase or its progress did
-    overlaps: bool  # as its starter did then
+    heard: float  # when its heartbeat last changed
+    moved: float  # when its phase or its progress last changed
+    overlaps: bool  # whether its step overlaps others
     started: float = field(default_factory=time.monotonic)  # by the real clock
     phase: str = STARTING
     device: str | None = None
     verdict: str | None = None  # why the supervisor ended it
-    late: str | None = None  # its phase as the gate opened without it
+    late: str | None = None  # its phase as the start barrier opened without it
     abandoned: bool = False
-    _pulse: tuple[object, object] = (None, None)
+    _beat_time: float | None = None
+    _progress: int | None = None
     _end_at: float = math.inf
     _abandon_at: float = math.inf
 
     def listen(self, now: float) -> None:
-        if pulse := notes.read(self.files.pulse):
-            if pulse["time"] != self._pulse[0]:
+        if beat := notes.read(self.files.heartbeat):
+            if beat["time"] != self._beat_time:
                 self.heard = now
-            if (pulse["phase"], pulse["progress"]) != (self.phase, self._pulse[1]):
+            if (beat["phase"], beat["progress"]) != (self.phase, self._progress):
                 self.moved = now
-            self._pulse, self.phase, self.device = (pulse["time"], pulse["progress"]), pulse["phase"], pulse["device"]
+            self._beat_time, self._progress = beat["time"], beat["progress"]
+            self.phase, self.device = beat["phase"], beat["device"]
         if not self.is_ending and notes.read(self.files.fault):
             self.end_by(now + _LAST_WORDS_SECONDS, None)
 
@@ -51,14 +53,15 @@ class Watch:
         return self._end_at < math.inf
 
     def overdue(self, now: float, timeouts: Timeouts) -> str | None:
-        """The ranks have these deadlines too, and can name the guilty one, so they get the time to be first."""
+        """Name the deadline that the run has missed. The ranks can name the guilty one, so they get time to."""
         where = f"rank 0 (on {self.instance.hosts[0]})"
         if self.phase == STARTING:
             late = now - self.heard > timeouts.start
             return f"{where} did not start within {timeouts.start:g} s (timeout.start)" if late else None
         if now - self.heard > 2 * timeouts.silence:
             return f"{where} gave no sign of life for {2 * timeouts.silence:g} s (twice timeout.silence)"
-        if now - self.moved > max(timeouts.stall, timeouts.start * (self._pulse[1] == 0)) + 2 * timeouts.silence:
+        patience = timeouts.stall if self._progress else max(timeouts.stall, timeouts.start)
+        if now - self.moved > patience + 2 * timeouts.silence:
             return f"no progress for {timeouts.stall:g} s (timeout.stall) while {self.phase}"
         return None
 

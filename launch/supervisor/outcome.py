@@ -1,14 +1,13 @@
-"""What became of a run, judged by its files and never by an exit status alone, and where its log then belongs."""
+"""What became of a run, judged by its files and never by an exit status alone, and where its log is filed."""
 
 import contextlib
-import json
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-from mlhpc.formats import notes
-from mlhpc.formats.control import RunFiles
+from mlhpc.formats import logs, notes
+from mlhpc.formats.control import RunFiles, run_files
 from mlhpc.formats.launch_record import ABORTED, FAILED, SUCCESS, Instance
 from mlhpc.formats.reasons import StopReason
 from mlhpc.formats.run_folder import RunFolder
@@ -17,31 +16,28 @@ from mlhpc.launch.config.settings import THROUGHPUT
 from mlhpc.submission.reading.folders import FAILED as FAILED_FOLDER
 from mlhpc.utils import files
 
-_MARK, _ERROR = b":::MLLOG ", "mlhpc: error: "
+_ERROR = "mlhpc: error: "
 _TAIL_BYTES = 16_384
 
 
-def _clock_records(log: Path) -> dict[str, Any]:
-    """Those of the latest attempt that started its clock."""
-    records: dict[str, Any] = {}
-    with contextlib.suppress(OSError), log.open("rb") as lines:
-        for line in lines:
-            if b'"run_st' in line and line.endswith(b"\n"):
-                with contextlib.suppress(ValueError, KeyError):
-                    record = json.loads(line.removeprefix(_MARK))
-                    if record["key"] == "run_start":
-                        records.clear()
-                    records.setdefault(record["key"], record)
+def _clock_records(log: Path) -> dict[str, logs.Record]:
+    """Return the `run_start` and `run_stop` of the latest attempt that started its clock."""
+    records: dict[str, logs.Record] = {}
+    for record in logs.read(log)[0]:
+        if record.key == "run_start":
+            records = {record.key: record}
+        elif record.key == "run_stop" and records:
+            records.setdefault(record.key, record)
     return records
 
 
 def epochs(out: Path, index: int) -> list[dict[str, Any]]:
-    """The lines of a run's metrics so far."""
-    return RunFolder(RunFiles(out, index).folder).read_metrics()
+    """Return the lines of a run's metrics so far."""
+    return RunFolder(run_files(out, index).folder).read_metrics()
 
 
 def last_words(output: Path) -> tuple[str | None, str | None]:
-    """Our own first error message near the end of a file, and its last line."""
+    """Return the first error message of mlhpc near the end of a file, and the last line, to quote to the user."""
     try:
         with output.open("rb") as stream:
             stream.seek(max(0, os.fstat(stream.fileno()).st_size - _TAIL_BYTES))
@@ -52,10 +48,10 @@ def last_words(output: Path) -> tuple[str | None, str | None]:
     return ours, next((line[:300] for line in reversed(lines) if any(map(str.isalpha, line))), None)
 
 
-def _cause(run: RunFiles, result: RunResult | None, otherwise: str) -> str:
-    """The most telling account. The other ranks only see that a killed one has gone."""
+def cause(run: RunFiles, result: RunResult | None, otherwise: str) -> str:
+    """Return the most telling account of a failure. The other ranks see only that a killed rank has gone."""
     fault, (ours, last) = notes.read(run.fault), last_words(run.output)
-    if fault.get("killed"):
+    if (fault.get("status") or 0) < 0:
         return str(fault["text"])
     if result and result.status == FAILED:
         return result.reason
@@ -67,14 +63,14 @@ def _scored(out: Path, index: int) -> Path:
 
 
 def began(out: Path, instance: Instance) -> bool:
-    """Whether its clock started. A node that dies may take the end of the log with it."""
+    """Tell whether a run's clock started. A node that dies may take the end of the log with it."""
     return instance.run_start is not None or os.path.lexists(_scored(out, instance.index))
 
 
 def link_log(out: Path, index: int) -> None:
     """Enter a run in a time to solution as its clock starts, so that it stays there whoever is killed."""
     with contextlib.suppress(OSError):
-        _scored(out, index).symlink_to(RunFolder(RunFiles(Path(), index).folder).log)
+        _scored(out, index).symlink_to(RunFolder(run_files(Path(), index).folder).log)
 
 
 def _publish(out: Path, instance: Instance, log: Path, counts: bool) -> None:
@@ -88,17 +84,16 @@ def _publish(out: Path, instance: Instance, log: Path, counts: bool) -> None:
 
 
 def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) -> None:
-    """Fill in the outcome. `verdict` is a cause that the supervisor knows; `otherwise`, what to say if no file does."""
-    run = RunFiles(out, instance.index)
+    """Fill in the outcome. `verdict` is a cause that the supervisor knows, and `otherwise` is the last resort."""
+    run = run_files(out, instance.index)
     folder = RunFolder(run.folder)
     result, clock = folder.read_result(), _clock_records(folder.log)
     if "run_start" in clock:
-        instance.run_start = clock["run_start"]["time_ms"] / 1000
+        instance.run_start = clock["run_start"].time_ms / 1000
     instance.seconds, instance.interrupted = None, False
     instance.epochs, instance.eval_metric = (result.epochs, result.eval_metric) if result else (None, None)
-    whole = "run_start" in clock and "run_stop" in clock
-    if result and whole and clock["run_stop"]["metadata"].get("status") == result.status:
-        instance.seconds = (clock["run_stop"]["time_ms"] - clock["run_start"]["time_ms"]) / 1000
+    if result and "run_stop" in clock and clock["run_stop"].about("status") == result.status:
+        instance.seconds = (clock["run_stop"].time_ms - clock["run_start"].time_ms) / 1000
         if result.resumed:
             instance.seconds = result.seconds  # on the clock in all attempts
         instance.ran_its_course = result.stop_reason.is_finished
@@ -109,15 +104,15 @@ def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) ->
         instance.status, instance.reason = ABORTED, verdict or result.reason
         instance.stop_reason, instance.interrupted = StopReason.SIGNAL.value, True
     else:
-        instance.status, instance.reason = FAILED, verdict or _cause(run, result, otherwise)
+        instance.status, instance.reason = FAILED, verdict or cause(run, result, otherwise)
         instance.stop_reason = StopReason.ERROR.value
 
 
 def settle(out: Path, metric: str, instance: Instance, verdict: str | None, otherwise: str) -> None:
-    """A time to solution keeps every run that started its clock; a throughput, only those that converged."""
+    """Judge a run and file its log. A time to solution keeps each run that began; a throughput, each that converged."""
     judge(out, instance, verdict, otherwise)
     counts = instance.status == SUCCESS if metric == THROUGHPUT else began(out, instance)
-    log = RunFolder(RunFiles(out, instance.index).folder).log
+    log = RunFolder(run_files(out, instance.index).folder).log
     try:
         _publish(out, instance, log, counts)
     except OSError as error:

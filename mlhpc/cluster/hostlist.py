@@ -12,7 +12,7 @@ _PATTERN = re.compile(r"\w?(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+", re.A
 
 
 def _items(text: str) -> list[str]:
-    """Split at the commas outside brackets."""
+    """Split a list at the commas that stand outside brackets."""
     return re.findall(r"(?:[^,\[\s]|\[[^\]]*\]?)+", text)
 
 
@@ -27,7 +27,7 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def expand(text: str) -> list[str]:
-    """`a,n[01-03,7]` gives a, n01, n02, n03, n7."""
+    """Return the names in a list: `a,n[01-03,7]` gives a, n01, n02, n03 and n7."""
     hosts: list[str] = []
     for item in _items(text):
         if item.startswith("-") or not _PATTERN.fullmatch(item):
@@ -41,7 +41,7 @@ def expand(text: str) -> list[str]:
 
 
 def with_cores(text: str) -> dict[str, int | None]:
-    """Each host once, with its cores where they are given as `:4`."""
+    """Return each host once, with its cores where they are given as `:4`."""
     hosts: dict[str, int | None] = {}
     for item in _items(text):
         name, colon, cores = item.partition(":")
@@ -52,7 +52,7 @@ def with_cores(text: str) -> dict[str, int | None]:
 
 
 def read_file(path: Path) -> dict[str, int | None]:
-    """A host file of MPICH (`name:4`), Open MPI (`name slots=4`) or PBS (the name once per core)."""
+    """Read a host file of MPICH (`name:4`), Open MPI (`name slots=4`) or PBS (the name once per core)."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""What a supervisor leaves for its keepers, and where the two meet."""
+"""The working files through which a supervisor directs the agents of its ranks."""
 
 import json
 import os
@@ -8,7 +8,8 @@ from typing import Any
 
 from mlhpc.errors import RunError
 
-FORMAT = 2
+FORMAT = 3
+SPEC_FILE = "job-spec.json"
 STOP_SECONDS = 20  # for a run to save and leave once asked; Slurm's own KillWait is usually 30
 
 
@@ -17,48 +18,57 @@ def control_folder(out: Path, supervisor: str) -> Path:
 
 
 def notice_file(out: Path, supervisor: str) -> Path:
-    """The supervisor's note: its `time`, the `gates`, and whether to `stop`."""
+    """Return the supervisor's note, which has its `time`, when the barriers open (`gates`), and whether to `stop`."""
     return control_folder(out, supervisor) / "notice"
 
 
 class RunFiles:
-    def __init__(self, out: Path, index: int) -> None:
-        self.folder = out / "runs" / str(index)
-        self.output = self.folder / "output.txt"
-        self.pulse = self.folder / ".pulse"  # from rank 0
-        self.fault = self.folder / ".fault"  # from the keeper of the first rank to fail
-        self.done = self.folder / ".done"  # from rank 0's keeper
+    """What a launch keeps in the folder of a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.output = folder / "output.txt"
+        self.heartbeat = folder / ".heartbeat"  # from rank 0
+        self.fault = folder / ".fault"  # from the agent of the first rank to fail
+        self.done = folder / ".done"  # from rank 0's agent
 
     def create(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        for path in (self.output, self.pulse, self.fault, self.done):
-            path.touch()
-        for note in (self.pulse, self.fault, self.done):
-            os.truncate(note, 0)  # those of an attempt that is being resumed
+        self.output.touch()
+        for note in (self.heartbeat, self.fault, self.done):
+            note.touch()
+            os.truncate(note, 0)  # an attempt that is being resumed has left its own
+
+
+def run_files(out: Path, index: int) -> RunFiles:
+    return RunFiles(out / "runs" / str(index))
 
 
 @dataclass(frozen=True)
-class Orders:
+class JobSpec:
+    """All that an agent needs to start its rank."""
+
     out: str
     supervisor: str
-    command: list[str]  # of a rank, but for its run's own words, folder and seed
+    command: list[str]  # of a rank, without its run's own words, folder and seed
     env: dict[str, str]
     layout: dict[str, Any]
     hosts: list[str]
     names_ranks: bool  # no launcher tells the ranks of a run which they are
     shares_gpus: bool  # no launcher divides a node's GPUs among the runs
-    pins: bool
+    pins: bool  # no launcher sets the ranks' CPU affinity
     poll_seconds: float
-    pulse_seconds: float
+    heartbeat_seconds: float
     lease_seconds: float  # of the supervisor's silence, after which the ranks end
     untimed_seconds: float
-    stop_seconds: float = STOP_SECONDS
-    # By index, for the runs that have words of their own, or belong to another folder than `out`.
+    stop_seconds: float
+    # By index, for the runs that have words of their own, or a folder other than `out`/runs/<index>.
     words: dict[str, list[str]] = field(default_factory=dict)
-    homes: dict[str, str] = field(default_factory=dict)
+    folders: dict[str, str] = field(default_factory=dict)
 
-    def home(self, index: int) -> Path:
-        return Path(self.homes.get(str(index), self.out))
+    def files(self, index: int) -> RunFiles:
+        own = self.folders.get(str(index))
+        return RunFiles(Path(own)) if own else run_files(Path(self.out), index)
 
     @property
     def folder(self) -> Path:
@@ -66,7 +76,7 @@ class Orders:
 
     @property
     def path(self) -> Path:
-        return self.folder / "orders.json"
+        return self.folder / SPEC_FILE
 
     @property
     def notice(self) -> Path:
@@ -79,7 +89,7 @@ class Orders:
         self.path.write_text(json.dumps({"format": FORMAT, **vars(self)}))
 
     @classmethod
-    def read(cls, path: Path) -> "Orders":
+    def read(cls, path: Path) -> "JobSpec":
         try:
             document = json.loads(path.read_bytes())
         except OSError as error:

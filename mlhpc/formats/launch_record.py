@@ -1,26 +1,43 @@
-"""`launch.json`: the plan, and what became of every run. Several jobs of one campaign may write it at once."""
+"""`launch.json`: the plan of a launch, and what became of every run. Several jobs may write it at once."""
 
 import contextlib
-import json
+import dataclasses
 import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.formats.run_folder import LAUNCH_FILE
 
 Document = dict[str, Any]
+T = TypeVar("T", bound="_Stored")
 QUEUED, RUNNING = "queued", "running"
 SUCCESS, ABORTED, FAILED, SKIPPED = "success", "aborted", "failed", "skipped"
 _LOCK_SECONDS = 30
 
 
 @dataclass
-class Instance:
+class _Stored:
+    """An object in the file. Its fields are its keys, and any keys that a later release has added survive an edit."""
+
+    unknown: Document = field(default_factory=dict, kw_only=True, repr=False)
+
+    @classmethod
+    def read(cls: type[T], stored: Document) -> T:
+        names = {entry.name for entry in dataclasses.fields(cls)} - {"unknown"}
+        unknown = {key: value for key, value in stored.items() if key not in names}
+        return versions.from_fields(cls, {**stored, "unknown": unknown})
+
+    def document(self) -> Document:
+        return {key: value for key, value in vars(self).items() if key != "unknown"} | self.unknown
+
+
+@dataclass
+class Instance(_Stored):
     index: int
     seed: int
     supervisor: str
@@ -28,13 +45,13 @@ class Instance:
     stop_reason: str | None = None  # the code of a `StopReason`, once the run has ended
     reason: str | None = None
     hosts: list[str] = field(default_factory=list)
-    log: str | None = None  # where it was put, relative to the launch's folder
+    log: str | None = None  # where it was filed, relative to the launch's folder
     run_start: float | None = None  # Unix time
     seconds: float | None = None
     epochs: int | None = None
     eval_metric: float | None = None
     ran_its_course: bool = False  # to the target or to its last epoch
-    interrupted: bool = False  # by a stop, or the loss of its node or supervisor: no fault of its own
+    interrupted: bool = False  # by a stop, or by the loss of its node or supervisor
     resumes: int = 0
     wall_seconds: float | None = None  # for which its latest attempt held a slot
 
@@ -46,38 +63,84 @@ class Instance:
         self.supervisor, self.status, self.stop_reason, self.reason = supervisor, QUEUED, None, None
 
 
-def instances(document: Document) -> list[Instance]:
-    return [versions.from_fields(Instance, entry) for entry in document["instances"]]
+@dataclass
+class SupervisorEntry(_Stored):
+    """One process that has supervised runs of the launch."""
+
+    name: str
+    job: str | None
+    restart: int  # how often that job had been requeued
+    runs: int  # that it set out to make
+    host: str
+    pid: int
+    began: float
+    lease: float  # the seconds of silence after which it counts as lost
+    array: str | None = None  # the id of its job array
+    of: int = 1  # the jobs in that array
+    works_from: str | None = None  # the folder of its grid, relative to the launch's
+    ended: float | None = None
+    stopped: str | None = None  # why, if a signal stopped it
+    refused: str | None = None  # why, if it found a fault before its first run
+    requeued: bool = False
 
 
-def put(document: Document, changed: Iterable[Instance]) -> None:
-    entries = {entry["index"]: entry for entry in document["instances"]}
-    entries |= {instance.index: entries.get(instance.index, {}) | vars(instance) for instance in changed}
-    document["instances"] = [entries[index] for index in sorted(entries)]
+@dataclass
+class LaunchRecord(_Stored):
+    benchmark: str
+    metric: str
+    shape: Document  # the ranks and nodes of a run
+    settings: Document  # what all runs have in common, by dotted key
+    jobs: list[str]
+    supervisors: list[SupervisorEntry]
+    instances: list[Instance]
+    rules: str | None = None
+    trial: bool | None = None
+    trial_because: list[str] | None = None
+    deviations: list[Document] | None = None
+    global_batch_size: int | None = None
+    system: Document | None = None
+    gate: Document | None = None  # when the start barrier opened, and for how many instances
+    doctor: Document | None = None  # the result of the health check
+    score: Document | None = None
+    refusal: Document | None = None  # the job that ended before it could supervise, and the reason
+    taken: bool | None = None  # by a job that is about to supervise it
+
+    def put(self, changed: Iterable[Instance]) -> None:
+        """Add the instances, or replace those that have the same index."""
+        by_index = {instance.index: instance for instance in (*self.instances, *changed)}
+        self.instances = [by_index[index] for index in sorted(by_index)]
+
+    def document(self) -> Document:
+        document = {key: value for key, value in super().document().items() if value is not None}
+        return document | {key: [entry.document() for entry in document[key]] for key in ("supervisors", "instances")}
 
 
 def exists(out: Path) -> bool:
     return os.path.lexists(out / LAUNCH_FILE)
 
 
-def read(out: Path) -> Document:
+def read(out: Path) -> LaunchRecord:
     path = out / LAUNCH_FILE
     document = versions.LAUNCH.read(path)
-    kinds = {"benchmark": str, "metric": str, "settings": dict, "shape": dict, "supervisors": list, "jobs": list}
-    with contextlib.suppress(KeyError, TypeError):
+    kinds = {"benchmark": str, "metric": str, "settings": dict, "shape": dict, "jobs": list}
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
         if all(isinstance(document[key], kind) for key, kind in kinds.items()):
-            instances(document)
-            return document
+            document["supervisors"] = list(map(SupervisorEntry.read, document["supervisors"]))
+            document["instances"] = list(map(Instance.read, document["instances"]))
+            return LaunchRecord.read(document)
     raise InputError(f"{path} was not written by `mlhpc launch`, or has been edited; restore it, or use another folder")
 
 
-def new(**plan: Any) -> Document:
-    return json.loads(json.dumps({**plan, "jobs": [], "supervisors": [], "instances": []}))
+def write(out: Path, record: LaunchRecord) -> None:
+    versions.LAUNCH.write(out / LAUNCH_FILE, record.document())
 
 
 @contextlib.contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """By a folder, as parallel file systems often have no locks. One that stays the same for long is a dead job's."""
+    """Hold the folder's lock, which is a directory because parallel file systems often have no file locks.
+
+    A lock that stays unchanged for long was left by a dead job, and is broken.
+    """
     lock, seen, since = out / ".lock", None, time.monotonic()
     while True:
         try:
@@ -85,8 +148,8 @@ def locked(out: Path) -> Iterator[None]:
             break
         except FileExistsError:
             with contextlib.suppress(FileNotFoundError):
-                if seen != (seen := lock.stat().st_mtime_ns):
-                    since = time.monotonic()
+                if (changed := lock.stat().st_mtime_ns) != seen:
+                    seen, since = changed, time.monotonic()
                 elif time.monotonic() - since > _LOCK_SECONDS:
                     lock.rmdir()
             time.sleep(0.05)
@@ -97,13 +160,9 @@ def locked(out: Path) -> Iterator[None]:
             lock.rmdir()
 
 
-def write(out: Path, document: Document) -> None:
-    versions.LAUNCH.write(out / LAUNCH_FILE, document)
-
-
 @contextlib.contextmanager
-def editing(out: Path) -> Iterator[Document]:
+def editing(out: Path) -> Iterator[LaunchRecord]:
     with locked(out):
-        document = read(out)
-        yield document
-        write(out, document)
+        record = read(out)
+        yield record
+        write(out, record)

@@ -14,7 +14,7 @@ Note = dict[str, Any]
 
 
 def write(path: Path, note: Note) -> bool:
-    """False if the file system refused. Notes are repeated, so that is no reason to end a run."""
+    """Return False if the file system refused the write. Notes are repeated, so that is no reason to end a run."""
     text = json.dumps(note).encode()
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
@@ -28,7 +28,7 @@ def write(path: Path, note: Note) -> bool:
 
 
 def read(path: Path) -> Note:
-    """Empty if there is no whole note."""
+    """Return the note, or an empty one if the file holds no whole note."""
     try:
         with open(path, "rb") as stream:
             checksum, _, text = stream.readline().rstrip(b"\n").partition(b" ")

@@ -21,8 +21,9 @@ from mlhpc.diagnose.doctor.examination import Examination, pairings
 from mlhpc.diagnose.doctor.panel import Panel
 from mlhpc.diagnose.doctor.plan import Plan
 from mlhpc.diagnose.doctor.prober import Prober
-from mlhpc.diagnose.doctor.starting import examine, report_in
+from mlhpc.diagnose.doctor.starting import examine
 from mlhpc.errors import InputError
+from mlhpc.launch.supervisor.health import report_in
 from tests.support import cluster as clusters
 from tests.support.commands import MLHPC, mlhpc
 

@@ -73,12 +73,14 @@ def test_an_unknown_version_is_refused(stated):
 
 def test_a_launch_keeps_fields_that_this_release_does_not_know(tmp_path):
     document = json.loads((LAUNCHES / "sweep-1/ranks-2/launch.json").read_text())
-    document["instances"][0]["later"] = "kept"
+    for part in (document, document["instances"][0], document["supervisors"][0]):
+        part["later"] = "kept"
     (tmp_path / "launch.json").write_text(json.dumps(document))
     with launch_record.editing(tmp_path) as edited:
-        launch_record.put(edited, launch_record.instances(edited))
-    first = launch_record.read(tmp_path)["instances"][0]
-    assert (first["later"], first["stop_reason"]) == ("kept", "target")
+        edited.put(edited.instances)
+    stored = json.loads((tmp_path / "launch.json").read_text())
+    assert [part["later"] for part in (stored, stored["instances"][0], stored["supervisors"][0])] == ["kept"] * 3
+    assert document.keys() <= stored.keys() and stored["instances"][0]["stop_reason"] == "target"
 
 
 @pytest.mark.parametrize(

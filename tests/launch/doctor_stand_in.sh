@@ -17,7 +17,7 @@ done
 [[ $(hostname) == "${nodes[0]}" ]] || exit 0
 echo "a module's banner"
 if [[ $slow ]]; then
-    check="{\"name\": \"compute\", \"status\": \"fail\", \"detail\": \"$slow is slow\", \"remedy\": \"\"}"
+    check="{\"name\": \"compute\", \"status\": \"fail\", \"detail\": \"$slow is slow\", \"exclude\": [\"$slow.example\"]}"
     echo "{\"ok\": false, \"exclude\": [\"$slow.example\"], \"clock_skew_seconds\": 9, \"checks\": [$check]}"
     exit 1
 fi

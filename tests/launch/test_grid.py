@@ -38,8 +38,9 @@ def sweep(*words, **options):
 
 
 def planned(*words, **options):
-    wish = sweep(*words, **options)
-    return grid.plan(wish, resources.find(wish, True), [].append)
+    mode = grid.GridMode(sweep(*words, **options), [].append)
+    mode.plan(resources.find(mode.request, True))
+    return mode
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_the_command_line_overrides_a_file_and_the_batch_script_holds_the_grid(t
     assert {(h.dropout, h.l2, h.momentum, *h.lr_schedule.decay_schedule) for h in tried} == {
         (0.3, l2, momentum, boundary) for l2 in (0, 1) for momentum in (0.8, 0.9) for boundary in (3, 4)
     }
-    assert (plan.seeds, plan.runs, plan.layout.nodes) == ((4, 5), 16, 4)
+    assert (plan.seeds, plan.overall.runs, plan.overall.layout.nodes) == ([4, 5], 16, 4)
     assert {point.request.settings.submission.division for point in plan.points} == {"open"}
     (tmp_path / "inner.yaml").write_text(plan.script().split("END OF SETTINGS")[1].removeprefix("'"))
     again = planned(file=tmp_path / "inner.yaml")

@@ -44,7 +44,7 @@ def test_every_kind_of_fault_is_named_and_the_rest_are_scored(out):
     assert outcomes(out) == ["success", *["failed"] * 6, "aborted", *["success"] * 9]
     causes = ["still starting 6 s later", "the stand-in refuses", "still staging 6 s later", "killed by SIGKILL"]
     for index, cause in enumerate(
-        [*causes, "no sign of life", "no progress", "max_epochs", "still staging at the gate"], 1
+        [*causes, "no sign of life", "no progress", "max_epochs", "still staging at the barrier"], 1
     ):
         assert cause in reason(out, index)
     assert "rank 1 (on " in reason(out, 4)
@@ -143,7 +143,8 @@ def test_the_supervisors_death_ends_the_ranks_and_loses_no_run(out, site):
 
 def test_ranks_end_when_their_supervisor_falls_silent(out):
     words = [*STAND_IN, "launch.instances=1", "timeout.silence=2", "site.env.STAND_IN_SECONDS=3600"]
-    short_lease = "from mlhpc.launch.modes import scored; scored._LEASE = 2; from mlhpc.cli import main; main.main()"
+    short_lease = "from mlhpc.launch.backends import base; base.lease_seconds = lambda _: 4"
+    short_lease += "; from mlhpc.cli import main; main.main()"
     with launched("throughput", out, *words, start=[sys.executable, "-c", short_lease]) as supervisor:
         training(out, [0])
         supervisor.send_signal(signal.SIGSTOP)

@@ -1,4 +1,4 @@
-"""Settings, layouts, scripts, refusals and the gate's arithmetic. Nothing is started here."""
+"""Settings, layouts, scripts, refusals and the barriers' arithmetic. Nothing is started here."""
 
 import dataclasses
 import json
@@ -8,36 +8,37 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mlhpc import configs
-from mlhpc.cluster import gpus as seating
-from mlhpc.cluster import hostlist, slurm
+from mlhpc.cluster import gpus, hostlist, slurm
 from mlhpc.core.config import loader
 from mlhpc.core.distributed import barrier
 from mlhpc.errors import InputError
 from mlhpc.formats import notes
 from mlhpc.formats.reasons import texts
-from mlhpc.launch.backends import commands
+from mlhpc.launch import backends
 from mlhpc.launch.config import layout, resources
 from mlhpc.launch.config.layout import Machine
 from mlhpc.launch.config.settings import Launch
 from mlhpc.launch.modes import dry_run
-from mlhpc.launch.modes import plan as planning
-from mlhpc.launch.supervisor import barrier as quorum
+from mlhpc.launch.modes.scored import ScoredMode
+from mlhpc.launch.supervisor.barrier import Barriers
 from tests.support.commands import REPOSITORY, mlhpc
 from tests.support.launches import SAMPLES, asked, here, state
 
 pytestmark = pytest.mark.usefixtures("nowhere")
-CLUSTER = Machine(64, 128, 0)
+CLUSTER = Machine(2, 128, 0, hosts=("n1", "n2"))
 
 
 def planned(*words, warnings=None, **options):
-    wish = asked(*words, **options)
-    return planning.plan(wish, resources.find(wish, True), [].append if warnings is None else warnings.append)
+    mode = ScoredMode(asked(*words, **options), [].append if warnings is None else warnings.append)
+    mode.plan(resources.find(mode.request, True))
+    return mode
 
 
 def program(name):
@@ -129,14 +130,14 @@ def test_what_is_known_to_fail_is_refused_and_nothing_is_written(words, said, tm
 
 
 def test_data_is_opened_before_the_launch(data):
-    assert "12 training samples, not 524,288" in texts(planned(f"data.dir={data}").deviations)
+    assert "12 training samples, not 524,288" in texts(planned(f"data.dir={data}").overall.deviations)
     with pytest.raises(InputError, match="12 training samples do not divide into global batches of 8"):
         planned(f"data.dir={data}", "launch.ranks=2")
 
 
 def test_a_trial_may_break_the_rules_and_a_batch_without_a_convergence_point_is_warned_of():
     assert (
-        planned("submission.division=closed", "launch.instances=2", "launch.trial=true").deviations[-1].code
+        planned("submission.division=closed", "launch.instances=2", "launch.trial=true").overall.deviations[-1].code
         == "too-few-runs"
     )
     for batch, warned in ((1024, False), (2048, True)):
@@ -162,7 +163,7 @@ def test_no_two_ranks_share_a_seat_and_no_node_is_overfilled(nodes, gpus, ranks,
     tasks = plan.lanes * plan.depth
     assert 1 <= plan.slots <= wanted and plan.nodes <= nodes and tasks <= (gpus or 12)
     assert tasks * plan.cpus_per_rank <= 24 and plan.cpus_per_rank % 2 == 0
-    seats = {plan.seat(node, task): node for node in range(plan.nodes) for task in range(tasks)}
+    seats = {plan.locate(node, task): node for node in range(plan.nodes) for task in range(tasks)}
     assert len(seats) == plan.nodes * tasks
     for slot in range(plan.slots):
         assert sorted({seats[slot, rank] for rank in range(ranks)}) == list(range(nodes))[plan.nodes_of(slot)]
@@ -195,25 +196,25 @@ def test_slurms_gpus_are_counted(text, count):
 
 
 def test_a_run_is_shown_only_its_own_of_the_visible_gpus():
-    assert seating.gpu_variables({"ROCR_VISIBLE_DEVICES": "4,5,6,7"}, 2, 2) == {"CUDA_VISIBLE_DEVICES": "2,3"}
-    assert set(seating.gpu_variables({"HIP_VISIBLE_DEVICES": "4,5,6,7"}, 2, 2).values()) == {"6,7"}
+    assert gpus.gpu_variables({"ROCR_VISIBLE_DEVICES": "4,5,6,7"}, 2, 2) == {"CUDA_VISIBLE_DEVICES": "2,3"}
+    assert set(gpus.gpu_variables({"HIP_VISIBLE_DEVICES": "4,5,6,7"}, 2, 2).values()) == {"6,7"}
     with pytest.raises(ValueError, match="fewer are visible"):
-        seating.gpu_variables({"CUDA_VISIBLE_DEVICES": "0"}, 1, 1)
+        gpus.gpu_variables({"CUDA_VISIBLE_DEVICES": "0"}, 1, 1)
 
 
 @given(st.lists(st.integers(0, 60), min_size=1, max_size=30), st.sampled_from([0.5, 0.9, 1]), st.integers(0, 9))
-def test_a_gate_opens_for_all_or_a_grace_after_the_quorum(arrivals, share, grace):
-    gates, ordered = quorum.Gates(Launch(quorum=share, grace=grace), set(range(len(arrivals)))), sorted(arrivals)
+def test_a_barrier_opens_for_all_or_a_grace_after_the_quorum(arrivals, share, grace):
+    barriers, ordered = Barriers(Launch(quorum=share, grace=grace), set(range(len(arrivals)))), sorted(arrivals)
     opened = next(
         now
         for now in range(100)
-        if gates.update(now, {i: barrier.STAGED if at <= now else barrier.STAGING for i, at in enumerate(arrivals)})
+        if barriers.update(now, {i: barrier.STAGED if at <= now else barrier.STAGING for i, at in enumerate(arrivals)})
     )
     assert opened == min(ordered[-1], ordered[max(1, round(share * 10) * len(arrivals) // 10) - 1] + grace)
-    assert gates.expected == {index for index, at in enumerate(arrivals) if at <= opened}
+    assert barriers.expected == {index for index, at in enumerate(arrivals) if at <= opened}
 
 
-def test_a_run_leaves_a_closed_gate_before_its_untimed_minutes_are_spent(tmp_path, monkeypatch):
+def test_a_run_leaves_a_closed_barrier_before_its_untimed_minutes_are_spent(tmp_path, monkeypatch):
     ticket = barrier.Ticket(str(tmp_path / "notice"), str(tmp_path / "pulse"), 0.01, 3600, untimed_seconds=1680)
     monkeypatch.setenv(barrier.TICKET_VARIABLE, json.dumps(vars(ticket)))
     began = time.time() - 1679.8
@@ -237,7 +238,7 @@ def test_every_shipped_site_plans_and_its_script_passes_shellcheck(site, tmp_pat
     odd = "a b'c\"d $(x) `y` \\"
     words = [f"site={site}", "launch.ranks=8", f"out={tmp_path / odd}"]
     if asked(*words).site.kind != "slurm":
-        assert ("mlhpc.launch.supervisor.agent" in dry_run.text(planned(*words))) == (site == "mpi")
+        assert ("mlhpc.launch.supervisor.agent" in dry_run.preview(planned(*words))["script"]) == (site == "mpi")
         return
     plan = planned(*words, f"site.account={odd}", f"site.job_name={odd}", f"site.modules={json.dumps([odd])}")
     checked = subprocess.run([program("shellcheck"), "-"], input=plan.script(), text=True, capture_output=True)
@@ -253,21 +254,26 @@ def test_every_shipped_site_plans_and_its_script_passes_shellcheck(site, tmp_pat
 
 def test_the_script_is_the_recorded_one(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/env/bin/python")
-    monkeypatch.setattr("mlhpc.launch.backends.script.__version__", "X")
+    monkeypatch.setattr("mlhpc.launch.backends.batch.__version__", "X")
     plan = planned("site=nvidia", "launch.instances=64", "launch.ranks=16", "out=/scratch/night")
     assert plan.script() == (SAMPLES / "nvidia.sbatch").read_text()
 
 
+def start_command(*words):
+    """The words that would start a run of one rank on n1."""
+    with mock.patch("shutil.which", lambda name, **_: name):
+        return backends.choose(asked(*words), CLUSTER, layout.plan(CLUSTER, 1, 1)).command(Path("spec"), 0, 1, 0)
+
+
 def test_containers_get_the_launchs_folders():
     words = ["out=/s/out", "data.dir=/d", "site=slurm", "site.container.image=i", "site.container.mounts=/s"]
-    inner = ["python3", "-m", "mlhpc.launch.supervisor.agent"]
-    apptainer, shifter, pyxis = (
-        asked(*words, f"site.container.runtime={n}") for n in ("apptainer", "shifter", "pyxis")
-    )
-    assert commands.keeper(apptainer) == ["apptainer", "exec", "--bind=/s:/s", "--bind=/d:/d", "i", *inner]
-    assert commands.keeper(shifter) == ["shifter", "--image=i", "--volume=/s:/s", *inner]
-    step = commands.srun(pyxis, layout.plan(CLUSTER, 1, 1), ["n1"], 1, "run")
-    assert step[-2:] == ["--container-image=i", "--container-mounts=/s:/s,/d:/d"]
+    for runtime, expected in {
+        "apptainer": "apptainer exec --bind=/s:/s --bind=/d:/d i",
+        "shifter": "shifter --image=i --volume=/s:/s",
+        "pyxis": "--container-image=i --container-mounts=/s:/s,/d:/d --kill-on-bad-exit=1",
+    }.items():
+        command = " ".join(start_command(*words, f"site.container.runtime={runtime}"))
+        assert command.endswith(f" {expected} python3 -m mlhpc.launch.supervisor.agent spec 0 1 0")
 
 
 def test_the_container_file_passes_hadolint():
@@ -286,7 +292,7 @@ def test_a_launch_of_format_1_is_still_read(tmp_path):
 
 def test_a_local_dry_run_prints_a_command_that_gives_the_runs_settings():
     plan = planned("hparams.lr_schedule.decay_schedule={3:0.5}", "submission.org=a b'c", "seed=5", "batch_size=auto")
-    words = shlex.split(dry_run.text(plan).splitlines()[-1])
+    words = shlex.split(dry_run.preview(plan)["script"].splitlines()[-1])
     assert words[:5] == [sys.executable, "-m", "mlhpc", "train", "cosmoflow"]
     first = dataclasses.replace(plan.request.settings, out=plan.request.out / "runs/0")
     assert loader.load(plan.request.description, None, words[5:]) == first
@@ -296,7 +302,7 @@ def test_the_script_asks_for_spares_and_for_a_warning_of_the_time_limit():
     words = ["site=slurm", "site.gpus_per_node=4", "launch.ranks=8", "launch.spare_nodes=3", "launch.requeues=2"]
     plan = planned(*words, "site.time=4", "launch.runs=1", metric="tts")
     assert {"--nodes=5", "--requeue", "--signal=B:USR1@60"} <= set(plan.script().split())
-    assert plan.layout.nodes == 2 and plan.request.settings.checkpoint.every == "30min"
+    assert plan.overall.layout.nodes == 2 and plan.request.settings.checkpoint.every == "30min"
     with pytest.raises(InputError, match="more than half"):
         planned(*words, "site.time=4", "launch.save_seconds=121", metric="tts")
 

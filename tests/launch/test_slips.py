@@ -21,8 +21,8 @@ def waiting(out):
     """A launch whose job has yet to start."""
     wish = asked(f"out={out}", "site=slurm")
     plan.in_folder(plan.plan(wish, resources.find(wish, True), [].append), [].append, in_job=False)
-    with launch_record.editing(out) as document:
-        document["jobs"].append("7")
+    with launch_record.editing(out) as record:
+        record.jobs.append("7")
     return out
 
 
@@ -58,11 +58,11 @@ def test_a_rehearsal_is_not_taken_for_a_result(tmp_path, command):
 
 def test_watching_lasts_until_the_score_is_there(waiting, monkeypatch):
     def conclude(_seconds):
-        with launch_record.editing(waiting) as document:
-            document["score"] = {"has_score": False, "errors": ["no-logs"]}
+        with launch_record.editing(waiting) as record:
+            record.score = {"has_score": False, "errors": ["no-logs"]}
 
-    with launch_record.editing(waiting) as document:
-        document["jobs"].clear()
+    with launch_record.editing(waiting) as record:
+        record.jobs.clear()
     campaign.sign_out(waiting, campaign.sign_in(waiting, [waiting], 10, lease_seconds=3600), None)
     monkeypatch.setattr("time.sleep", conclude)
     assert "no score: no-logs" in here("status", waiting, "--watch").stdout
@@ -77,8 +77,8 @@ def test_feed_answers_a_launchs_settings_with_how_to_start_it(tmp_path, words):
 def test_a_launch_that_has_not_ended_is_neither_pruned_nor_packaged(waiting):
     for command in ("score", "check"):
         assert "has not ended (it is submitted)" in here(command, waiting.parent, status=1).stderr
-    with launch_record.editing(waiting) as document:
-        document["jobs"].clear()
+    with launch_record.editing(waiting) as record:
+        record.jobs.clear()
     name = campaign.sign_in(waiting, [waiting], 10, lease_seconds=3600)
     final = (["prune", waiting, "--apply"], ["package", waiting, "--out=submission"])
     for words in final:

@@ -10,10 +10,10 @@ from mlperf_logging.system_desc_checker import system_desc_checker
 LSCPU = "Model name:  Xeon 8368\nCore(s) per socket: 38\nSocket(s): 2\nCPU max MHz: 3400.0000\nL2 cache: 95 MiB"
 GPU = "NVIDIA A100-SXM4-40GB, 40960 MiB, 1410 MHz, 4, 16"
 SINFO = """\
-c1|c1|cpu*|2|64|256|262144|(null)
-g1|g1|gpu|2|32|128|524288|gpu:a100:4(S:0-1),nvme:1
-g2|{host}|gpu|2|32|128|524288|gpu:a100:4(S:0-1),nvme:1
-g2|{host}|debug|2|32|128|524288|gpu:a100:4(S:0-1),nvme:1"""
+c1|c1|cpu*|(null)|idle|2|64|2|256|262144
+g1|g1|gpu|gpu:a100:4(S:0-1),nvme:1|mix|2|32|2|128|524288
+g2|{host}|gpu|gpu:a100:4(S:0-1),nvme:1|mix|2|32|2|128|524288
+g2|{host}|debug|gpu:a100:4(S:0-1),nvme:1|mix|2|32|2|128|524288"""
 
 
 @pytest.fixture

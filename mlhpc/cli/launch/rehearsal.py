@@ -1,18 +1,18 @@
-"""A rehearsal's findings, and a launch's doctor's, as text."""
+"""The findings of a rehearsal and of a health check, as text."""
 
 from typing import Any
 
 from mlhpc.launch.config import axes
 from mlhpc.launch.modes import estimate
-from mlhpc.utils.text import byte_size, duration, printable, table
+from mlhpc.utils.text import byte_size, counted, duration, printable, table
 
 _SHOWN = 10
 
 
-def doctor_lines(doctor: dict[str, Any]) -> list[str]:
+def health_check_lines(doctor: dict[str, Any]) -> list[str]:
     skew, excluded = doctor["clock_skew_seconds"], doctor["excluded"]
     clocks = "the clock skew is unknown" if skew is None else f"their clocks agree to {skew:.2g} s"
-    lines = [f"the doctor passed {len(doctor['good'])} node(s) and left out {len(excluded)}; {clocks}"]
+    lines = [f"the health check passed {counted(len(doctor['good']), 'node')} and left out {len(excluded)}; {clocks}"]
     return lines + [f"  {host}: {why}" for host, why in list(excluded.items())[:_SHOWN]]
 
 
@@ -21,7 +21,7 @@ def _size(count: int | None) -> str:
 
 
 def _cells(part: dict[str, Any]) -> list[Any]:
-    name = " ".join([f"{part['ranks']} rank(s)", *axes.words(part["settings"])])
+    name = " ".join([counted(part["ranks"], "rank"), *axes.words(part["settings"])])
     if not part["rehearsed"]:
         return [name, *[None] * 6]
     times = (duration(part[key]) for key in ("start_up_seconds", "epoch_seconds", "run_seconds"))
@@ -36,7 +36,7 @@ def as_text(state: dict[str, Any]) -> str:
         return "\n".join(map(printable, lines))
     header = ["runs with", "on", "samples/s", "start-up", "an epoch", "a run", "runs"]
     lines += table(header, map(_cells, state["parts"])).splitlines()
-    lines += doctor_lines(state["doctor"]) if state["doctor"] else []
+    lines += health_check_lines(state["doctor"]) if state["doctor"] else []
     failures = [failure for part in state["parts"] for failure in part["failures"]]
     lines += [f"run {run['index']} failed on {','.join(run['hosts'])}: {run['reason']}" for run in failures[:_SHOWN]]
     if len(failures) > _SHOWN:
@@ -48,7 +48,9 @@ def as_text(state: dict[str, Any]) -> str:
         )
         lines.append(f"transport: {state['transport']}")
     if (expected := state["projected_seconds"]) is not None:
-        most = f", and {duration(state['most_seconds'])} if no run converges" * (state["most_seconds"] > expected)
+        most = (
+            f", and {duration(state['most_seconds'])} if no run converges" if state["most_seconds"] > expected else ""
+        )
         margin = f"site.time={state['time_limit']} leaves {estimate.MARGIN - 1:.0%} or more to spare"
         lines.append(f"projected wall time: {duration(expected)}{most}; {margin}. This assumes:")
         lines += [f"  - {text}" for text in state["assumptions"]]

@@ -52,7 +52,7 @@ def _score_line(score: dict[str, Any]) -> str:
     else:
         figure = f"{score['M_scored']} models in {score['ttta_minutes']:.4g} min"
     check = "the check found no errors" if score["passed"] else f"the check found {', '.join(score['errors'])}"
-    return f"{figure} ({'unofficial, ' * score['unofficial']}unverified); {check}"
+    return f"{figure} ({'unofficial, unverified' if score['unofficial'] else 'unverified'}); {check}"
 
 
 def _ranking(state: dict[str, Any]) -> str:
@@ -64,7 +64,7 @@ def _ranking(state: dict[str, Any]) -> str:
             *(point["place"], point["folder"], *(axes.shown(point["settings"].get(key)) for key in keys)),
             *(f"{point['converged']}/{point['runs']}", point["seconds"], point["epochs"], point["place_by_epochs"]),
             point["best_quality"],
-            "; ".join(filter(None, [f"{point['resumed']} resumed" * bool(point["resumed"]), point["reason"]])),
+            "; ".join(filter(None, [f"{point['resumed']} resumed" if point["resumed"] else "", point["reason"]])),
         ]
         for point in points
     )
@@ -89,7 +89,7 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
     if state["state"] == "refused":
         lines.append(f"the job could not begin: {state['refusal']['reason']}")
     if state["doctor"]:
-        lines += rehearsal.doctor_lines(state["doctor"])
+        lines += rehearsal.health_check_lines(state["doctor"])
     lines = list(map(printable, lines))
     if "points" in state:
         lines.append(_ranking(state))
@@ -106,9 +106,11 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
 
 def run(args: argparse.Namespace, output: Output) -> int:
     state, shown = status.read(args.out), ""
-    while args.watch and (state["state"] in status.ONGOING or status.is_being_scored(state)):
-        if shown != (shown := as_text(state, args.all)):
-            print("\x1b[H\x1b[J" * sys.stderr.isatty(), shown, "\n", sep="", file=sys.stderr, flush=True)
+    clear_screen = "\x1b[H\x1b[J" if sys.stderr.isatty() else ""
+    while args.watch and status.is_ongoing(state):
+        if (text := as_text(state, args.all)) != shown:
+            print(f"{clear_screen}{text}\n", file=sys.stderr, flush=True)
+            shown = text
         time.sleep(2 + len(state.get("instances", ())) / 200)
         state = status.read(args.out)
     output.answer(state, as_text(state, args.all))

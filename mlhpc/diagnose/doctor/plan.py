@@ -49,7 +49,7 @@ class Plan:
         """The arguments that give another process this plan."""
         values = schema.flat(self.settings)
         pairs = [f"{key}={values[key]}" for key in KEYS if values[key] is not None]
-        return [*["--quick"] * self.quick, f"--nodes={','.join(self.nodes)}", *pairs]
+        return ["--quick", *pairs] if self.quick else pairs
 
 
 def listed(variable: str, environment: Mapping[str, str] = os.environ) -> list[str]:

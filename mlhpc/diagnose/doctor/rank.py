@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 
+from mlhpc.cluster import slurm
 from mlhpc.cluster.rank_env import Placement
 from mlhpc.diagnose.doctor import verdicts
 from mlhpc.diagnose.doctor.examination import Examination
@@ -14,7 +15,6 @@ from mlhpc.diagnose.doctor.meeting import FIRST, SUBSTITUTE, Meeting
 from mlhpc.diagnose.doctor.panel import Panel
 from mlhpc.diagnose.doctor.plan import Plan
 from mlhpc.errors import RunError
-from mlhpc.utils.programs import output_of
 
 Announce = Callable[[Message], None]
 
@@ -24,7 +24,7 @@ def _end_frozen_ranks(place: Placement) -> None:
     if place.launcher in ("srun", "MPICH"):
         time.sleep(1)  # for the launcher to pass on what was printed
     if place.launcher == "srun" and "SLURM_JOB_ID" in os.environ:
-        output_of("scancel", "--signal=KILL", f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}")
+        slurm.kill_step(os.environ["SLURM_JOB_ID"], os.environ["SLURM_STEP_ID"])
     elif place.launcher == "MPICH":
         with contextlib.suppress(KeyError, ValueError, OSError):
             os.write(int(os.environ["PMI_FD"]), b"cmd=abort exitcode=1\n")

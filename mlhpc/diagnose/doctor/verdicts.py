@@ -29,10 +29,12 @@ def conclude(plan: Plan, place: Placement, panel: Panel, found: Findings) -> Mes
         remarks = list(check(case)) or [Remark(SKIP, "no rank could be tested")]
         remarks.sort(key=lambda remark: -STATUSES.index(remark.status))
         shown = [remark for remark in remarks if remark.remedy] or remarks[:1]
-        exclude.update(node for remark in shown if remark.status == FAIL for node in remark.exclude)
+        blamed = {node for remark in shown if remark.status == FAIL for node in remark.exclude}
+        exclude |= blamed
         detail = "; ".join(dict.fromkeys(remark.detail for remark in shown))
         remedy = "; ".join(dict.fromkeys(remark.remedy for remark in shown)) or None
-        checks.append({"name": check.__name__, "status": shown[0].status, "detail": detail, "remedy": remedy})
+        verdict = {"name": check.__name__, "status": shown[0].status, "detail": detail, "remedy": remedy}
+        checks.append({**verdict, "exclude": sorted(blamed)})
     rates = {rank: answer["flops"] for rank, answer in good(found.compute).items()}
     return {
         "format": versions.ANSWER.version,

@@ -12,7 +12,7 @@
 #SBATCH --open-mode=append
 #SBATCH --mem=0
 
-# Written by mlhpc X: 64 instance(s) of cosmoflow with 16 rank(s) each, 64 at a time on 256 node(s).
+# Written by mlhpc X: 64 instances of cosmoflow with 16 ranks each, 64 at a time on 256 nodes.
 # Edit it as you like, and submit it with sbatch.
 
 # With exec, Slurm's signals reach the supervisor.

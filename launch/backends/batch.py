@@ -1,4 +1,4 @@
-"""The batch script: a request and its layout as text, in which nothing of the user's becomes code."""
+"""Writing and submitting batch scripts. Only `site.setup` becomes shell code; all other values stay text."""
 
 import re
 import shlex
@@ -10,15 +10,17 @@ import jinja2
 import yaml
 
 from mlhpc import __version__
+from mlhpc.cluster import slurm
 from mlhpc.formats import versions
 from mlhpc.launch.backends import requeue
 from mlhpc.launch.config.layout import Layout, Machine
 from mlhpc.launch.config.request import Request, Values
-from mlhpc.launch.config.settings import SCRIPT_ONLY
+from mlhpc.launch.config.settings import SCRIPT_ONLY, Say
+from mlhpc.utils import files
 
 
 def _for_sbatch(word: str) -> str:
-    """sbatch reads its lines itself: a backslash protects the next character, even in quotes, and nothing expands."""
+    """Quote a word of an #SBATCH line, where a backslash protects the next character and nothing expands."""
     if re.fullmatch(r"[\w@%+=:,./\[\]-]+", word, re.ASCII):
         return word
     name, equals, value = word.partition("=") if re.match(r"--[\w-]+=", word) else ("", "", word)
@@ -26,20 +28,20 @@ def _for_sbatch(word: str) -> str:
 
 
 def _for_shell(word: str) -> str:
-    """Double quotes, since shellcheck takes a `$` in single ones for a mistake."""
+    """Put a word in double quotes, since shellcheck takes a `$` in single ones for a mistake."""
     return word if shlex.quote(word) == word else '"' + re.sub(r'(["\\$`])', r"\\\1", word) + '"'
 
 
 def _directives(request: Request, machine: Machine, layout: Layout, array: int | None) -> list[str]:
     site = request.site
-    gpus = machine.gpus if site.exclusive else layout.lanes * layout.depth
+    gpus = machine.gpus if site.exclusive else layout.tasks_per_node
     options = {
         "job-name": site.job_name or f"{request.description.name}-{request.metric}",
         **{name: getattr(site, name) for name in ("account", "partition", "reservation", "qos", "constraint", "time")},
         "exclude": ",".join(site.exclude),
         "array": array and f"1-{array}",
         "nodes": (site.nodes or layout.nodes) + request.launch.spare_nodes,
-        "ntasks-per-node": layout.lanes * layout.depth,
+        "ntasks-per-node": layout.tasks_per_node,
         # Whole nodes come with all their CPUs, less those that the site keeps for itself.
         "cpus-per-task": not site.exclusive and layout.cpus_per_rank,
         "gres": layout.on_gpus and f"gpu:{gpus}",
@@ -66,7 +68,7 @@ def settings_text(benchmark: str, values: Values) -> str:
 def render(
     request: Request, machine: Machine, layout: Layout, words: Sequence[str], summary: str, array: int | None = None
 ) -> str:
-    """For `mlhpc WORDS`, which gets the request as its `--config`. With `array`, so many jobs of one run each."""
+    """Return a script that runs `mlhpc WORDS` with the request as its `--config`, or an `array` of one-run jobs."""
     site = {key: value for key, value in request.values["site"].items() if key not in (*SCRIPT_ONLY, "nodes")}
     # What is left open here is settled in the job, from the nodes that it got.
     if machine.cpus is not None or machine.gpus or not request.site.exclusive:
@@ -74,8 +76,8 @@ def render(
     if machine.cpus is not None or machine.gpus:
         site |= {"gpus_per_node": machine.gpus}
     if not request.site.exclusive:  # the job has only what its ranks use
-        site |= {"ranks_per_node": layout.lanes * layout.depth, "cpus_per_node": None}
-        site |= {"gpus_per_node": layout.lanes * layout.depth * layout.on_gpus}
+        site |= {"ranks_per_node": layout.tasks_per_node, "cpus_per_node": None}
+        site |= {"gpus_per_node": layout.tasks_per_node if layout.on_gpus else 0}
     launch = {**request.values.get("launch", {}), **({"runs": 1} if array else {})}
     if request.launch.requeues:
         launch["save_seconds"] = requeue.warning_seconds(request)
@@ -93,3 +95,16 @@ def render(
         command=" ".join(map(_for_shell, command)),
         settings=settings_text(request.description.name, values),
     )
+
+
+def submit(text: str, out: Path, request: Request, say: Say) -> str:
+    """Submit a script, keep a copy of it in `out`, and return the job's id."""
+    arguments = []
+    # A backslash in a file's name switches Slurm's patterns off.
+    if "\\" not in str(out) and not any(word.startswith(("-o", "--output")) for word in request.site.sbatch_args):
+        arguments.append(f"--output={str(out).replace('%', '%%')}/slurm-%j.out")
+    job, warnings = slurm.submit(text, arguments)
+    if warnings:
+        say(warnings)
+    files.write_text(out / f"job-{job}.sbatch", text)
+    return job

@@ -1,0 +1,135 @@
+"""One run of any command on a site's nodes, outside any campaign. The assessment starts its ranks this way."""
+
+import contextlib
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from mlhpc.cluster import slurm
+from mlhpc.core.config import loader
+from mlhpc.errors import InputError, RunError
+from mlhpc.formats import notes
+from mlhpc.formats.control import JobSpec, control_folder
+from mlhpc.formats.launch_record import Instance
+from mlhpc.formats.run_folder import CONFIG_FILE
+from mlhpc.launch import backends
+from mlhpc.launch.backends import Backend, batch
+from mlhpc.launch.config import resources
+from mlhpc.launch.config.request import Request
+from mlhpc.launch.config.settings import Say
+from mlhpc.launch.modes import preflight
+from mlhpc.launch.modes.plan import Plan, check_site, warner
+from mlhpc.launch.supervisor import outcome
+from mlhpc.launch.supervisor.loop import Stop
+from mlhpc.launch.supervisor.monitor import Watch
+from mlhpc.utils import files, process
+
+Command = Callable[[Backend, Path], Sequence[str]]  # gives a rank's command, for a file that has the settings
+_FILE_SECONDS = 60  # for a file that another node has written to show
+
+
+def plan(request: Request, say: Say) -> Plan:
+    """Lay out the run, and refuse what is known to fail. Without `launch.ranks`, the run fills the nodes at hand."""
+    if len(request.launch.ranks) > 1:
+        raise InputError(f"this is a run of one size; give launch.ranks one of {request.launch.ranks}")
+    request = request.with_values(launch={"spare_nodes": 0, "requeues": 0})  # a launch's settings may hold them
+    machine = resources.find(request, request.site.needs_job)
+    if "ranks" not in request.values.get("launch", {}):
+        nodes = request.launch.nodes_per_run or machine.nodes or 2
+        if request.site.needs_job and not (request.site.nodes or request.launch.nodes_per_run):
+            nodes = min(nodes, 2)
+        ranks = nodes * (request.site.ranks_per_node or machine.gpus or 1)
+        request = request.with_values(launch={"ranks": [ranks], "nodes_per_run": nodes})
+    layout = resources.lay_out(request, machine)
+    check_site(request, machine, layout, say)
+    return Plan(
+        request, machine, layout, 1, preflight.runnable(request, machine, layout, warner(say), preflight.Surveys())
+    )
+
+
+def _supervise(backend: Backend, spec: JobSpec, stop: Stop) -> Watch:
+    settings, now = backend.request.settings, 0.0
+    instance = Instance(0, 1 if settings.seed is None else settings.seed, spec.supervisor, hosts=backend.hosts_of(0))
+    with contextlib.closing(backend):
+        watch = Watch(instance, 0, spec.files(0), backend.start(spec, 0, instance.seed, 0), now, now, overlaps=False)
+        try:
+            while not watch.is_over(now):
+                notes.write(spec.notice, {"gates": {}, "stop": bool(stop.cause), "time": time.time()})
+                watch.listen(now)
+                if verdict := stop.cause or watch.overdue(now, settings.timeout):
+                    watch.end_by(now, verdict)
+                time.sleep(spec.poll_seconds)
+                now += spec.poll_seconds  # so that time spent suspended does not count
+        finally:
+            watch.handle.abandon()
+    return watch
+
+
+def _exists(file: Path) -> bool:
+    return file in file.parent.iterdir()  # a listing makes NFS forget that the file was absent
+
+
+def run(plan: Plan, command: Command, answer: Path) -> None:
+    """Run the ranks until they have written the file `answer`, or raise an error that names why they have not.
+
+    The agents add `out=` and `seed=` to the command. That `out` is the folder of `answer`, and gets the ranks' output.
+    """
+    request, folder, name = plan.request, answer.parent, secrets.token_hex(3)
+    backend, control = backends.choose(request, plan.machine, plan.layout), control_folder(folder, name)
+    backend.slots = 1  # no spares
+    control.mkdir(parents=True)
+    spec = backend.job_spec(folder, name, command(backend, control / CONFIG_FILE))
+    spec.folders["0"] = str(folder)
+    ranks = spec.files(0)
+    try:
+        files.write_text(control / CONFIG_FILE, loader.dump(request.description.name, request.settings))
+        spec.write()
+        ranks.create()
+        with Stop().listening() as stop:
+            watch = _supervise(backend, spec, stop)
+    finally:
+        shutil.rmtree(control, ignore_errors=True)
+    if stop.interrupts:
+        raise KeyboardInterrupt
+    status = watch.handle.status()
+    if process.comes_true(lambda: _exists(answer), _FILE_SECONDS if status == 0 else 0):
+        return
+    otherwise = f"their launcher {process.ending(status or 0)}"
+    if (said := backend.launcher_output(spec, ranks)) != ranks.output and (last := outcome.last_words(said)[1]):
+        otherwise += f"; the step's last output: {last}"
+    if (
+        InputError.exit_status in (notes.read(ranks.fault).get("status"), status)
+        and outcome.last_words(ranks.output)[0]
+    ):
+        raise InputError(outcome.cause(ranks, None, otherwise))
+    raise RunError(f"the ranks failed: {watch.verdict or outcome.cause(ranks, None, otherwise)}")
+
+
+def submit_and_wait(plan: Plan, arguments: Sequence[str], summary: str, answer: Path, say: Say) -> None:
+    """Submit `mlhpc ARGUMENTS` as a job, and wait until it has written `answer`. Slurm is asked ever more seldom."""
+    request = plan.request
+    request.out.mkdir(parents=True, exist_ok=True)
+    job = batch.submit(batch.render(request, plan.machine, plan.layout, arguments, summary), request.out, request, say)
+    say(f"job {job}: {summary}. It goes on if you stop waiting, and writes {answer}")
+
+    def answered() -> bool:
+        time.sleep(0.5)
+        return _exists(answer)
+
+    pause, patience, last_seen = 5.0, request.settings.timeout.stall, time.monotonic()
+    while not process.comes_true(answered, min(pause, patience)):
+        active, pause = slurm.active_jobs(), min(1.5 * pause, 60)
+        if active is not None and job not in active:
+            if process.comes_true(answered, 3):
+                return
+            output = request.out / f"slurm-{job}.out"
+            ours, last = outcome.last_words(output)
+            raise RunError(f"job {job} ended without {answer.name}: {ours or last or f'there is nothing in {output}'}")
+        if active and active[job] == "RUNNING":  # then it holds deadlines of its own
+            last_seen = time.monotonic()
+        elif time.monotonic() - last_seen > patience:
+            raise RunError(
+                f"job {job} has not run for {patience:g} s (timeout.stall); it stays queued, and will write {answer}"
+            )

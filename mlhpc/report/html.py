@@ -19,6 +19,7 @@ from markupsafe import Markup
 from mlhpc import __version__
 from mlhpc.rules import epoch_unit
 from mlhpc.submission.scoring.result import UNVERIFIED
+from mlhpc.utils.credentials import redact
 from mlhpc.utils.text import ABSENT, byte_size, counted, duration, energy, number, percent
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -30,10 +31,15 @@ def legible(text: str) -> str:
     return _ILLEGIBLE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
+@functools.lru_cache(4096)
+def _as_text(text: str) -> str:
+    return legible(redact(text))
+
+
 def _shown(value: Any) -> Any:
     if value is None:
         return ABSENT
-    return value if isinstance(value, Markup | int | float) else legible(str(value))
+    return value if isinstance(value, Markup | int | float) else _as_text(str(value))
 
 
 @functools.cache
@@ -47,6 +53,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     made.filters.update({form.__name__: form for form in (number, duration, percent, byte_size, energy, counted)})
+    made.filters.update(shown=_shown)
     made.globals.update(version=__version__, unverified=UNVERIFIED, epoch_unit=epoch_unit)
     return made
 

@@ -10,7 +10,7 @@ from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.rules import DIVISIONS
 from mlhpc.submission.findings import findings_text
-from mlhpc.submission.packaging import package
+from mlhpc.submission.packaging import package, withhold
 from mlhpc.submission.scoring import tables
 from mlhpc.submission.scoring.result import UNVERIFIED
 from mlhpc.utils.text import printable, table
@@ -63,15 +63,12 @@ def _bundle(args: argparse.Namespace, output: Output) -> int:
     blocks = [
         "\n".join(f"warning: left out: {printable(note)}" for note in notes),
         f"{table(list(columns), rows)}\n\n{UNVERIFIED}" if rows else "",
+        withhold.as_text(bundle.withheld),
         f"Wrote and checked {bundle.root}.",
     ]
-    document: dict[str, object] = {
-        "format": versions.ANSWER.version,
-        "notice": UNVERIFIED,
-        "package": str(bundle.root),
-        "division": _RESEARCH,
-    }
-    document |= {"metadata": dataclasses.asdict(bundle.metadata), "results": results, "left_out": notes}
+    document: dict[str, object] = {"format": versions.ANSWER.version, "notice": UNVERIFIED, "package": str(bundle.root)}
+    document |= {"division": _RESEARCH, "metadata": dataclasses.asdict(bundle.metadata), "results": results}
+    document |= {"left_out": notes, "withheld": bundle.withheld}
     output.answer(document, "\n\n".join(filter(None, blocks)))
     return 0
 
@@ -101,10 +98,12 @@ def run(args: argparse.Namespace, output: Output) -> int:
     except package.Refused as refusal:
         raise InputError("\n".join(["no package was written", *findings_text(refusal.findings)])) from None
     findings = [*built.notes, *(found for result in built.results for found in result.findings)]
-    document = {"package": str(built.root), "notes": [note.document() for note in built.notes]}
+    notes = [note.document() for note in built.notes]
+    document = {"package": str(built.root), "notes": notes, "withheld": built.withheld}
     blocks = [
         "\n".join(findings_text(findings)),
         tables.scores_text(built.results),
+        withhold.as_text(built.withheld),
         f"Wrote and checked {built.root}.",
     ]
     output.answer({**tables.document(built.results), **document}, "\n\n".join(filter(None, blocks)))

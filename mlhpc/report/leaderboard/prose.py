@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from mlhpc.report.html import legible
 from mlhpc.submission.packaging import write_up
+from mlhpc.utils.credentials import redact
 
 _SAFE_LINK = re.compile(r"(?i)https?://|mailto:")
 _EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
@@ -50,7 +51,7 @@ def _inline(tokens: Sequence[Token], images: Mapping[str, Path]) -> Iterator[Tok
 
 def html(text: str, images: Mapping[str, Path]) -> Markup:
     parser = write_up.parser()
-    tokens = parser.parse(text)
+    tokens = parser.parse(redact(text))
     for token in tokens:
         if token.type in ("heading_open", "heading_close"):  # the page has its own first two levels
             token.tag = f"h{min(6, int(token.tag[1]) + 2)}"

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.errors import InputError
-from mlhpc.formats import logs, reasons, versions
+from mlhpc.formats import logs, reasons
 from mlhpc.formats.mllog import RESUMED_RECORD
 from mlhpc.formats.reasons import DATA_DEVIATIONS, Deviation
-from mlhpc.formats.run_folder import LAUNCH_FILE, RunFolder
+from mlhpc.formats.redaction import Redactor
+from mlhpc.formats.run_folder import RunFolder
 from mlhpc.report.results import traces
 from mlhpc.report.results.traces import Trace
 from mlhpc.rules import OFFICIAL, QUALITY_KEYS, Target, epoch_unit, title_of
@@ -92,7 +93,10 @@ class RunView:
     def ending(self) -> str | None:
         """Say why one of our own runs stopped short of its target."""
         result = self.record.result if self.record else {}
-        return str(result["reason"]) if result.get("reason") and result.get("status") != "success" else None
+        if self.record is None or not result.get("reason") or result.get("status") == "success":
+            return None
+        home = self.record.folder  # in a launch, this is runs/<i>
+        return Redactor.of_folders(home, home.parent.parent).message(str(result["reason"]))
 
     @property
     def data_wait_seconds(self) -> float | None:
@@ -235,18 +239,12 @@ class ResultView:
         """Return the settings of one of our own runs, by their dotted keys."""
         if self.record:
             with contextlib.suppress(InputError):
-                return dict(_flat(self.record.settings()))
+                return dict(_flat(Redactor().settings(self.record.settings())))
         return {}
 
 
-def _instances(result: Result) -> list[dict[str, Any]]:
-    file = result.folder.path / LAUNCH_FILE
-    listed = versions.LAUNCH.read(file).get("instances") if file.is_file() and not result.folder.is_one_log else None
-    return [instance for instance in listed if isinstance(instance, dict)] if isinstance(listed, list) else []
-
-
 def entry_of(result: Result, whole_check: bool) -> ResultView:
-    instances, counted, members = _instances(result), {run.name for run in result.counted}, []
+    instances, counted, members = result.folder.instances, {run.name for run in result.counted}, []
     hosts = {Path(str(one.get("log"))).name: one["hosts"] for one in instances if isinstance(one.get("hosts"), list)}
     for index, run in enumerate(result.runs + result.pruned):
         record = record_of(run, result.folder.path) if run.eligibility else None

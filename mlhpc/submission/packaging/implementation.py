@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlhpc import __version__
-from mlhpc.formats.run_folder import LAUNCH_FILE
+from mlhpc.formats.redaction import SCRIPT_SUFFIXES, SETTINGS_FILES
 from mlhpc.formats.versions import IMPLEMENTATION
 from mlhpc.submission.findings import Finding, warning
 from mlhpc.submission.packaging import source
@@ -22,7 +22,6 @@ from mlhpc.utils import files
 from mlhpc.utils.text import counted
 from mlhpc.utils.values import count
 
-_LAUNCH_SUFFIXES = (".sh", ".sbatch", ".slurm", ".yaml", ".yml")
 _RECORDED = ("torch", "numpy", "mlperf-logging")
 _LAUNCHERS = {
     "torchrun": "torchrun --nnodes {nodes} --nproc-per-node {per_node} --no-python",
@@ -63,6 +62,7 @@ The code is in `../{code}`. {origin}
 
 `run_and_time.sh` repeats one run, with its settings and seed, on as many ranks as it had; `LAUNCHER` replaces the
 command that starts them. For a throughput result, start every run under `runs/weak` at once, each on its own nodes.
+A value that reads `WITHHELD` may have been a credential; put your own site's in its place.
 
 | Path | Content |
 |---|---|
@@ -91,7 +91,7 @@ def _copy_records(placed: Placed, home: Path, notes: list[Finding]) -> dict[str,
             if (record.folder / file).is_file():
                 shutil.copyfile(record.folder / file, home / "runs" / key / file)
     for path in folder.path.iterdir():
-        if path.is_file() and (path.name == LAUNCH_FILE or path.suffix in _LAUNCH_SUFFIXES):
+        if path.is_file() and (path.name in SETTINGS_FILES or path.suffix in SCRIPT_SUFFIXES):
             (home / "runs" / place).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, home / "runs" / place / file_name(path.name))
     if lacking:

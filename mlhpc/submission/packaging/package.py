@@ -13,12 +13,13 @@ from typing import NamedTuple
 from mlhpc import __version__
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
+from mlhpc.formats.redaction import Redactor
 from mlhpc.rules import OFFICIAL
 from mlhpc.submission import system as description
 from mlhpc.submission.checking import check
 from mlhpc.submission.checking.rules import review
 from mlhpc.submission.findings import Finding, errors_in, regraded, warning
-from mlhpc.submission.packaging import implementation, source, systems
+from mlhpc.submission.packaging import implementation, source, systems, withhold
 from mlhpc.submission.packaging.implementation import Placed
 from mlhpc.submission.reading import discover, folders
 from mlhpc.submission.reading.folders import FAILED, PLACES, POWER, PRUNED, SCALING_FILE
@@ -43,6 +44,7 @@ class Package(NamedTuple):
     root: Path
     results: list[Result]  # as checked in the package
     notes: list[Finding]  # about the inputs
+    withheld: withhold.Withheld
 
 
 def _gather(paths: Sequence[Path], metric: str | None, rule_set: str | None) -> list[folders.Folder]:
@@ -130,8 +132,6 @@ def _build(root: Path, results: Sequence[Result], code: Path | None) -> list[Fin
         sources[place] = result.folder.path
         files.write_json(root / "systems" / f"{system}.json", result.folder.system)
         groups[system, result.benchmark].append(_write_result(result, root / place))
-    manifest = {"format": versions.PACKAGE.version, "mlhpc": __version__, "rules": results[0].folder.rule_set}
-    files.write_json(root / folders.PACKAGE_FILE, manifest)
     return [note for (system, _), placed in groups.items() for note in implementation.write(root, system, placed, code)]
 
 
@@ -194,10 +194,13 @@ def package(
     root = out / _submitter(results)
     with aside(root) as draft:
         notes += _build(draft, results, code)
+        withheld = withhold.clean(draft, Redactor())
+        manifest = {"mlhpc": __version__, "rules": results[0].folder.rule_set, "withheld": withheld}
+        versions.PACKAGE.write(draft / folders.PACKAGE_FILE, manifest)
         checked = score.score(draft)
         check.examine(checked, draft, excused)
         for result in checked:
             result.findings = _relocated(result.findings, draft, root)
         if refusals := errors_in([*notes, *(found for result in checked for found in result.findings)]):
             raise Refused(refusals)
-    return Package(root, checked, notes)
+    return Package(root, checked, notes, withheld)

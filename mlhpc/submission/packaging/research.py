@@ -16,8 +16,9 @@ from mlhpc.core.config.loader import nested
 from mlhpc.core.data.source import GENERATED_MARK
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
+from mlhpc.formats.redaction import Redactor
 from mlhpc.formats.run_folder import LAUNCH_FILE, RunFolder
-from mlhpc.submission.packaging import metadata, source, write_up
+from mlhpc.submission.packaging import metadata, source, withhold, write_up
 from mlhpc.submission.packaging import package as packaging
 from mlhpc.submission.packaging.metadata import Metadata
 from mlhpc.submission.reading import discover, folders
@@ -49,6 +50,7 @@ class Bundle:
     write_up: str
     images: dict[str, Path]  # by their address in the write-up
     members: list[NamedResult]
+    withheld: withhold.Withheld = dataclasses.field(default_factory=dict)  # known only as it is written
 
 
 def slug(text: str, longest: int = 60) -> str:
@@ -204,7 +206,9 @@ def package(
         raise InputError(f"{root} exists already, and is never overwritten; to revise it, remove that folder first")
     with packaging.aside(root) as draft:
         _write(draft, said, text, images, members)
-    return read(root), notes
+        launches = Redactor.of_folders(*(member.result.folder.path for member in members))
+        withheld = withhold.clean(draft, launches)
+    return dataclasses.replace(read(root), withheld=withheld), notes
 
 
 def _inside(root: Path, name: Any) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
+from mlhpc.formats.redaction import Redactor
 from mlhpc.formats.run_folder import LAUNCH_FILE
 from mlhpc.rules import LATEST_RULES, RULE_SETS
 from mlhpc.submission.findings import Finding, warning
@@ -43,6 +44,7 @@ class Folder:
     system: dict[str, Any] | None = None
     system_file: Path | None = None
     organisation: Path | None = None  # the root of the submission tree that holds it
+    instances: list[dict[str, Any]] = field(default_factory=list)  # of a launch, with no credential in their reasons
     faults: list[Finding] = field(default_factory=list)
 
     @property
@@ -139,7 +141,17 @@ def _attach_system(folder: Folder, location: Path, launch: dict[str, Any]) -> No
         folder.faults.append(warning("system-invalid", message, folder.system_file))
 
 
-def _overlooked(folder: Folder, launch: dict[str, Any]) -> Iterator[Finding]:
+def _instances(path: Path, launch: dict[str, Any]) -> list[dict[str, Any]]:
+    listed = launch.get("instances")
+    instances = [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+    if failed := [one for one in instances if one.get("reason") and one.get("status") != "success"]:
+        redactor = Redactor.of_folders(path)
+        for instance in failed:
+            instance["reason"] = redactor.message(str(instance["reason"]))
+    return instances
+
+
+def _overlooked(folder: Folder) -> Iterator[Finding]:
     """Warn of runs that the score would otherwise pass over in silence."""
     names = listing(folder.path)
     for name in names:
@@ -147,9 +159,8 @@ def _overlooked(folder: Folder, launch: dict[str, Any]) -> Iterator[Finding]:
             yield warning("log-misnamed", "this is not named result_<i>.txt, so it is not scored", folder.path / name)
     names += [*folder.pruned, *(listing(folder.path / FAILED) if (folder.path / FAILED).is_dir() else [])]
     logged = {int(named[1]) for name in names if (named := re.search(r"result_([0-9]+)\.txt$", name))}
-    instances = launch.get("instances")
-    for instance in instances if isinstance(instances, list) else []:
-        index = count(instance.get("index")) if isinstance(instance, dict) else None
+    for instance in folder.instances:
+        index = count(instance.get("index"))
         if index is not None and index not in logged:
             outcome = ": ".join(str(instance[key]) for key in ("status", "reason") if instance.get(key))
             message = f"instance {index} ({outcome or 'no outcome'}) has no result_{index}.txt"
@@ -163,7 +174,8 @@ def of_logs(path: Path, label: str, logs: list[str], metric: str | None, rule_se
     rule_set = rule_set or _implied_rule_set(location, path / LAUNCH_FILE)
     folder = Folder(path, label, stated or metric, rule_set, logs, _pruned_logs(path))
     _attach_system(folder, location, launch)
-    folder.faults += _overlooked(folder, launch)
+    folder.instances = _instances(path, launch)
+    folder.faults += _overlooked(folder)
     return folder
 
 

@@ -1,9 +1,14 @@
-"""Giving a rank its own GPUs and cores on a node that instances share."""
+"""Which GPUs a rank may use, and which CPUs lie near them."""
 
+import contextlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from mlhpc.cluster import cpus
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str] | None:
@@ -23,6 +28,23 @@ def gpu_variables(environment: Mapping[str, str], first: int, count: int) -> dic
         raise ValueError(f"it needs GPUs {first} to {first + count - 1}, and fewer are visible (site.gpus_per_node)")
     names = ["CUDA_VISIBLE_DEVICES", *({"HIP_VISIBLE_DEVICES"} & environment.keys())]
     return dict.fromkeys(names, ",".join(devices))
+
+
+def nvidia_address(uuid: str) -> str:
+    """Return the PCI address of the NVIDIA GPU with this UUID, which older versions of torch do not give, or ""."""
+    for path in NVIDIA_GPUS.glob("*/information"):
+        with contextlib.suppress(OSError):
+            if f"GPU-{uuid}" in path.read_text().split():
+                return path.parent.name
+    return ""
+
+
+def local_cpus(address: str) -> int:
+    """Return the mask of the CPUs on the NUMA node of the PCI device at this address, or 0 if it is unknown."""
+    try:
+        return int((PCI_DEVICES / address / "local_cpus").read_text().replace(",", ""), 16)
+    except (OSError, ValueError):
+        return 0
 
 
 def cpus_of(seat: int, seats: int) -> set[int]:

@@ -13,7 +13,7 @@ from mlhpc.errors import InputError
 
 
 def test_cores_are_shared_among_the_ranks_that_may_use_them():
-    free, bound = cpus.Member("node", 0xFF), cpus.Member("node", 0xF00)
+    free, bound = 0xFF, 0xF00
     assert cpus.share(free, [free, free, bound], None) == 4
     assert cpus.share(bound, [free, free, bound], None) == 4
     assert cpus.share(free, [free], 2.5) == 2

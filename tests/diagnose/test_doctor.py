@@ -156,7 +156,7 @@ class MadeUp(Panel):
         return {
             "facts": facts | {"quota": None, "memory": 10**11, "gpu_driver": False, "machine": self.nodes[rank]},
             "writing": {"path": "/tmp", "free": 10**12, "kind": "ext4"},
-            "devices": {"processor": "EPYC", "runtime": None, "gpus": []},
+            "devices": {"processor": "EPYC", "type": "cuda", "runtime": None, "gpus": []},
             "compute": {"flops": 1e11, "share": 1.0, "correct": True},
             "open_store": {"host": "n0", "port": 1},
             "all_reduce": {"bytes": 10**6, "bytes_per_second": 1e9},

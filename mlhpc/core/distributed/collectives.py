@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import os
 import pickle
 import sys
 import time
@@ -16,12 +17,20 @@ from torch import Tensor
 
 from mlhpc.cluster.rank_env import Placement
 from mlhpc.core.config.settings import Timeouts
-from mlhpc.core.distributed.device import synchronize
+from mlhpc.core.distributed.device import device_module, is_gpu, synchronize
 from mlhpc.core.distributed.watchdog import LostContact, Watchdog
 from mlhpc.errors import InputError
 
 Reduction = Literal["sum", "max"]
+_ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # torch has renamed it
+
+
+def _lost_contact(error: RuntimeError) -> LostContact:
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    if "Last error:" in rest[:-1]:  # NCCL gives the cause last
+        return LostContact(f"{first}: {rest[-1]}")
+    return LostContact(first)
 
 
 @dataclass
@@ -56,12 +65,6 @@ class Group:
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Replace the tensor by rank 0's, and return it."""
         return tensor
-
-    def sum_(self, tensor: Tensor) -> Tensor:
-        return self.all_reduce(tensor)
-
-    def broadcast_(self, tensor: Tensor) -> Tensor:
-        return self.broadcast(tensor)
 
     def barrier(self) -> None:
         self.count(True)
@@ -109,7 +112,7 @@ class Group:
         try:
             yield
         except RuntimeError as error:  # mpi4py's errors are among these
-            raise LostContact(str(error).strip().partition("\n")[0]) from error
+            raise _lost_contact(error) from error
         self._watchdog.waiting = False
         self._watchdog.progress()
 
@@ -118,12 +121,26 @@ class Group:
         timed = self.stopwatch.running
         if timed:
             synchronize(self.device)
+        self._mark_arrival()
         began = time.perf_counter()
         with self.waiting():
             yield
             if timed:
                 synchronize(self.device)
                 self.stopwatch.seconds += time.perf_counter() - began
+
+    def _mark_arrival(self) -> None:
+        """Let the watchdog see when the device comes to the next collective, so that it can tell who holds it up."""
+        if self._watchdog is None:
+            return
+        event = None
+        if is_gpu(self.device):
+            module = device_module(self.device)
+            if getattr(module, "is_current_stream_capturing", bool)():
+                return  # an event in a graph cannot be queried
+            event = module.Event()
+            event.record()
+        self._watchdog.begin_collective(event)
 
     def _padded(self, packed: bytes, length: int) -> Tensor:
         return torch.frombuffer(bytearray(packed.ljust(length)), dtype=torch.uint8).to(self.device)
@@ -138,6 +155,7 @@ class TorchGroup(Group):
         super().__init__(watchdog, device)
         self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
         self.process_group, self._timeout = process_group, timeout
+        self._parts: dict[int, Group] = {}  # by size. torch 2.4 cannot make the same group twice
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Tensor:
         with self._collective():
@@ -158,12 +176,13 @@ class TorchGroup(Group):
     def split(self, size: int) -> Group:
         if size == self.size:
             return self
-        with self.waiting():
-            starts = range(0, self.size, size)
-            handles = [dist.new_group(list(range(start, start + size)), self._timeout) for start in starts]
-        part = TorchGroup(handles[self.rank // size], self._watchdog, self.device, self._timeout)
-        part.stopwatch = self.stopwatch
-        return part
+        if size not in self._parts:
+            first = dist.get_rank() - self.rank % size
+            with self.waiting():  # only the members take part, so that a rank makes one group and not all of them
+                handle = dist.new_group(list(range(first, first + size)), self._timeout, use_local_synchronization=True)
+            self._parts[size] = TorchGroup(handle, self._watchdog, self.device, self._timeout)
+            self._parts[size].stopwatch = self.stopwatch
+        return self._parts[size]
 
     def close(self) -> None:
         dist.destroy_process_group()
@@ -176,14 +195,19 @@ class MpiGroup(Group):
         super().__init__(watchdog, device)
         self.rank, self.size = communicator.Get_rank(), communicator.Get_size()
         self._communicator = communicator
+        self._pinned = torch.empty(0, dtype=torch.uint8)  # grows to the largest tensor, and serves them all
 
     @contextlib.contextmanager
     def _on_host(self, tensor: Tensor) -> Iterator[Any]:
-        host = tensor.detach().cpu()
+        flat = host = tensor.detach().view(-1)
+        if is_gpu(self.device):
+            if len(self._pinned) < flat.nbytes:
+                self._pinned = torch.empty(flat.nbytes, dtype=torch.uint8, pin_memory=True)
+            host = self._pinned[: flat.nbytes].view(flat.dtype).copy_(flat)
         with self._collective():
-            yield host.view(-1).numpy()
-        if tensor.device != host.device:
-            tensor.copy_(host)
+            yield host.numpy()
+        if host is not flat:
+            flat.copy_(host)
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Tensor:
         from mpi4py import MPI
@@ -240,9 +264,12 @@ def open_torch(
 ) -> Group:
     # The watchdog holds the deadlines: it knows whether the awaited ranks are making progress, and torch does not.
     timeout = timedelta(seconds=max(timeouts.stall, timeouts.start), days=1)
+    # By default, and under torchrun, an error in NCCL aborts the process before it can write the verdict and result.
+    if _ASYNC_ERRORS not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+        os.environ[_ASYNC_ERRORS] = "0"
     watchdog.waiting = True
     try:
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
     except RuntimeError as error:
-        raise LostContact(str(error).strip().partition("\n")[0]) from error
+        raise _lost_contact(error) from error
     return TorchGroup(dist.group.WORLD, watchdog, device, timeout)

@@ -1,38 +1,44 @@
-"""This rank among the others, from their meeting to the end of the run, in order or not."""
+"""This rank among the others, from the rendezvous to the end of the run, however that comes."""
 
+import atexit
 import contextlib
 import dataclasses
+import math
 import os
+import signal
+import socket
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import torch.distributed as dist
+import psutil
 
 from mlhpc.cluster import cpus, rank_env
 from mlhpc.core.config.settings import Settings
-from mlhpc.core.distributed import collectives, rendezvous
+from mlhpc.core.distributed import affinity, collectives, rendezvous
 from mlhpc.core.distributed import device as devices
+from mlhpc.core.distributed.roster import Member, Roster
 from mlhpc.core.distributed.watchdog import Watchdog, leave
-from mlhpc.errors import MlhpcError, RunError
+from mlhpc.errors import InputError, MlhpcError, RunError
 
 T = TypeVar("T")
 RUNS = Path("runs")
+_BACKSTOP_SECONDS = 30  # beyond timeout.start, for a rendezvous whose store has frozen
 
 
 class World:
-    def __init__(self, settings: Settings, place: rank_env.Placement, members: list[cpus.Member], watchdog: Watchdog):
+    def __init__(self, settings: Settings, place: rank_env.Placement, roster: Roster, watchdog: Watchdog) -> None:
         self.launcher, self.rank, self.size = place.launcher, place.rank, place.size
         self.watchdog = watchdog
-        nodes: dict[str, list[int]] = {}
-        for rank, member in enumerate(members):
-            nodes.setdefault(member.host, []).append(rank)
-        self.nodes = list(nodes.values())  # the ranks of each
-        self.node = nodes[members[self.rank].host]
+        self.node_count, self.ranks_per_node = roster.node_count, roster.ranks_per_node
+        self.node = list(roster.node)  # the ranks on this rank's node
         self.local_rank = self.node.index(self.rank)
-        self.cores = cpus.share(members[self.rank], [members[rank] for rank in self.node], cpus.quota())
+        masks = affinity.choose_cores(list(roster.node.values()), psutil.cpu_count(logical=False) or 1)
+        self.core_mask = masks[self.local_rank]
+        self.cores = cpus.share(self.core_mask, masks, cpus.quota())
         self.cores = min(self.cores, int(os.environ.get(rank_env.CORES_VARIABLE, self.cores)))
         self.hardware = devices.configure(settings, self.local_rank, self.cores)
         self.group = collectives.Group(watchdog, self.hardware.device)
@@ -40,11 +46,15 @@ class World:
         self._agreed: BaseException | None = None
 
     @property
+    def nodes(self) -> list[range]:
+        return [range(self.ranks_per_node)] * self.node_count
+
+    @property
     def is_root(self) -> bool:
         return self.rank == 0
 
     def agreed(self, error: MlhpcError) -> MlhpcError:
-        """Mark an error that every rank raises at this same point, so that they can part in order."""
+        """Mark an error that every rank raises at this same point, so that all can exit in order."""
         self._agreed = error
         return error
 
@@ -64,6 +74,30 @@ class World:
             raise self.agreed(shared)
         return shared
 
+    def close(self, seconds: float) -> None:
+        """Release captured graphs, let the device finish, and close the process group, but give up after `seconds`.
+
+        NCCL never finishes destroying a communicator that a live graph has captured.
+        """
+        problems = [f"it did not end within {seconds:g} s (timeout.silence)"]
+
+        def release() -> None:
+            try:
+                self.before_close.close()
+                self.hardware.synchronize()
+                self.group.close()
+                problems.clear()
+            except Exception as error:
+                problems[0] = str(_in_words(error))
+
+        closer = threading.Thread(target=release, name="closing", daemon=True)
+        closer.start()
+        closer.join(seconds)
+        for problem in problems[:]:
+            print(f"mlhpc: warning: rank {self.rank} could not close its device and group: {problem}", file=sys.stderr)
+        if closer.is_alive():
+            atexit.register(signal.alarm, math.ceil(seconds))  # the libraries' exit handlers may hang as well
+
 
 def _in_words(error: BaseException) -> MlhpcError:
     if isinstance(error, MlhpcError):
@@ -79,38 +113,45 @@ def _in_words(error: BaseException) -> MlhpcError:
     return RunError(f"{type(error).__name__}: {summary}")
 
 
+def _this_member(settings: Settings) -> Member:
+    """Describe this rank. A fault of its devices is reported at the rendezvous, or the others would wait."""
+    member = Member(socket.gethostname(), cpus.allowed_cores())
+    try:
+        kind = devices.device_type(settings)
+        return dataclasses.replace(member, device=kind, gpu_cpus=[] if kind == "cpu" else affinity.cpus_near_gpus(kind))
+    except (InputError, RuntimeError) as error:
+        return dataclasses.replace(member, problem=str(error).strip().partition("\n")[0])
+
+
 def _rendezvous(settings: Settings, place: rank_env.Placement) -> rendezvous.Rendezvous:
-    timeout = settings.timeout.start
-    late = RunError(f"rank 0 froze while the ranks were meeting; gave up after {timeout:g} s (timeout.start)")
-    backstop = threading.Timer(timeout + 30, leave, (late, place.rank))
+    member, timeout = _this_member(settings), settings.timeout.start
+    late = RunError(f"rank 0 froze during the rendezvous; gave up after {timeout:g} s (timeout.start)")
+    backstop = threading.Timer(timeout + _BACKSTOP_SECONDS, leave, (late, place.rank))
     backstop.daemon = True
     backstop.start()
     try:
-        return rendezvous.join(place, settings.out or RUNS, timeout)
+        return rendezvous.join(place, member, settings.out or RUNS, timeout)
     finally:
         backstop.cancel()
 
 
 @contextlib.contextmanager
 def join(settings: Settings) -> Iterator[World]:
-    """Meet the other ranks. Whatever then goes wrong on any of them ends all, after `watchdog.on_failure`."""
+    """Join the other ranks. Whatever then goes wrong on any of them ends all, after `watchdog.on_failure`."""
     place, timeouts = rank_env.discover(), settings.timeout
-    devices.device_type(settings)
-    store: dist.Store = dist.HashStore()
-    heartbeats, members = store, [cpus.this_member()]
-    if place.size > 1:
-        joined = _rendezvous(settings, place)
-        # Heartbeats get their own connection, which a wait on the first cannot block.
-        store, heartbeats, members = joined.store, joined.address.connect(timeouts.silence), joined.members
-    watchdog = Watchdog(heartbeats, members, place.rank, timeouts)
+    joined = _rendezvous(settings, place)
+    watchdog = Watchdog(joined, place.rank, timeouts)
     world = None
+    borrowed = contextlib.ExitStack()  # the process's affinity and environment
     try:
-        world = World(settings, place, members, watchdog)
+        world = World(settings, place, joined.roster, watchdog)
+        borrowed.enter_context(affinity.bound_to(world.core_mask))
         device, backend = world.hardware.device, world.hardware.backend
         if backend == "mpi":
             world.group = collectives.open_mpi(place, watchdog, device, timeouts)
         elif place.size > 1:
-            world.group = collectives.open_torch(backend, place, store, watchdog, device, timeouts)
+            borrowed.enter_context(rendezvous.gloo_bound_to(joined.own_ip))
+            world.group = collectives.open_torch(backend, place, joined.store, watchdog, device, timeouts)
         # Nodes may differ in their processors; the number format may not.
         precision = world.group.broadcast_object(world.hardware.precision)
         world.hardware = dataclasses.replace(world.hardware, precision=precision)
@@ -123,7 +164,7 @@ def join(settings: Settings) -> Iterator[World]:
         watchdog.on_failure(failure)
         raise failure from None
     finally:
-        watchdog.close()
-        if world is not None:
-            world.before_close.close()
-            world.group.close()
+        with borrowed:
+            watchdog.close()
+            if world is not None:
+                world.close(timeouts.silence)

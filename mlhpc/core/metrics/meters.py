@@ -34,6 +34,8 @@ class Meters:
             uuid := getattr(device_module(device).get_device_properties(device), "uuid", None)
         ):
             self._counters += counters.of_gpu(str(uuid))
+        if self._gpu is not None:  # the warm-up's peak has the workspaces of every algorithm that cuDNN tried
+            device_module(device).reset_peak_memory_stats(device)
         self._workers = [child.pid for child in multiprocessing.active_children() if child.pid]
         self._joules: dict[str, float] = {}
         self._stopping = threading.Event()

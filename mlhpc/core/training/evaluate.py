@@ -28,7 +28,7 @@ def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None
             if asked.data.given:
                 return Path()
             # Other nodes see the working directory, but not this node's temporary files.
-            scratch = Path(tempfile.mkdtemp(prefix="mlhpc-", dir=None if len(world.nodes) == 1 else Path.cwd()))
+            scratch = Path(tempfile.mkdtemp(prefix="mlhpc-", dir=None if world.node_count == 1 else Path.cwd()))
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             return scratch / "data"
 

@@ -42,8 +42,8 @@ def hardware(world: World) -> dict[str, Any]:
     return {
         "host": platform.node(),
         "processor": processor_name(),
-        "accelerator": torch.cuda.get_device_name(chosen.device) if chosen.on_gpu else None,
-        "nodes": len(world.nodes),
+        "accelerator": chosen.gpu_name,
+        "nodes": world.node_count,
         "launcher": world.launcher,
         "device": chosen.device.type,
         "precision": chosen.precision,

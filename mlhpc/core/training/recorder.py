@@ -54,8 +54,8 @@ class Recorder:
             **{f"submission_{key}": value for key, value in vars(settings.submission).items()},
             "seed": settings.seed,
             "number_of_ranks": world.size,
-            "number_of_nodes": len(world.nodes),
-            "accelerators_per_node": max(map(len, world.nodes)) if world.hardware.on_gpu else 0,
+            "number_of_nodes": world.node_count,
+            "accelerators_per_node": world.ranks_per_node if world.hardware.on_gpu else 0,
             "train_samples": setup.data.train.count,
             "eval_samples": setup.data.validation.count,
             mllog.EFFECTIVE_BATCH_RECORD: batching.effective,
@@ -67,7 +67,7 @@ class Recorder:
 
     def log_usage(self, ranks: list[meters.Reading]) -> None:
         """Log the energy and memory of all attempts so far, and keep them for the result."""
-        self._usage = Usage.of_all([*self._earlier_usage, meters.usage_of(ranks, len(self._setup.world.nodes))])
+        self._usage = Usage.of_all([*self._earlier_usage, meters.usage_of(ranks, self._setup.world.node_count)])
         self.log.usage(self._usage)
 
     def write_result(

@@ -98,7 +98,7 @@ def build(description: Description, settings: Settings, batching: Batching, data
     model.to(world.hardware.device)
     if world.size > 1:
         for value in model.state_dict().values():
-            value.copy_(world.group.broadcast_(value.contiguous()))
+            value.copy_(world.group.broadcast(value.contiguous()))
     with world.watchdog.computing():
         selfcheck.check(benchmark, model, data)
     if settings.compile:

@@ -31,15 +31,16 @@ def _best(world: World, work: Callable[[], object], most: int) -> float:
 
 def network(world: World, gradients: int) -> Network | None:
     """`gradients` is their number."""
-    group, depth = world.group, len(world.nodes[0])
+    group, depth = world.group, world.ranks_per_node
     if group.size == 1:
         return None
     small, large = (torch.zeros(count, device=group.device) for count in (1, _LARGE))
     latency = _best(world, lambda: group.all_reduce(small), 50)
     bandwidth = 2 * (group.size - 1) / group.size * large.nbytes / _best(world, lambda: group.all_reduce(large), 15)
     within = 0.0
-    blocks = [list(range(start, start + depth)) for start in range(0, group.size, depth)]
-    if 1 < depth < group.size and world.nodes == blocks:
+    first = world.rank - world.rank % depth
+    in_blocks = group.count(world.node == list(range(first, first + depth))) == group.size
+    if 1 < depth < group.size and in_blocks:
         node, buffer = group.split(depth), torch.zeros(gradients, device=group.device)
         within = _best(world, lambda: node.all_reduce(buffer), 5)
     return Network(4 * gradients, latency, bandwidth, within)

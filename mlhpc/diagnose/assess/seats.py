@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,16 +23,16 @@ def _machine(host: str) -> str:
 
 class Seating:
     def __init__(self, world: World) -> None:
-        self._group, member = world.group, cores.this_member()
+        self._group, host, mask = world.group, socket.gethostname(), cores.allowed_cores()
         cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-        machine = _machine(member.host)
-        everyone = world.group.all_gather_object([machine, member.cores, sum(1 << cpu for cpu in cpus)])
+        machine = _machine(host)
+        everyone = world.group.all_gather_object([machine, mask, sum(1 << cpu for cpu in cpus)])
         near = [rank for rank, (where, _, _) in enumerate(everyone) if where == machine]
         self._masks: dict[int, int] = {rank: everyone[rank][2] for rank in near}
         self._parts = {cpu: 1 / sum(mask >> cpu & 1 for mask in self._masks.values()) for cpu in cpus}
-        own = cores.share(member, [cores.Member(member.host, everyone[rank][1]) for rank in near], None)
+        own = cores.share(mask, [everyone[rank][1] for rank in near])
         share = min(sum(self._parts.values()), (cores.quota() or float("inf")) / len(world.node))
-        self.seat = Seat(member.host, world.hardware.threads, world.hardware.workers, min(own, world.cores), share)
+        self.seat = Seat(host, world.hardware.threads, world.hardware.workers, min(own, world.cores), share)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from mlhpc.cluster import cpus
 from mlhpc.cluster.rank_env import CORES_VARIABLE, MPI_LAUNCHERS, Placement
+from mlhpc.core.config.settings import GPU_BACKENDS
 from mlhpc.diagnose.doctor.links import Message
 from mlhpc.diagnose.doctor.panel import Panel
 from mlhpc.diagnose.doctor.plan import Plan
@@ -39,8 +40,8 @@ def good(answers: Mapping[int, Message]) -> Answers:
 
 def shares(facts: Answers, ranks: Sequence[int]) -> dict[int, int]:
     """The cores that training would give each of a node's ranks."""
-    members = {rank: cpus.Member("", facts[rank]["cores"]) for rank in ranks}
-    return {rank: cpus.share(member, list(members.values()), facts[rank]["quota"]) for rank, member in members.items()}
+    masks = [facts[rank]["cores"] for rank in ranks]
+    return {rank: cpus.share(facts[rank]["cores"], masks, facts[rank]["quota"]) for rank in ranks}
 
 
 def beyond_chance(own: Message, peer: Message, apart: bool) -> bool:
@@ -167,7 +168,8 @@ class Examination:
             on_gpus = backend != "gloo" and all(self._work[rank]["gpus"] for rank in group)
             if "port" in stores.get(group[0], {}) and all(rank in self._panel.links for rank in group):
                 shared = {**stores[group[0]], "name": str(self._groups), "size": len(group), "most": self._most}
-                shared |= {"backend": "nccl" if on_gpus else "gloo", "seconds": seconds}
+                kind = self._found.devices[group[0]]["type"] if on_gpus else "cpu"
+                shared |= {"backend": GPU_BACKENDS.get(kind, "gloo"), "seconds": seconds}
                 for seat, rank in enumerate(group):
                     arguments[rank] = {**shared, "rank": seat, "gpu": self._work[rank]["gpus"][0] if on_gpus else None}
         answers, outcomes = await self._panel.ask("torch.all_reduce", arguments, self._plan.probe_seconds), []

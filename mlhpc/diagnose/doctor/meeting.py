@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlhpc.cluster.rank_env import Placement
+from mlhpc.cluster.waiting import Wait
 from mlhpc.diagnose.doctor.links import LONGEST, Link, Lost, Message, aside
 from mlhpc.diagnose.doctor.panel import Panel
 from mlhpc.diagnose.doctor.plan import Plan, node_name
@@ -105,8 +106,10 @@ class Meeting:
         except OSError as error:
             remedy = "give the doctor out=FOLDER, one that all nodes share"
             raise InputError(f"cannot write to {self._folder}: {error.strerror}; {remedy}") from None
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(complete.wait(), plan.patience)
+        wait = Wait(place, plan.patience)
+        while not complete.is_set() and not wait.is_over():
+            wait.report(f"{place.size - len(panel.links)} other rank(s)")
+            await asyncio.sleep(0.05)
         admitting = False
         await self.read_excuses(panel)
         return panel
@@ -129,8 +132,8 @@ class Meeting:
     async def follow(self, terms: tuple[str, ...]) -> bool:
         """Answer the leader of the first of `terms` that has one, and return its verdict."""
         plan, reason = self._plan, ""
-        deadline = time.monotonic() + plan.patience
-        while time.monotonic() < deadline:
+        wait = Wait(self._place, plan.patience)
+        while not wait.is_over():
             if found := await self._on_disk(lambda: self._notice(terms)):
                 self.saw_leader, address = True, found[1]
                 # A laptop's own name often does not resolve.
@@ -147,6 +150,7 @@ class Meeting:
                 except Lost as lost:
                     await self._excuse(f"on {address['host']} {lost}")
                     raise Lost(f"on {address['host']} {lost}") from None
+            wait.report("rank 0")
             await asyncio.sleep(max(0.05, self._place.size / 1000))
         raise Lost(reason or f"left no address in {self._folder} within {plan.patience:g} s (timeout.start)")
 

@@ -47,7 +47,7 @@ def facts() -> Answer:
         versions["GPU driver"] = driver[1]
     return {
         "versions": versions,
-        "cores": cpus.this_member().cores,
+        "cores": cpus.allowed_cores(),
         "node_cores": _node_cores(),
         "quota": cpus.quota(),
         "memory": psutil.virtual_memory().total,

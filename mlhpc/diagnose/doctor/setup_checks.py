@@ -6,6 +6,7 @@ import statistics
 from collections import Counter
 
 from mlhpc.cluster.rank_env import MPI_LAUNCHERS
+from mlhpc.core.config.settings import GPU_BACKENDS
 from mlhpc.diagnose.doctor.examination import Answers, good, shares
 from mlhpc.diagnose.doctor.plan import absent_nodes, listed
 from mlhpc.diagnose.doctor.remarks import FAIL, LEAVE_OUT, OK, SKIP, WARN, Case, Remark, Remarks, few, grouped, span
@@ -70,7 +71,11 @@ def devices(case: Case) -> Remarks:
         ids = {gpu["id"] for rank in ranks for gpu in devices[rank]["gpus"]}
         most = max(len(devices[rank]["gpus"]) for rank in ranks)
         counts[node] = len(ids) if None not in ids else max(most, len(ranks) * (most == 1))
-    demand = "device=cuda" if settings.device == "cuda" else "backend=nccl" if settings.backend == "nccl" else None
+    demand = None
+    if settings.device in GPU_BACKENDS:
+        demand = f"device={settings.device}"
+    elif settings.backend in GPU_BACKENDS.values():
+        demand = f"backend={settings.backend}"
     usual = statistics.median_high(counts.values()) if counts else 0
     if short := [node for node, count in counts.items() if count < usual]:
         detail = f"{few(f'{node} has {counts[node]}' for node in short)} GPU(s), where the others have {usual}"

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 import os
 import socket
 import time
@@ -12,19 +13,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mlhpc.core.distributed.device import processor_name
+from mlhpc.core.distributed import rendezvous
+from mlhpc.core.distributed.device import is_gpu, processor_name, visible_gpu_type
+from mlhpc.core.distributed.roster import Route, store_address
 from mlhpc.diagnose.doctor.node_probes import Answer, timed_sums
 
-_SIDE = {"cpu": 384, "cuda": 4096}
+_CPU_SIDE, _GPU_SIDE = 384, 4096
 _stores: list[dist.TCPStore] = []
 
 
 def devices(wanted: str) -> Answer:
-    count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
-    gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
+    kind = visible_gpu_type(wanted) or "cpu"
+    module = getattr(torch, kind)
+    gpus = [] if kind == "cpu" else [module.get_device_properties(index) for index in range(module.device_count())]
     return {
         "processor": processor_name(),
-        "runtime": torch.version.cuda or torch.version.hip,
+        "type": kind,
+        "runtime": torch.version.cuda or torch.version.hip or getattr(torch.version, "xpu", None),
         "gpus": [{"name": gpu.name, "id": str(getattr(gpu, "uuid", "")) or None} for gpu in gpus],
     }
 
@@ -32,14 +37,15 @@ def devices(wanted: str) -> Answer:
 def _device(gpu: int | None) -> torch.device:
     if gpu is None:
         return torch.device("cpu")
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
+    kind = visible_gpu_type("auto") or "cpu"
+    getattr(torch, kind).set_device(gpu)
+    return torch.device(kind, gpu)
 
 
 @functools.cache
 def _problem(device: torch.device) -> tuple[Tensor, Tensor, Tensor, bool]:
     """Factors of -1, 0 and 1, whose product is exact in any order of summing; that product; and whether it is right."""
-    side, random = _SIDE[device.type], torch.Generator().manual_seed(0)
+    side, random = _GPU_SIDE if is_gpu(device) else _CPU_SIDE, torch.Generator().manual_seed(0)
     left, right = (torch.randint(-1, 2, (side, side), generator=random) for _ in range(2))
     kind = (
         torch.float32 if device.type == "cpu" else torch.float16
@@ -90,6 +96,13 @@ def open_store() -> Answer:
     return {"host": socket.gethostname(), "port": _stores[0].port}
 
 
+def _own_ip(store: dist.Store, route: Route, rank: int, size: int) -> str:
+    """Return the address that training would give Gloo. A rank on the store's node learns it from the others."""
+    store.set(f"route/{rank}", json.dumps(route))
+    routes = (Route(*json.loads(store.get(f"route/{other}"))) for other in range(size))
+    return rendezvous.reachable_ip(route, store_address(routes) if route.is_loopback else None)
+
+
 def all_reduce(
     host: str, port: int, name: str, rank: int, size: int, backend: str, gpu: int | None, most: int, seconds: float
 ) -> Answer:
@@ -97,7 +110,8 @@ def all_reduce(
     device, timeout = _device(gpu), timedelta(seconds=seconds)
     host = "localhost" if host == socket.gethostname() else host
     store = dist.PrefixStore(name, dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False))
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    with rendezvous.gloo_bound_to(_own_ip(store, rendezvous.find_route(host, port), rank, size)):
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
     # Torch 2.4 deadlocks in ending a group while one of Gloo's threads has the last reference to a tensor.
     latest: collections.deque[torch.Tensor] = collections.deque(maxlen=4)

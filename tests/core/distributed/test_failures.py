@@ -180,12 +180,11 @@ def test_ranks_wait_at_a_closed_gate_beyond_their_deadline_and_stop_without_star
 
 def test_compiling_counts_as_progress_and_sleeping_does_not():
     program = """if True:
-        import subprocess, sys, time, torch.distributed as dist
-        from mlhpc.cluster import cpus
+        import subprocess, sys, time
         from mlhpc.core.config import settings
-        from mlhpc.core.distributed import watchdog
-        dog = watchdog.Watchdog(dist.HashStore(), [cpus.this_member()], 0, settings.Timeouts(stall=4))
-        with dog.computing():
+        from mlhpc.core.distributed import world
+        chosen = settings.Settings(timeout=settings.Timeouts(stall=4))
+        with world.join(chosen) as alone, alone.watchdog.computing():
             subprocess.run([sys.executable, "-c", sys.argv[1]])
             print("compiled", flush=True)
             time.sleep(120)

@@ -77,13 +77,12 @@ class Bases(nn.Module):
 
     def angular(self, cosines: Tensor, kept: Tensor) -> Tensor:
         """The angular factor of sbf, zero where not `kept`. The order l becomes the last axis but one."""
-        result = cosines.new_empty(*cosines.shape[:-1], self.spherical, cosines.shape[-1])
-        orders = result.unbind(-2)
-        orders[0].copy_(kept).mul_(math.sqrt(1 / (4 * math.pi)))
+        orders = [kept.to(cosines.dtype).expand_as(cosines) * math.sqrt(1 / (4 * math.pi))]
         for order in range(1, self.spherical):
             # Bonnet's recursion, for Legendre's polynomials scaled by sqrt((2l + 1) / 4 pi)
             gain = math.sqrt(4 * order**2 - 1) / order
-            torch.mul(cosines, orders[order - 1], out=orders[order]).mul_(gain)
+            following = (cosines * orders[-1]).mul_(gain)
             if order > 1:
-                orders[order].sub_(orders[order - 2], alpha=gain * (order - 1) / math.sqrt(4 * (order - 1) ** 2 - 1))
-        return result
+                following.sub_(orders[-2], alpha=gain * (order - 1) / math.sqrt(4 * (order - 1) ** 2 - 1))
+            orders.append(following)
+        return torch.stack(orders, dim=-2)

@@ -116,11 +116,12 @@ class Output(nn.Module):
 
     def forward(self, messages: Tensor, batch: Batch, rbf: Tensor) -> Tensor:
         per_edge = (self.lin_rbf(rbf) * messages).to(rbf.dtype)
-        t = per_edge.new_zeros(len(batch["incoming"]), per_edge.shape[1]).index_add_(0, batch["target"], per_edge)
+        t = per_edge.new_zeros(batch["incoming"].shape[0], per_edge.shape[1]).index_add_(0, batch["target"], per_edge)
         t = self.lin_up(t)
         for layer in self.lins:
             t = silu(layer(t))
-        return self.lin(t).to(rbf.dtype)[:, 0]
+        with full_precision(t.device):
+            return self.lin(t.to(rbf.dtype))[:, 0]
 
 
 class DimeNetPlusPlus(nn.Module):
@@ -165,5 +166,5 @@ class DimeNetPlusPlus(nn.Module):
                 by_rbf, by_bessel = torch.autograd.grad(energies.sum(), (rbf, bessel), create_graph=differentiable)
 
         pull = ((by_rbf * rbf_slope).sum(1) + (by_bessel * bessel_slope).sum(1))[:, None] * directions
-        forces = pull.new_zeros(len(energies), 3).index_add_(0, batch["target"], pull)
+        forces = pull.new_zeros(energies.shape[0], 3).index_add_(0, batch["target"], pull)
         return energies.detach(), forces.index_add_(0, batch["source"], pull, alpha=-1)

@@ -1,1 +1,1 @@
-"""Faster routes to the same numbers on a CPU, made of stock PyTorch operations. On other devices they step aside."""
+"""Faster routes to the same numbers, made of stock PyTorch operators: tuned ones for CPUs, and aids for compiling."""

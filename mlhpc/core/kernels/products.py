@@ -28,9 +28,9 @@ def _mkl_is_slow() -> bool:
 def prefers_onednn(left: Tensor, right: Tensor) -> bool:
     return (
         left.is_cpu
+        and _mkl_is_slow()
         and left.dtype == right.dtype == torch.float32
         and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
-        and _mkl_is_slow()
     )
 
 

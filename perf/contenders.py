@@ -44,16 +44,15 @@ def plugged(case: Case, *pairs: str) -> tuple[Any, Any]:
 
 
 def ours(case: Case, pairs: Sequence[str]) -> Step:
-    from mlhpc.core.step.train_step import TrainStep, warm_up
+    from mlhpc.core.step.warmup import warmed_up_step
 
-    benchmark, source = plugged(case, *pairs)
+    benchmark, source = plugged(case, *(["warmup_batches=0"] if case.device == "cpu" else []), *pairs)
     device = benchmark.hardware.device
     model = benchmark.model().to(device)
     if benchmark.settings.compile:
         benchmark.compile(model)
-    if benchmark.hardware.on_gpu:
-        warm_up(benchmark, model, 3, case.size)
-    train_step = TrainStep(benchmark, model.train())
+    train_step = warmed_up_step(benchmark, model, [case.size], [])
+    model.train()
     batches = [benchmark.collate([source.read(index) for index in indices]) for indices in case.indices()]
     batches = [{name: value.to(device) for name, value in batch.items()} for batch in batches]
 

@@ -1,4 +1,4 @@
-"""CosmoFlow's plug: loss, metric, optimiser and schedule."""
+"""CosmoFlow's loss, metric, optimiser and schedule."""
 
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,6 @@ class CosmoFlow(Benchmark[Settings]):
         hparams, schedule = self.settings.hparams, self.settings.hparams.lr_schedule
         scale, decays = schedule.scale(self.batching.effective), sorted(schedule.decay_schedule.items())
         return {
-            "opt_name": "SGD",
-            "sgd_opt_momentum": hparams.momentum,
             "opt_weight_decay": hparams.l2,
             "dropout": hparams.dropout,
             "opt_base_learning_rate": schedule.base_lr * scale,
@@ -51,12 +49,17 @@ class CosmoFlow(Benchmark[Settings]):
             "opt_learning_rate_decay_factor": [factor for _, factor in decays] or 1,
         }
 
+    def optimizer_records(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        if not isinstance(optimizer, KerasSGD):
+            return super().optimizer_records(optimizer)
+        return {"opt_name": "SGD", "sgd_opt_momentum": optimizer.defaults["momentum"]}
+
     def made_up(self, random: np.random.RandomState) -> Sample:
         counts = random.randint(0, 8, self.facts["shape"], np.int16)
         return {"x": counts, "y": random.uniform(-1, 1, TARGETS).astype(np.float32)}
 
     def penalty(self, model: nn.Module) -> Tensor | float:
-        """Only reported: the optimiser's decay applies its gradient."""
+        """Return the L2 penalty, for reporting only. The optimiser's weight decay applies its gradient."""
         l2 = self.settings.hparams.l2
         return l2 and l2 * sum(model.get_parameter(name).detach().square().sum() for name in _PENALISED)
 
@@ -71,6 +74,9 @@ class CosmoFlow(Benchmark[Settings]):
     def score(self, model: nn.Module, batch: Batch) -> Totals:
         total, errors = self._errors(model, batch)
         return Totals(total, errors.abs().mean(1).sum(), len(errors))
+
+    def compile(self, model: nn.Module) -> None:
+        model.compile(dynamic=False)  # the warm-up meets every batch size
 
     def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
         weights, names = keras_weights.read(path), list(model.state_dict())

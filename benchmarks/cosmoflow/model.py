@@ -24,7 +24,7 @@ _OUTPUT_SCALE = 1.2
 
 
 def normalised(counts: Tensor, apply_log: bool) -> Tensor:
-    """Always in float32: 16-bit floats would round large counts, and 32767 + 1 overflows int16."""
+    """Return the network's input in float32: 16-bit floats would round large counts, and 32767 + 1 overflows int16."""
     x = counts.to(torch.float32, copy=True)
     return x.log1p_() if apply_log else x.div_(x.mean((1, 2, 3, 4), keepdim=True))
 
@@ -65,7 +65,7 @@ class CosmoFlowNet(nn.Module):
         return pool(convolve(x, weight))
 
     def forward(self, x: Tensor) -> Tensor:
-        """From normalised [batch, side, side, side, channel]."""
+        """Predict the four parameters from normalised [batch, side, side, side, channel]."""
         x = x.permute(0, 4, 1, 2, 3).contiguous(memory_format=self._layout)
         for layer in self.convolutions:
             assert isinstance(layer, nn.Conv3d) and layer.bias is not None

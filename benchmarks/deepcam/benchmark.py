@@ -1,6 +1,7 @@
-"""DeepCAM's plug: input, loss, metric and data order."""
+"""DeepCAM's input, loss, metric and data order."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from mlhpc.benchmarks.deepcam import optimizer
 from mlhpc.benchmarks.deepcam.batch_norm import pool_statistics
 from mlhpc.benchmarks.deepcam.data import CLASSES, STATISTICS
-from mlhpc.benchmarks.deepcam.model import DeepLab
+from mlhpc.benchmarks.deepcam.model import Convolution, DeepLab, Doubling
+from mlhpc.benchmarks.deepcam.optimizer import Lamb
 from mlhpc.benchmarks.deepcam.settings import OUTPUT_STRIDE, Settings
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
 from mlhpc.core.benchmark.weights import unwrapped_state
@@ -24,13 +26,13 @@ _CLASS_FREQUENCIES = (0.986267818390377, 0.0004578708870701058, 0.01327431072255
 
 
 def reference_permutation(count: int, epoch: int, seed: int) -> np.ndarray:
-    """The reference's order, in which the run's seed plays no part."""
+    """Return the reference's order, in which the run's seed plays no part."""
     shuffled = np.random.RandomState(12345).permutation(count)
     return shuffled[torch.randperm(count, generator=torch.Generator().manual_seed(epoch)).numpy()]
 
 
 def iou(predictions: Tensor, labels: Tensor) -> Tensor:
-    """Per sample, the mean over the classes. One that is in neither map scores 1."""
+    """Return each sample's mean IoU over the classes. A class that is in neither map scores 1."""
     scores = []
     for kind in range(CLASSES):
         predicted, labelled = predictions == kind, labels == kind
@@ -83,19 +85,27 @@ class DeepCam(Benchmark[Settings]):
             "gradient_accumulation_steps": None,
             "gradient_accumulation_frequency": self.batching.accumulation,
             "batchnorm_group_size": hparams.batchnorm_group_size,
-            "opt_name": hparams.optimizer,
             "opt_lr": hparams.start_lr,
-            "opt_betas": hparams.optimizer_betas,
-            "opt_eps": optimizer.EPS,
-            "opt_weight_decay": hparams.weight_decay,
         }
-        if hparams.optimizer == "LAMB":
-            records |= {"opt_bias_correction": True, "opt_grad_averaging": True, "opt_max_grad_norm": 1.0}
         if schedule is not None:
             names = ("milestones", "decay_rate") if schedule.type == "multistep" else ("t_max", "eta_min")
             records |= {f"scheduler_{name}": getattr(schedule, name) for name in ("type", *names)}
             records |= {f"scheduler_{name}": getattr(hparams, name) for name in ("lr_warmup_steps", "lr_warmup_factor")}
         return records
+
+    def optimizer_records(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        records = super().optimizer_records(optimizer)
+        records |= {f"opt_{name}": optimizer.defaults.get(name) for name in ("betas", "eps", "weight_decay")}
+        if isinstance(optimizer, Lamb):
+            records.update(opt_name="LAMB", opt_bias_correction=True, opt_grad_averaging=True, opt_max_grad_norm=1.0)
+        return records
+
+    def autocast_layers(self, model: nn.Module) -> Sequence[nn.Module]:
+        # On a CPU some convolutions run in float32, and a derived benchmark may use the weights in any way.
+        if not self.hardware.on_gpu or type(self) is not DeepCam:
+            return []
+        last = model.get_submodule("upsample.last_deconv.0")
+        return [layer for layer in model.modules() if isinstance(layer, Convolution | Doubling) and layer is not last]
 
     def made_up(self, random: np.random.RandomState) -> Sample:
         shape = self.facts["shape"]
@@ -104,7 +114,7 @@ class DeepCam(Benchmark[Settings]):
 
     @functools.cached_property
     def _constants(self) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-        """On the device: the channels to pick (None for all), their shift and scale, and the classes' weights."""
+        """The channels to pick (None for all), their shift and scale, and the classes' weights, on the device."""
         channels, device = self.settings.hparams.channels, self.hardware.device
         low, high = (torch.tensor(self.facts[name], device=device)[channels] for name in ("minval", "maxval"))
         picked = None if channels == list(range(self.facts["shape"][2])) else torch.tensor(channels, device=device)
@@ -116,7 +126,7 @@ class DeepCam(Benchmark[Settings]):
         )
 
     def normalised(self, batch: Batch) -> Tensor:
-        """[batch, channel, row, column], as a view of the stored channel-last layout. Uses up the batch's memory."""
+        """Normalise the fields in place, and return them as [batch, channel, row, column], channel last in memory."""
         picked, low, scale, _ = self._constants
         fields = batch.pop("data")
         fields = fields if picked is None else fields.index_select(3, picked)
@@ -128,7 +138,7 @@ class DeepCam(Benchmark[Settings]):
         return fields.permute(0, 3, 1, 2)
 
     def _losses(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Per sample. The divisor is the number of pixels, not the sum of their weights."""
+        """Return each sample's loss, and the logits. The divisor is the count of pixels, not their summed weights."""
         logits = model(self.normalised(batch)).float()
         losses = nn.functional.cross_entropy(logits, batch["labels"].long(), self._constants[3], reduction="none")
         return losses.mean((1, 2)), logits.detach()
@@ -141,6 +151,9 @@ class DeepCam(Benchmark[Settings]):
     def score(self, model: nn.Module, batch: Batch) -> Totals:
         losses, logits = self._losses(model, batch)
         return Totals(losses.sum(), iou(logits.max(1).indices, batch["labels"]).sum(), len(losses))
+
+    def compile(self, model: nn.Module) -> None:
+        model.compile(dynamic=False)  # the warm-up meets every batch size
 
     def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
         return unwrapped_state(path, "model")[0]

@@ -166,7 +166,9 @@ class Decoder(nn.Module):
         self.last_deconv = nn.Sequential(Doubling(256, CLASSES))
 
     def forward(self, x: Tensor, low_level: Tensor) -> Tensor:
-        return self.last_deconv(self.deconv2(self.conv1(torch.cat([self.deconv1(x), low_level], dim=1))))
+        x = self.deconv2(self.conv1(torch.cat([self.deconv1(x), low_level], dim=1)))
+        with full_precision(x.device):  # in 16 bits, close logits would tie before the argmax
+            return self.last_deconv(x.float())
 
 
 class DeepLab(nn.Module):
@@ -182,6 +184,6 @@ class DeepLab(nn.Module):
         self.to(memory_format=self._layout)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor) -> Tensor:
-        """Logits from normalised [batch, channel, row, column]."""
+        """Return the logits of normalised fields of [batch, channel, row, column]."""
         features, low_level = self.xception_features(x.contiguous(memory_format=self._layout))
         return self.upsample(self.bottleneck(features), relu_(self.bn2(self.conv2(low_level))))

@@ -2,56 +2,90 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mlhpc.benchmarks.deepcam.settings import Hyperparameters
 
 EPS = 1e-6
+_ROW = 256  # weights; every tensor then starts on an aligned address
 
 
 class Lamb(torch.optim.Optimizer):
-    """APEX's FusedLAMB with its defaults, for one group of parameters.
+    """APEX's FusedLAMB with its defaults, for one group of parameters, in six passes over them.
 
-    The count of steps lives on the device, and the rate may, so that a CUDA graph can hold the step.
+    It moves the weights into one buffer, where each row belongs to one tensor. A single kernel can then apply every
+    tensor's trust ratio. The count of steps lives on the device, and the rate may, so that a graph can hold the step.
     """
 
+    _step_supports_amp_scaling = True  # a step changes nothing while `found_inf` is 1
+    found_inf: Tensor | None = None
+
     def __init__(self, parameters: list[nn.Parameter], betas: Sequence[float], weight_decay: float) -> None:
-        super().__init__(parameters, {"lr": 0.0, "betas": tuple(betas), "weight_decay": weight_decay})
+        defaults = {"lr": 0.0, "betas": tuple(betas), "eps": EPS, "weight_decay": weight_decay}
+        super().__init__(parameters, defaults)
+        rows = [math.ceil(parameter.numel() / _ROW) for parameter in parameters]
+        self._weights, self._updates = (parameters[0].new_zeros(sum(rows), _ROW) for _ in range(2))
+        self._owners = torch.repeat_interleave(torch.tensor(rows, device="cpu")).to(self._weights.device)
+        self._update_of: dict[Tensor, Tensor] = {}
+        for parameter, place, update in zip(
+            parameters, self._weights.split(rows), self._updates.split(rows), strict=True
+        ):
+            layout = parameter.shape, parameter.stride()
+            parameter.data = place.as_strided(*layout).copy_(parameter.detach())
+            self._update_of[parameter] = update.as_strided(*layout)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        weights, (beta1, beta2), decay = group["params"], group["betas"], group["weight_decay"]
-        states = [self.state[weight] for weight in weights]
-        for weight, state in zip(weights, states, strict=True):
-            if not state:
-                state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-        step = states[0]["step"] = torch.as_tensor(states[0]["step"], device=weights[0].device).add_(1)
-        gradients = [weight.grad for weight in weights]
-        means, squares = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
+        weights, decay = group["params"], group["weight_decay"]
+        torch.mul(self._weights, decay, out=self._updates)
+        self._add_adam_directions(group)
+        if unused := [self._update_of[weight] for weight in weights if weight.grad is None]:
+            torch._foreach_zero_(unused)
 
-        torch._foreach_mul_(gradients, 1 / torch.stack(torch._foreach_norm(gradients)).norm().clamp(min=1))
-        torch._foreach_lerp_(means, gradients, 1 - beta1)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
-
-        # The gradients are spent, so their memory takes the updates.
-        updates, root = gradients, (1 - beta2 ** step.double()).sqrt().float()
-        factor = root / (1 - beta1 ** step.double()).float()  # both bias corrections
-        torch._foreach_copy_(updates, squares)
-        torch._foreach_sqrt_(updates)
-        torch._foreach_add_(updates, EPS * root, alpha=1)  # without alpha, PyTorch reads the tensor back as a number
-        torch._foreach_reciprocal_(updates)
-        torch._foreach_mul_(updates, means)
-        torch._foreach_mul_(updates, factor)
-        ratios = factor.new_ones(len(weights))
+        rates = self._weights.new_ones(len(weights))
         if decay:  # APEX otherwise leaves the trust ratio out
-            torch._foreach_add_(updates, weights, alpha=decay)
-            sizes, lengths = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(updates))
-            ratios = torch.where((sizes > 0) & (lengths > 0), sizes / lengths, ratios)
-        torch._foreach_addcmul_(weights, updates, (ratios * group["lr"]).unbind(), -1)
+            sizes, lengths = _norms(weights), _norms(list(self._update_of.values()))
+            rates = torch.where((sizes > 0) & (lengths > 0), sizes / lengths, rates)
+        rates *= group["lr"]
+        if self.found_inf is not None:
+            rates *= 1 - self.found_inf
+        self._weights.addcmul_(self._updates, rates.index_select(0, self._owners)[:, None], value=-1)
+
+    def _add_adam_directions(self, group: dict[str, Any]) -> None:
+        """Clip the gradients, advance the moments, and add their quotient to the updates: Adam at a rate of -1."""
+        for weight in group["params"]:
+            if not self.state[weight]:
+                self.state[weight].update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        first = self.state[group["params"][0]]  # holds the count for all
+        first["step"] = torch.as_tensor(first["step"], dtype=torch.float32, device=self._weights.device)
+        first["step"] += 1 if self.found_inf is None else 1 - self.found_inf
+        used = [weight for weight in group["params"] if weight.grad is not None]
+        gradients = [weight.grad for weight in used]
+        torch._fused_adam_(
+            [self._update_of[weight] for weight in used],
+            gradients,
+            [self.state[weight]["exp_avg"] for weight in used],
+            [self.state[weight]["exp_avg_sq"] for weight in used],
+            [],
+            [first["step"]] * len(used),
+            lr=-1.0,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=0.0,
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+            grad_scale=_norms(gradients).norm().clamp(min=1),
+            found_inf=self.found_inf,
+        )
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors))
 
 
 def make_optimizer(parameters: list[nn.Parameter], hparams: Hyperparameters) -> torch.optim.Optimizer:
@@ -63,7 +97,7 @@ def make_optimizer(parameters: list[nn.Parameter], hparams: Hyperparameters) -> 
 
 
 def learning_rate(hparams: Hyperparameters, update: int) -> float:
-    """The rate of an update, counted from 1.
+    """Return the rate of an update, counted from 1.
 
     As in the reference, warm-up stops one notch short of its goal, and milestones count from its end.
     """

@@ -1,5 +1,6 @@
-"""OpenCatalyst's plug: loss, metric, optimiser and schedule."""
+"""OpenCatalyst's loss, metric, optimiser and schedule."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,20 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlhpc.benchmarks.oc20 import activation, graph, synthetic
+from mlhpc.benchmarks.oc20 import activation, buckets, graph, synthetic
 from mlhpc.benchmarks.oc20.data import to_sample
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
 from mlhpc.benchmarks.oc20.settings import CUTOFF, Hyperparameters, Settings
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
 from mlhpc.core.benchmark.weights import unwrapped_state
 from mlhpc.core.data.source import Sample
+from mlhpc.core.kernels.tracing import Compiled
 from mlhpc.errors import InputError
 
 _EDGES_PER_THREAD = 1500  # in a piece of a batch, on a CPU
 
 
 def learning_rate(hparams: Hyperparameters, update: int) -> float:
-    """The rate of an update, counted from 0."""
+    """Return the rate of an update, counted from 0."""
     if hparams.warmup_steps and update <= hparams.warmup_steps:
         return hparams.lr_initial * (
             hparams.warmup_factor + (1 - hparams.warmup_factor) * update / hparams.warmup_steps
@@ -30,7 +32,18 @@ def learning_rate(hparams: Hyperparameters, update: int) -> float:
     return hparams.lr_initial * hparams.lr_gamma ** sum(milestone <= update for milestone in hparams.lr_milestones)
 
 
+def _numbered(pieces: Sequence[Sample]) -> Batch:
+    return {
+        f"{number}/{name}": torch.from_numpy(array)
+        for number, piece in enumerate(pieces)
+        for name, array in piece.items()
+    }
+
+
 class OpenCatalyst(Benchmark[Settings]):
+    _compiled_gradients: Compiled | None = None
+    _compiled_score: Compiled | None = None
+
     def model(self) -> nn.Module:
         return DimeNetPlusPlus(self.settings.hparams)
 
@@ -43,14 +56,15 @@ class OpenCatalyst(Benchmark[Settings]):
     def hyperparameters(self) -> dict[str, Any]:
         hparams = self.settings.hparams
         return {
-            "opt_name": "AdamW",
             "opt_base_learning_rate": hparams.lr_initial,
             "opt_learning_rate_warmup_steps": hparams.warmup_steps,
             "opt_learning_rate_warmup_factor": hparams.warmup_factor,
             "opt_learning_rate_decay_boundary_steps": hparams.lr_milestones,
             "opt_learning_rate_decay_factor": hparams.lr_gamma,
-            "opt_weight_decay": hparams.weight_decay,
         }
+
+    def optimizer_records(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return {**super().optimizer_records(optimizer), "opt_weight_decay": optimizer.defaults.get("weight_decay")}
 
     def made_up(self, random: np.random.RandomState) -> Sample:
         return to_sample(synthetic.frame(random, min(max(self.facts["atoms"], 3), 64)))
@@ -63,12 +77,19 @@ class OpenCatalyst(Benchmark[Settings]):
                 {**sample, "edge_index": edges, "cell_offsets": offsets}
                 for sample, (edges, offsets) in zip(samples, found, strict=True)
             ]
+        if self.hardware.graphs and len(samples) <= self.batching.size:  # a larger batch is for validation
+            return _numbered(buckets.padded_pieces(samples, self._buckets))
         room = math.inf if self.hardware.on_gpu else _EDGES_PER_THREAD * self.hardware.threads
-        return {
-            f"{number}/{name}": torch.from_numpy(array)
-            for number, frames in enumerate(graph.groups(samples, room))
-            for name, array in graph.join_frames(frames, self.hardware.graphs).items()
-        }
+        return _numbered([graph.join_frames(frames) for frames in graph.groups(samples, room)])
+
+    @functools.cached_property
+    def _buckets(self) -> list[buckets.Bucket]:
+        return buckets.ladder(self.batching.size)
+
+    def warmup_batch(self, samples: Sequence[Sample]) -> Batch:
+        if self.hardware.graphs and len(samples) <= self.batching.size:
+            return _numbered([buckets.padded([], bucket) for bucket in reversed(self._buckets)])
+        return self.collate(samples)
 
     def pieces(self, batch: Batch) -> Sequence[Batch]:
         pieces: dict[str, Batch] = {}
@@ -78,7 +99,7 @@ class OpenCatalyst(Benchmark[Settings]):
         return list(pieces.values())
 
     def _errors(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The summed absolute error on the free atoms, in the model's units, and their number."""
+        """Return the summed absolute error on the free atoms, in the model's units, and their number."""
         _, forces = model(batch)
         free = ~batch["fixed"]
         return ((forces - batch["force"] / model.get_buffer("force_std")).abs().sum(1) * free).sum(), free.sum()
@@ -87,7 +108,32 @@ class OpenCatalyst(Benchmark[Settings]):
         error, atoms = self._errors(model, batch)
         return Loss(self.settings.hparams.force_coefficient * error, atoms)
 
+    def loss_and_gradients(
+        self, model: nn.Module, batch: Batch, parameters: Sequence[nn.Parameter], factor: Tensor
+    ) -> tuple[Loss, Sequence[Tensor | None]]:
+        if self._compiled_gradients is None:
+            return super().loss_and_gradients(model, batch, parameters, factor)
+        total, atoms, *gradients = self._compiled_gradients({**batch, "factor": factor})
+        return Loss(total, atoms), gradients
+
+    def traceable_gradients(self, model: nn.Module, inputs: Batch) -> list[Any]:
+        """Return the loss, its weight and the gradients, for a batch that also holds the loss's `factor`."""
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        with self.hardware.autocast():
+            total, atoms, _ = self.loss(model, inputs)
+        gradients = torch.autograd.grad(total, parameters, inputs["factor"], allow_unused=True)
+        return [
+            total.detach(),
+            atoms,
+            *(gradient if gradient is None else gradient.contiguous() for gradient in gradients),
+        ]
+
     def score(self, model: nn.Module, batch: Batch) -> Totals:
+        if self._compiled_score is None:
+            return self._score(model, batch)
+        return Totals(*self._compiled_score(batch))
+
+    def _score(self, model: nn.Module, batch: Batch) -> Totals:
         error, atoms = self._errors(model, batch)
         return Totals(self.settings.hparams.force_coefficient * error, model.get_buffer("force_std") * error / 3, atoms)
 
@@ -106,4 +152,9 @@ class OpenCatalyst(Benchmark[Settings]):
         return {**state, "force_std": torch.tensor(float(unit))}
 
     def compile(self, model: nn.Module) -> None:
-        activation.fuse()
+        if type(self) is not OpenCatalyst:  # a trace would freeze whatever a derived benchmark keeps in Python
+            activation.fuse()
+            return
+        gradients = functools.partial(self.traceable_gradients, model)
+        self._compiled_gradients = Compiled(gradients, model, {**graph.DYNAMIC_AXES, "factor": 0})
+        self._compiled_score = Compiled(functools.partial(self._score, model), model, graph.DYNAMIC_AXES)

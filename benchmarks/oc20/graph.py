@@ -11,12 +11,18 @@ from mlhpc.core.data.source import Sample
 MAX_NEIGHBOURS = 50
 MAX_OFFSET = 500  # cells between the two ends of an edge
 _MAX_IMAGES = 20_000_000
+# How many leading sizes of each array of `join_frames` vary between batches.
+DYNAMIC_AXES = {
+    **dict.fromkeys(("force", "fixed", "atomic_numbers"), 1),
+    **dict.fromkeys(("source", "target", "offsets", "vectors", "incoming_slot", "outgoing_slot"), 1),
+    **dict.fromkeys(("incoming", "outgoing"), 2),
+}
 
 
 def find_edges(
     pos: np.ndarray, cell: np.ndarray, cutoff: float = CUTOFF, most: int = MAX_NEIGHBOURS
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each atom's nearest periodic images, as (neighbour, centre) rows [2, E] and cell offsets [E, 3]."""
+    """Return each atom's nearest periodic images, as (neighbour, centre) rows [2, E] and cell offsets [E, 3]."""
     from scipy.spatial import KDTree
 
     pos, cell = pos.astype(np.float64), cell.astype(np.float64)
@@ -42,7 +48,7 @@ def find_edges(
 
 
 def groups(frames: Sequence[Sample], room: float) -> list[list[Sample]]:
-    """Runs of frames with at most `room` edges, or of one frame that has more."""
+    """Divide the frames into runs with at most `room` edges, or of one frame that has more."""
     result: list[list[Sample]] = []
     edges = 0
     for frame in frames:
@@ -54,31 +60,10 @@ def groups(frames: Sequence[Sample], room: float) -> list[list[Sample]]:
     return result
 
 
-def _filler(frames: Sequence[Sample]) -> Sample:
-    """A frame of fixed atoms that rounds a batch up to one of a few shapes, each of which gets a CUDA graph."""
-
-    def rounded(count: int) -> int:
-        step = 2 ** max(6, count.bit_length() - 3)
-        return (count // step + 1) * step
-
-    atoms, edges = (sum(len(frame[name]) for frame in frames) for name in ("pos", "cell_offsets"))
-    more_edges = rounded(edges) - edges
-    more_atoms = rounded(atoms + more_edges // MAX_NEIGHBOURS) - atoms
-    return {
-        "pos": np.zeros((more_atoms, 3), np.float32),
-        "force": np.zeros((more_atoms, 3), np.float32),
-        "cell": np.eye(3, dtype=np.float32) * np.float32(CUTOFF),
-        "fixed": np.ones(more_atoms, bool),
-        "atomic_numbers": np.zeros(more_atoms, np.uint8),
-        "edge_index": np.tile(np.arange(more_edges) % more_atoms, (2, 1)),  # from each atom to its own image
-        "cell_offsets": np.tile(np.array([1, 0, 0], np.int16), (more_edges, 1)),
-    }
-
-
-def _slots(atom: np.ndarray, atoms: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
-    """A table with a row of edges per atom, padded with edge 0, and where each edge lies in the flattened table."""
+def _slots(atom: np.ndarray, atoms: int, least_width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return a table with a row of edges per atom, padded with edge 0, and each edge's index in the flat table."""
     counts = np.bincount(atom, minlength=atoms)
-    width, edges = counts.max() + -counts.max() % multiple, np.arange(len(atom))
+    width, edges = max(counts.max(), least_width), np.arange(len(atom))
     slots = edges + np.repeat(np.arange(atoms) * width - (np.cumsum(counts) - counts), counts)
     table = np.zeros(atoms * width, np.int64)
     if (atom[:-1] <= atom[1:]).all():  # as stored edges are, by their centre
@@ -90,9 +75,11 @@ def _slots(atom: np.ndarray, atoms: int, multiple: int) -> tuple[np.ndarray, np.
     return table.reshape(atoms, width), slots
 
 
-def join_frames(frames: Sequence[Sample], fixed_shapes: bool = False) -> Sample:
-    """One graph of many frames. Edge e runs from `source[e]` to `target[e]`."""
-    frames = [*frames, _filler(frames)] if fixed_shapes else frames
+def join_frames(frames: Sequence[Sample], least_widths: tuple[int, int] = (0, 0)) -> Sample:
+    """Join frames into one graph, whose edge e runs from `source[e]` to `target[e]`.
+
+    `least_widths` are those of the tables of each atom's incoming and outgoing edges.
+    """
     sizes = [len(frame["pos"]) for frame in frames]
     batch = {name: np.concatenate([frame[name] for frame in frames]) for name in ("pos", "force", "fixed")}
     starts = np.cumsum([0, *sizes])
@@ -114,8 +101,8 @@ def join_frames(frames: Sequence[Sample], fixed_shapes: bool = False) -> Sample:
     apart = np.square(vectors, out=shift) @ np.ones(3, np.float32) > 0
     if not apart.all():  # as in the reference: two atoms in one place are not joined
         source, target, offsets, vectors = source[apart], target[apart], offsets[apart], vectors[apart]
-    batch["incoming"], batch["incoming_slot"] = _slots(target, len(pos), MAX_NEIGHBOURS if fixed_shapes else 1)
-    batch["outgoing"], batch["outgoing_slot"] = _slots(source, len(pos), 32 if fixed_shapes else 1)
+    batch["incoming"], batch["incoming_slot"] = _slots(target, len(pos), least_widths[0])
+    batch["outgoing"], batch["outgoing_slot"] = _slots(source, len(pos), least_widths[1])
     return {
         **batch,
         "atomic_numbers": np.concatenate([frame["atomic_numbers"] for frame in frames]).astype(np.int64),

@@ -1,4 +1,4 @@
-"""The plug: what the training loop needs from a benchmark."""
+"""The interface between a benchmark and the training loop."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -51,10 +51,11 @@ class Benchmark(ABC, Generic[SettingsT]):
 
     order = Order()
     step_records = ()  # type: tuple[str, ...]  # MLLOG keys for the latest training batch, averaged over ranks
+    initial_loss_scale = 2.0**16  # in float16, of the mean loss of a rank's batch
 
     @abstractmethod
     def model(self) -> nn.Module:
-        """The network, freshly initialised from torch's global generator, on the CPU."""
+        """Return the network, freshly initialised from torch's global generator, on the CPU."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Loss: ...
@@ -63,25 +64,29 @@ class Benchmark(ABC, Generic[SettingsT]):
     def score(self, model: nn.Module, batch: Batch) -> Totals: ...
 
     def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer:
-        """Its rate is set before each update."""
+        """Return the optimiser. `learning_rate` is set before each update; parameter groups keep their ratios."""
         return torch.optim.Adam(parameters)
 
     def learning_rate(self, update: int, epoch: int) -> float:
-        """The rate of an update; both count from 0."""
+        """Return the rate of an update. Both arguments count from 0."""
         return vars(self.settings.hparams)["learning_rate"]
 
     def hyperparameters(self) -> dict[str, Any]:
-        """MLLOG records of the settings as applied. They may replace the core's `global_batch_size`."""
+        """Return MLLOG records of the settings as applied. They may replace the core's `global_batch_size`."""
         values = schema.flat(self.settings.hparams)
         del values["gradient_accumulation_frequency"]  # the core logs it
         return {f"opt_{name}": value for name, value in values.items()}
 
+    def optimizer_records(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """Return MLLOG records of the optimiser that really trains. Those of `hyperparameters` take precedence."""
+        return {"opt_name": type(optimizer).__name__}
+
     def made_up(self, random: np.random.RandomState) -> Sample:
-        """A sample of the data's shape, for warming up without touching the data."""
+        """Return a synthetic sample of the data's shape, for warming up without touching the data."""
         return {name: np.zeros(shape, self.facts["dtypes"][name]) for name, shape in self.facts["shapes"].items()}
 
     def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
-        """The model's state from a checkpoint that is not ours."""
+        """Return the model's state from a checkpoint that is not ours."""
         return unwrapped_state(path, "model")[0]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
@@ -91,9 +96,30 @@ class Benchmark(ABC, Generic[SettingsT]):
             return {name: tensor[None] for name, tensor in tensors[0].items()}
         return default_collate(tensors)  # in a loader's process, straight into shared memory
 
+    def warmup_batch(self, samples: Sequence[Sample]) -> Batch:
+        """Return a batch whose pieces have every shape that is to be tuned or captured for so many samples."""
+        return self.collate(samples)
+
     def pieces(self, batch: Batch) -> Sequence[Batch]:
-        """The parts in which a batch goes through `loss` or `score`. Small ones stay in a processor's cache."""
+        """Return the parts in which a batch goes through `loss` or `score`. Small ones stay in a processor's cache."""
         return [batch]
 
+    def autocast_layers(self, model: nn.Module) -> Sequence[nn.Module]:
+        """Return layers that use their `weight` only in autocast's type. They train with a copy of that type."""
+        return []
+
+    def loss_and_gradients(
+        self, model: nn.Module, batch: Batch, parameters: Sequence[nn.Parameter], factor: Tensor
+    ) -> tuple[Loss, Sequence[Tensor | None]]:
+        """Return the loss, and the gradient of `factor` times its total for each parameter (None if it is unused)."""
+        with self.hardware.autocast():
+            loss = self.loss(model, batch)
+        loss.total.backward(factor, inputs=parameters)  # unlike `autograd.grad`, this gives each parameter's layout
+        gradients = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        return loss._replace(total=loss.total.detach()), gradients
+
     def compile(self, model: nn.Module) -> None:
+        """Have the model compiled when it is next run."""
         model.compile()

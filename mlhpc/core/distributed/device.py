@@ -140,12 +140,8 @@ def device_type(settings: Settings) -> str:
             f"backend={settings.backend} needs GPUs (device={needed}), and this run is on {kind}; "
             f"use backend={usual} or backend=mpi"
         )
-    if (
-        settings.gpu.graphs
-        and kind != "cpu"
-        and (settings.backend not in ("auto", usual) or settings.precision == "fp16")
-    ):
-        raise InputError(f"gpu.graphs needs backend={usual}, and a precision other than fp16")
+    if settings.gpu.graphs and kind != "cpu" and settings.backend not in ("auto", usual):
+        raise InputError(f"gpu.graphs needs backend={usual}, as no graph can hold a copy through the host")
     return kind
 
 

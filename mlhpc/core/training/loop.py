@@ -27,6 +27,8 @@ from mlhpc.formats.versions import from_fields
 from mlhpc.utils.progress import Progress
 from mlhpc.utils.signals import StopRequest
 
+_MOST_SKIPPED = 50  # updates in a row; each halves the loss scale
+
 
 @dataclass
 class EpochMeters:
@@ -36,6 +38,7 @@ class EpochMeters:
     seconds: float = 0.0  # of training
     wait_seconds: float = 0.0
     load_balance: float = 1.0
+    skipped_updates: int = 0
 
 
 @dataclass
@@ -88,6 +91,7 @@ class Loop:
         self._zero_ms: int | None = None  # when the clock would have started, had there been no break
         self._save_asked = time.monotonic()
         self._loss: float | None = None
+        self._skipped_in_a_row = 0
         self._tracer = Tracer(self._settings.profile, self._world, self.folder.traces, self.progress.say)
         self.meters = Meters(self._world.hardware.device, reads_node=self._world.local_rank == 0)
 
@@ -146,7 +150,7 @@ class Loop:
         steps = range(position.steps + 1, position.steps + 1 + len(batches))
         for batch in self._tracer.watching(self.loader.batches(self._train, batches), steps):
             # Dropout is seeded by position, so a checkpoint needs no generator's state.
-            torch.manual_seed(int(np.random.SeedSequence([settings.seed, rank, position.steps]).generate_state(1)[0]))
+            train_step.seed(int(np.random.SeedSequence([settings.seed, rank, position.steps]).generate_state(1)[0]))
             loads.append(sum(map(torch.numel, batch.values())))
             train_step.accumulate(batch)
             position.steps += 1
@@ -183,6 +187,12 @@ class Loop:
 
     def _add_losses(self, reports: list[Report]) -> list[Report]:
         for report in reports:
+            self._count_skipped(report)
+            if report.skipped and not math.isfinite(report.loss):
+                self.progress.say(
+                    f"warning: the loss was {report.loss} near step {self.position.steps}; update skipped"
+                )
+                continue
             self._require_finite("training loss", report.loss)
             # Where an epoch is whole updates they count equally, so accumulating does not change the mean.
             weight = report.steps if self._carries else 1
@@ -190,6 +200,13 @@ class Loop:
             self.position.epoch.loss_weight += weight
             self._loss = report.loss
         return reports
+
+    def _count_skipped(self, report: Report) -> None:
+        self.position.epoch.skipped_updates += report.skipped
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if report.skipped else 0
+        if self._skipped_in_a_row == _MOST_SKIPPED:
+            self._require_finite("training loss", report.loss)
+            self._require_finite("gradient, at every loss scale,", math.nan)
 
     def _require_finite(self, name: str, value: float) -> None:
         if not math.isfinite(value):
@@ -213,6 +230,8 @@ class Loop:
 
     def _close_epoch(self, quality: Quality) -> None:
         position, meters = self.position, self.position.epoch
+        if not meters.loss_weight:  # every loss overflowed
+            self._require_finite("training loss", math.nan)
         line = {
             "epoch": position.epochs + 1,
             "steps": position.steps,
@@ -223,6 +242,7 @@ class Loop:
             "samples_per_second": min(meters.batches * self._batching.per_step, self._train.count) / meters.seconds,
             "data_wait_seconds": meters.wait_seconds,
             "load_balance": meters.load_balance,
+            "skipped_updates": meters.skipped_updates,
         }
         position.history[position.epochs :] = [line]  # replaces that of an epoch which max_steps had cut short
         if meters.batches == self._steps_per_epoch:

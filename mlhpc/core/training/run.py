@@ -14,11 +14,13 @@ from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data import page_cache
 from mlhpc.core.data.loader import Loader
+from mlhpc.core.data.sampler import validation_batches
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.world import RUNS, World, join
 from mlhpc.core.metrics import meters
-from mlhpc.core.step.train_step import TrainStep, warm_up
+from mlhpc.core.step.train_step import TrainStep
+from mlhpc.core.step.warmup import warmed_up_step
 from mlhpc.core.training import resume
 from mlhpc.core.training.loop import Loop, Position
 from mlhpc.core.training.recorder import Announce, Recorder
@@ -75,6 +77,15 @@ def _prepare(description: Description, asked: Settings, world: World, folder: Ru
     settings.out = folder.path
     data = world.from_root(lambda: find_data(description, settings, batching, folder.generated_data, world))
     return build(description, settings, batching, data, world)
+
+
+def _batch_sizes(setup: Setup) -> tuple[set[int], set[int]]:
+    """Return the sizes of this rank's training and validation batches, the last and shorter ones included."""
+    settings, world, benchmark, data = setup.settings, setup.world, setup.benchmark, setup.data
+    assert data.train is not None and settings.eval_batch_size is not None
+    training = benchmark.order.batches(data.train.count, benchmark.batching, world.rank, epoch=0, seed=0)
+    validation = validation_batches(data.validation.count, settings.eval_batch_size, world.rank, world.size)
+    return set(map(len, training[: settings.max_steps])) - {0}, set(map(len, validation))
 
 
 @dataclass
@@ -141,14 +152,11 @@ class _Attempt:
     def _initialise(self) -> TrainStep:
         """Warm up on synthetic batches, make the optimiser, and restore a resumed run's state."""
         setup, settings, world = self.setup, self.setup.settings, self._world
-        steps = settings.warmup_batches
-        if steps is None:
-            steps = 3 if world.hardware.on_gpu else 1
-        assert settings.eval_batch_size is not None
-        validation_shard = -(-setup.data.validation.count // world.size)
         with world.watchdog.computing():
-            warm_up(setup.benchmark, setup.model, steps, min(settings.eval_batch_size, validation_shard))
-        train_step = TrainStep(setup.benchmark, setup.model)
+            train_step = warmed_up_step(setup.benchmark, setup.model, *_batch_sizes(setup))
+        world.before_close.callback(train_step.close)
+        logged, records = setup.benchmark.hyperparameters(), setup.benchmark.optimizer_records(train_step.optimizer)
+        self._log.events({key: value for key, value in records.items() if key not in logged and value is not None})
         if settings.resume and world.from_root(self.folder.checkpoint.exists):
             train_step.restore(dict(resume.read_checkpoint(setup, self.folder)))
         return train_step

@@ -13,7 +13,8 @@ from torch.nn import functional
 from mlhpc.core.benchmark.base import Batch, Benchmark
 from mlhpc.core.data.source import Sample
 from mlhpc.core.distributed.collectives import Group
-from mlhpc.core.step.train_step import TrainStep, warm_up
+from mlhpc.core.step.train_step import TrainStep
+from mlhpc.core.step.warmup import warmed_up_step
 from mlhpc.core.training.setup import Setup
 from mlhpc.diagnose.assess.exchanges import now
 from mlhpc.diagnose.assess.measurements import Lone, Seat
@@ -34,8 +35,10 @@ def fresh_batch(benchmark: Benchmark, samples: Sequence[Sample]) -> Batch:
 def ready_step(benchmark: Benchmark, model: torch.nn.Module, samples: Sequence[Sample]) -> TrainStep:
     """One that has made its first update, which compiles kernels and allocates the optimiser's state."""
     if benchmark.hardware.on_gpu:
-        warm_up(benchmark, model, 3, 1)
-    train_step = TrainStep(benchmark, model.train())
+        train_step = warmed_up_step(benchmark, model, [len(samples)], [])
+    else:
+        train_step = TrainStep(benchmark, model)
+    model.train()
     train_step.accumulate(fresh_batch(benchmark, samples))
     train_step.update(0.0)
     train_step.reports(all_of_them=True)

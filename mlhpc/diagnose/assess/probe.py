@@ -5,7 +5,6 @@ It sets up as `mlhpc train` does, and then makes every experiment in that one st
 
 import contextlib
 import dataclasses
-import gc
 import os
 import sys
 import time
@@ -68,8 +67,7 @@ def _measure(description: Description, asked: Settings, world: World, site: str,
                 trials = Trials(setup, seating.seat, samples)
             with seating.watching():
                 same_batch, on_cores, lone = trials.run()
-            del trials
-            gc.collect()  # its train step refers to itself, and holds a second model
+            del trials  # it holds a second model
             training = Training(setup, loader)
             updates = training.run(samples, same_batch)
         read, read_cpu = training.reading()

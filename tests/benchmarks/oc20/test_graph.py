@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlhpc.benchmarks.oc20 import synthetic
+from mlhpc.benchmarks.oc20 import buckets, synthetic
 from mlhpc.benchmarks.oc20.activation import silu
 from mlhpc.benchmarks.oc20.data import frame_fields, to_sample
 from mlhpc.benchmarks.oc20.graph import find_edges, join_frames
@@ -56,8 +56,8 @@ def test_an_atom_without_edges_feels_no_force_and_disturbs_no_other_frame():
         return model({name: torch.from_numpy(array) for name, array in join_frames(frames).items()})[1]
 
     torch.testing.assert_close(forces(lone, slab), torch.cat([torch.zeros(1, 3), forces(slab)]))
-    filled = join_frames([slab], fixed_shapes=True)
-    assert (filled["incoming"].shape, len(filled["source"]) % 64, filled["fixed"][6:].all()) == ((64, 50), 0, True)
+    filled = buckets.padded([slab], buckets.Bucket(64, 640))
+    assert (filled["incoming"].shape, len(filled["source"]), filled["fixed"][6:].all()) == ((64, 50), 640, True)
     padded = model({name: torch.from_numpy(array) for name, array in filled.items()})[1]
     torch.testing.assert_close(padded[:6], forces(slab))
     assert padded.isfinite().all()

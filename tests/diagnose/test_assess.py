@@ -47,14 +47,14 @@ def names(found):
 def ideal(ranks=1, nodes=1, threads=1):
     """A run that loses nothing, with updates of 0.1 s."""
     base, counts = recorded("healthy-ranks"), sorted({1, threads})
-    seats = [measurements.Seat(f"n{rank * nodes // ranks}", threads, 0, threads, threads) for rank in range(ranks)]
+    seats = [measurements.CpuShare(f"n{rank * nodes // ranks}", threads, 0, threads, threads) for rank in range(ranks)]
     times = [measurements.Updates(*([value] * 8 for value in (0, 0.09, 0.01, 0, 4, 100))) for _ in seats]
     return dataclasses.replace(
         base,
         operations=1.5e9,
         ranks=[measurements.Rank(seat, own, 0.1, 0.1, 0.01, 0.01) for seat, own in zip(seats, times, strict=True)],
         lone=measurements.Lone(counts, [0.1 * threads / count for count in counts], 1e11, 1e11, 16, None),
-        network=measurements.Network(10**7, 1e-4, 1e10, 0.0) if ranks > 1 else None,
+        network=measurements.NetworkTimes(10**7, 1e-4, 1e10, 0.0) if ranks > 1 else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""The doctor on real launchers with planted faults, and its judgement on made-up machines."""
+"""The doctor on real launchers with planted faults, and its judgement on synthetic machines."""
 
 import asyncio
 import itertools
@@ -15,12 +15,11 @@ from hypothesis import strategies as st
 
 from mlhpc.cluster.rank_env import Placement
 from mlhpc.core.config.settings import Settings
-from mlhpc.diagnose.doctor import plan as plans
-from mlhpc.diagnose.doctor import verdicts
 from mlhpc.diagnose.doctor.examination import Examination, pairings
-from mlhpc.diagnose.doctor.panel import Panel
-from mlhpc.diagnose.doctor.plan import Plan
+from mlhpc.diagnose.doctor.links import RankLinks
+from mlhpc.diagnose.doctor.options import DoctorOptions, absent_nodes, node_name
 from mlhpc.diagnose.doctor.prober import Prober
+from mlhpc.diagnose.doctor.report import conclude
 from mlhpc.diagnose.doctor.starting import examine
 from mlhpc.errors import InputError
 from mlhpc.launch.supervisor.health import report_in
@@ -135,7 +134,7 @@ def test_a_probe_that_hangs_is_given_up_and_the_next_one_runs(tmp_path, monkeypa
     assert asyncio.run(ask()) == ["no answer within 0.5 s", "No such file or directory", "Not a directory"]
 
 
-class MadeUp(Panel):
+class Synthetic(RankLinks):
     """Healthy nodes n0, n1, ..., but for `changes`: by probe, a function of the rank that gives what differs."""
 
     def __init__(self, nodes, each=1, **changes):
@@ -164,8 +163,8 @@ class MadeUp(Panel):
         }[name]
 
     def report(self, **settings):
-        plan, place = Plan(Settings(**settings), quick=True), Placement("srun", 0, self.size)
-        return verdicts.conclude(plan, place, self, asyncio.run(Examination(plan, place, self).run()))
+        options, place = DoctorOptions(Settings(**settings), quick=True), Placement("srun", 0, self.size)
+        return conclude(options, place, self, asyncio.run(Examination(options, place, self).run()))
 
 
 def on(rank, **answer):
@@ -194,7 +193,7 @@ def gpus(*ids):
     ],
 )
 def test_a_fault_fails_its_own_check_and_excludes_only_its_own_node(changes, check, exclude):
-    report = MadeUp(4, 2, **changes).report()
+    report = Synthetic(4, 2, **changes).report()
     assert (report["ok"], failed(report), report["exclude"]) == (False, {check}, exclude)
 
 
@@ -209,7 +208,7 @@ def test_a_fault_fails_its_own_check_and_excludes_only_its_own_node(changes, che
     ],
 )
 def test_what_is_no_fault_passes(changes):
-    report = MadeUp(4, 2, **changes).report()
+    report = Synthetic(4, 2, **changes).report()
     assert (report["ok"], report["exclude"]) == (True, [])
 
 
@@ -222,44 +221,44 @@ def test_a_busy_machine_is_not_failed_by_chance(machine, shares):
         return {"flops": 1e11 * share * chance.uniform(0.7, 1), "share": share}
 
     facts = {"facts": lambda rank: {"machine": machine or str(rank)}}
-    assert all(MadeUp(4, compute=compute, **facts).report()["ok"] for _ in range(100))
+    assert all(Synthetic(4, compute=compute, **facts).report()["ok"] for _ in range(100))
 
 
 @pytest.mark.parametrize("nodes", range(3, 8))
 def test_a_slow_link_is_found_on_whichever_node(nodes):
     for rank in range(nodes):
-        assert MadeUp(nodes, all_reduce=on(rank, bytes_per_second=1e8)).report()["exclude"] == [f"n{rank}"]
+        assert Synthetic(nodes, all_reduce=on(rank, bytes_per_second=1e8)).report()["exclude"] == [f"n{rank}"]
 
 
 def test_a_node_that_was_slow_only_once_passes():
     rates = itertools.chain([1e10], itertools.repeat(1e11))
-    assert MadeUp(3, compute=lambda rank: {"flops": next(rates)} if rank == 1 else {}).report()["ok"]
+    assert Synthetic(3, compute=lambda rank: {"flops": next(rates)} if rank == 1 else {}).report()["ok"]
 
 
 def test_settings_that_the_nodes_cannot_honour_fail():
-    assert failed(MadeUp(2).report(device="cuda")) == {"devices"}
-    assert failed(MadeUp(2, mpi_world=lambda rank: {"rank": 0, "size": 1}).report(backend="mpi")) == {"mpi"}
-    full = MadeUp(3, writing=on(1, error="No space left on device")).report()
+    assert failed(Synthetic(2).report(device="cuda")) == {"devices"}
+    assert failed(Synthetic(2, mpi_world=lambda rank: {"rank": 0, "size": 1}).report(backend="mpi")) == {"mpi"}
+    full = Synthetic(3, writing=on(1, error="No space left on device")).report()
     assert (failed(full), full["exclude"]) == ({"shared_folders", "scratch_folders"}, ["n1"])
 
 
 @pytest.mark.parametrize(("came", "exclude"), [([0, 1, 3], ["n2"]), ([0], [])])
 def test_absent_nodes_are_excluded_unless_most_are_absent(monkeypatch, came, exclude):
     monkeypatch.setenv("SLURM_STEP_NODELIST", "n[0-3]")
-    panel = MadeUp(4)
-    panel.links, panel.nodes = dict.fromkeys(came), {rank: f"n{rank}" for rank in came}
-    report = panel.report()
+    peers = Synthetic(4)
+    peers.links, peers.nodes = dict.fromkeys(came), {rank: f"n{rank}" for rank in came}
+    report = peers.report()
     assert (failed(report), report["exclude"]) == ({"ranks"}, exclude)
 
 
 def test_nodes_have_slurms_names(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "n2.cluster.example")
     inherited = {"SLURMD_NODENAME": "n1", "SLURM_JOB_NODELIST": "n[1-3]"}
-    assert plans.node_name(Placement("MPICH"), (), inherited) == "n2"
-    assert plans.node_name(Placement("srun"), (), {"SLURMD_NODENAME": "alias7"}) == "alias7"
-    plan = Plan(Settings())
-    assert plans.absent_nodes(plan, Placement("MPICH", 0, 3), {0: "n1", 2: "n3"}, inherited) == ["n2"]
-    assert plans.absent_nodes(plan, Placement("MPICH", 0, 2), {0: "n1"}, inherited) == []
+    assert node_name(Placement("MPICH"), (), inherited) == "n2"
+    assert node_name(Placement("srun"), (), {"SLURMD_NODENAME": "alias7"}) == "alias7"
+    options = DoctorOptions(Settings())
+    assert absent_nodes(options, Placement("MPICH", 0, 3), {0: "n1", 2: "n3"}, inherited) == ["n2"]
+    assert absent_nodes(options, Placement("MPICH", 0, 2), {0: "n1"}, inherited) == []
 
 
 @given(st.integers(3, 40))
@@ -273,7 +272,7 @@ def test_two_rounds_give_every_node_a_partner_and_repeat_no_pair(count):
 
 
 def test_the_report_is_found_among_a_launchers_lines():
-    report = MadeUp(2).report()
+    report = Synthetic(2).report()
     assert report_in(f"Loading modules\n{{\n{json.dumps(report, indent=2)}\n= BAD TERMINATION\n") == report
     assert report_in(json.dumps(report, indent=2)[:-20]) is None
 

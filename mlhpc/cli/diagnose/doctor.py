@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from mlhpc.cli.output import Output
+from mlhpc.utils.text import counted
 
 EXAMPLE = "srun --ntasks-per-node=4 mlhpc doctor data.dir=/data/cosmoflow data.stage_dir=/local/scratch"
 
@@ -31,7 +32,7 @@ def _summary(report: dict[str, Any]) -> str:
             wrapped = textwrap.wrap(text or "", 97, break_long_words=False, break_on_hyphens=False)
             lines += [f"{'' if number else head:<23}{line}" for number, line in enumerate(wrapped)]
     failed = sum(check["status"] == "fail" for check in report["checks"])
-    lines.append(f"\nnot ready: {failed} check(s) failed" if failed else "\nready: no check failed")
+    lines.append(f"\nnot ready: {counted(failed, 'check')} failed" if failed else "\nready: no check failed")
     if report["exclude"]:
         lines.append(f"leave these nodes out: --exclude={','.join(report['exclude'])}")
     return "\n".join(lines)

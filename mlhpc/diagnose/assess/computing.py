@@ -1,4 +1,4 @@
-"""Experiments on computing alone: one batch held in memory, and a model that exchanges nothing."""
+"""Experiments on computing alone: one batch held in memory, and a model that makes no all-reduce."""
 
 import contextlib
 import dataclasses
@@ -16,8 +16,8 @@ from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.step.train_step import TrainStep
 from mlhpc.core.step.warmup import warmed_up_step
 from mlhpc.core.training.setup import Setup
-from mlhpc.diagnose.assess.exchanges import now
-from mlhpc.diagnose.assess.measurements import Lone, Seat
+from mlhpc.diagnose.assess.measurements import CpuShare, Lone
+from mlhpc.diagnose.assess.network import now
 from mlhpc.diagnose.assess.operations import by_itself
 
 _ROUNDS, _ROUND_SECONDS = 3, 0.35
@@ -27,13 +27,13 @@ _LANES = {"AVX512": 16, "AVX2": 8, "SVE256": 8}  # elsewhere, registers of 128 b
 
 
 def fresh_batch(benchmark: Benchmark, samples: Sequence[Sample]) -> Batch:
-    """A step may use up its batch."""
+    """Collate a new batch on the device, since a step may overwrite its batch."""
     batch = benchmark.collate(samples)
     return {name: tensor.to(benchmark.hardware.device, copy=True) for name, tensor in batch.items()}
 
 
 def ready_step(benchmark: Benchmark, model: torch.nn.Module, samples: Sequence[Sample]) -> TrainStep:
-    """One that has made its first update, which compiles kernels and allocates the optimiser's state."""
+    """Return a train step after its first update, which compiles kernels and allocates the optimiser's state."""
     if benchmark.hardware.on_gpu:
         train_step = warmed_up_step(benchmark, model, [len(samples)], [])
     else:
@@ -56,8 +56,8 @@ def _rate(work: Callable[[], object], operations: int, device: torch.device) -> 
 
 
 def _peak(device: torch.device, precision: str) -> float:
-    """The better of a matrix product and a convolution: their libraries are tuned for different makes."""
-    size, side = (8192, 512) if device.type == "cuda" else (384, 20)  # on a core, short enough for one time slice
+    """Return the better FLOP/s of a matrix product and a convolution, whose libraries suit different makes."""
+    size, side = (384, 20) if device.type == "cpu" else (8192, 512)  # on a core, short enough for one time slice
     random = functools.partial(torch.rand, device=device, dtype=_TYPES[precision])
     matrix = random(size, size)
     image, kernel = (
@@ -71,7 +71,7 @@ def _peak(device: torch.device, precision: str) -> float:
 
 
 class Trials:
-    def __init__(self, setup: Setup, seat: Seat, samples: Sequence[Sample]) -> None:
+    def __init__(self, setup: Setup, seat: CpuShare, samples: Sequence[Sample]) -> None:
         self._world, self._seat, self._samples = setup.world, seat, samples
         self._hardware, self._accumulation = setup.world.hardware, setup.benchmark.batching.accumulation
         self._benchmark = by_itself(setup.benchmark, self._hardware)
@@ -89,7 +89,7 @@ class Trials:
         torch.set_num_threads(self._hardware.threads)
 
     def _round(self, threads: int) -> float:
-        """The mean time of a step, with its part of an update."""
+        """Return the mean time of a step, with its part of an update."""
         device, times, began = self._hardware.device, list[float](), time.perf_counter()
         with self._using(threads):
             while not times or time.perf_counter() - began < _ROUND_SECONDS:
@@ -105,7 +105,7 @@ class Trials:
         return statistics.fmean(times)
 
     def _compare(self, counts: Sequence[int], group: Group) -> list[float]:
-        """A step's time for each number of threads. They take turns, and the best round counts, to outlast noise."""
+        """Time a step with each number of threads. They take turns, and the best round counts, to outlast noise."""
         rounds, began = list[list[float]](), time.perf_counter()
         while len(rounds) < _ROUNDS and not group.count(time.perf_counter() - began > _PATIENCE):
             rounds.append([])
@@ -126,7 +126,7 @@ class Trials:
         return Lone(counts, steps, peaks[hardware.precision], peaks["fp32"], lanes, issuing)
 
     def run(self) -> tuple[float, float, Lone]:
-        """This rank's step beside all others, with its own threads and with one per core; and the fastest's alone."""
+        """Time a step beside the other ranks, with own threads and with one per core, and the fastest rank alone."""
         group, seat = self._world.group, self._seat
         fitted = seat.threads if self._hardware.on_gpu else seat.cores
         if group.size == 1:

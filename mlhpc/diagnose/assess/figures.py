@@ -18,18 +18,18 @@ Figures = dict[str, Any]
 SLOW = 1.2  # times the usual rank's time, from which a rank is listed as slow
 _CONFIRMED = 1.1  # in both of its measures; below that, the larger is taken for noise
 # Bytes a second that any cluster's network carries: half of 10 Gbit Ethernet; with GPUs, what takes RDMA to reach.
-_LEAST_BANDWIDTH = {"cpu": 0.5e9, "cuda": 4e9}
+_LEAST_BANDWIDTH = {"cpu": 0.5e9, "gpu": 4e9}
 _MOST_LATENCY = 2e-3  # seconds for each doubling of the ranks
 _MOST_NAMED = 8
 
 
 def _usual(values: Sequence[float] | np.ndarray) -> float:
-    """The lower quartile, which stays with the sound ranks even where most are slow."""
+    """Return the lower quartile, which stays with the sound ranks even where most are slow."""
     return float(sorted(values)[(len(values) - 1) // 4])
 
 
 def _table(ranks: Sequence[Rank], name: str) -> np.ndarray:
-    """[rank, update]"""
+    """Return one of the updates' figures as an array, by rank and update."""
     return np.array([getattr(rank.updates, name) for rank in ranks], float)
 
 
@@ -97,7 +97,7 @@ def _loading(found: Measurements, wait: np.ndarray) -> Figures:
 
 def _threads(found: Measurements, busy_share: float) -> Figures:
     ranks, alone = found.ranks, dict(zip(found.lone.threads, found.lone.steps, strict=True))
-    on_gpu = found.device == "cuda"  # where a rank's threads but one are idle
+    on_gpu = found.on_gpu  # where a rank's threads but one are idle
     crowded = max(ranks, key=lambda rank: (1 if on_gpu else rank.seat.threads) / rank.seat.cpus).seat
     fastest = min(ranks, key=lambda rank: rank.same_batch)
     seat, by_itself = fastest.seat, alone[fastest.seat.threads]
@@ -151,7 +151,7 @@ def _threads(found: Measurements, busy_share: float) -> Figures:
 
 
 def _balance(found: Measurements, compute: np.ndarray, busy_share: float) -> Figures:
-    """A rank is slow only if it is so twice over: on the batch that all have, and in training."""
+    """Find the slow ranks. A rank must be slow both on the batch that all have, and in training."""
     load = _table(found.ranks, "load")
     same = np.array([rank.same_batch for rank in found.ranks])
     # By either measure, for the time may follow the size of the batches or not.
@@ -175,12 +175,12 @@ def _balance(found: Measurements, compute: np.ndarray, busy_share: float) -> Fig
 
 
 def _network(found: Measurements, crowding: float) -> Figures:
-    """Ranks that lack a processor each cannot drive a network at its speed, so less is asked of it."""
+    """Rate the network. Less is asked of it where the ranks have too few processors to drive it."""
     if (network := found.network) is None:
         return {}
     free = min((rank.seat.free_cpus for rank in found.ranks if rank.seat.free_cpus is not None), default=1)
     allowance = max(1, crowding, 1 / max(free, 0.1))
-    least = _LEAST_BANDWIDTH[found.device] / allowance
+    least = _LEAST_BANDWIDTH["gpu" if found.on_gpu else "cpu"] / allowance
     most = _MOST_LATENCY * math.log2(len(found.ranks)) * allowance
     return {
         "gradient_mb": network.gradient_bytes / 1e6,
@@ -193,9 +193,9 @@ def _network(found: Measurements, crowding: float) -> Figures:
 
 
 def _arithmetic(found: Measurements, serial: float, busy_share: float) -> Figures:
-    """A core is held against its scalar peak, as the method has it; a GPU against its dense products."""
+    """Compare a core with its scalar peak, as the method does, and a GPU with its dense products."""
     lone, achieved = found.lone, found.operations * found.batch_size / serial
-    peak = lone.peak if found.device == "cuda" else lone.peak_fp32 / lone.lanes
+    peak = lone.peak if found.on_gpu else lone.peak_fp32 / lone.lanes
     optimizer, passes = (_table(found.ranks, name).sum() for name in ("optimizer", "passes"))
     return {
         "gflops": achieved / 1e9,

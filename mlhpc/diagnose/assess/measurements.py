@@ -25,8 +25,8 @@ class Updates:
 
 
 @dataclass
-class Seat:
-    """What a rank has to compute with."""
+class CpuShare:
+    """The processors that a rank has. It is stored under the key `seat`."""
 
     host: str
     threads: int
@@ -38,9 +38,9 @@ class Seat:
 
 @dataclass
 class Rank:
-    seat: Seat
+    seat: CpuShare
     updates: Updates
-    same_batch: float  # a step on one batch that all ranks work on at once, without exchanges
+    same_batch: float  # a step on one batch that all ranks work on at once, without all-reduces
     same_batch_on_cores: float  # the same with a thread per core
     read: float  # a sample, straight after the flush
     read_cpu: float
@@ -59,7 +59,7 @@ class Lone:
 
 
 @dataclass
-class Network:
+class NetworkTimes:
     gradient_bytes: int
     latency: float  # of a sum over all ranks
     bandwidth: float  # bytes a second that each rank sends in a large one
@@ -84,14 +84,18 @@ class Measurements:
     counted: str  # "plain" or "executed"; see operations.py
     ranks: list[Rank]
     lone: Lone
-    network: Network | None
+    network: NetworkTimes | None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
 
     def write(self, path: Path) -> None:
         files.write_text(path, json.dumps(MEASUREMENTS.stamped(dataclasses.asdict(self)), allow_nan=False) + "\n")
 
 
 def rank_from(entry: dict) -> Rank:
-    parts = {"seat": from_fields(Seat, entry["seat"]), "updates": from_fields(Updates, entry["updates"])}
+    parts = {"seat": from_fields(CpuShare, entry["seat"]), "updates": from_fields(Updates, entry["updates"])}
     return from_fields(Rank, entry | parts)
 
 
@@ -99,7 +103,7 @@ def read(path: Path) -> Measurements:
     document = MEASUREMENTS.read(path)
     try:
         parts = {"ranks": list(map(rank_from, document["ranks"])), "lone": from_fields(Lone, document["lone"])}
-        parts["network"] = document["network"] and from_fields(Network, document["network"])
+        parts["network"] = document["network"] and from_fields(NetworkTimes, document["network"])
         return from_fields(Measurements, document | parts)
     except (KeyError, TypeError):
         raise InputError(f"{path} is damaged; run the assessment again") from None

@@ -21,7 +21,7 @@ from mlhpc.core.distributed.device import Hardware
 
 
 def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *rest: Any, out_val: Any) -> int:
-    """Each gradient costs a forward pass. Torch's own formula takes a grouped weight's for a dense one's."""
+    """Count a forward pass for each gradient. Torch's own formula takes a grouped weight's for a dense one's."""
     transposed, wanted = rest[4], rest[7]
     places = len(x) * math.prod((x if transposed else gradient).shape[2:])
     return 2 * places * weight.numel() * sum(wanted[:2])
@@ -30,7 +30,7 @@ def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *rest: An
 _FORMULAS: dict[Any, Callable[..., int]] = {**flop_registry, torch.ops.aten.convolution_backward: _convolution_backward}
 
 
-class Counter(TorchDispatchMode):
+class FlopCounter(TorchDispatchMode):
     """Torch's FlopCounterMode hooks into modules, which a loss that takes gradients itself does not survive."""
 
     total = 0
@@ -43,7 +43,7 @@ class Counter(TorchDispatchMode):
 
 
 def by_itself(given: Benchmark[Any], hardware: Hardware) -> Benchmark[Any]:
-    """The same benchmark for a rank that exchanges nothing."""
+    """Return the same benchmark for a rank that makes no all-reduce."""
     return type(given)(given.settings, given.facts, given.batching, hardware, Group(device=hardware.device))
 
 
@@ -53,14 +53,14 @@ def _count_on(device: torch.device, given: Benchmark[Any], samples: Sequence[Sam
         model = benchmark.model()
     parameters = [parameter for parameter in model.to(device).train().parameters() if parameter.requires_grad]
     batch = {name: tensor.to(device, copy=True) for name, tensor in benchmark.collate(samples).items()}
-    with Counter() as counter:
+    with FlopCounter() as counter:
         for piece in benchmark.pieces(batch):
             benchmark.loss(model, piece).total.backward(inputs=parameters)
     return counter.total / len(samples)
 
 
 def per_sample(benchmark: Benchmark[Any], samples: Sequence[Sample]) -> tuple[float, str]:
-    """The mean over these samples, and whether the count is of the `plain` operators or of those `executed`."""
+    """Return the mean count of a sample, and whether the count is of the `plain` operators or of those `executed`."""
     try:
         return _count_on(torch.device("meta"), benchmark, samples), "plain"
     except Exception:  # whatever a model raises when its shapes depend on values

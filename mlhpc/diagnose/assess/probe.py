@@ -23,10 +23,10 @@ from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.device import processor_name
 from mlhpc.core.distributed.world import World, join
 from mlhpc.core.training.setup import Setup, build, find_data, settle
-from mlhpc.diagnose.assess import exchanges, measurements, operations
+from mlhpc.diagnose.assess import measurements, network, operations
+from mlhpc.diagnose.assess.affinity import Affinity
 from mlhpc.diagnose.assess.computing import Trials
 from mlhpc.diagnose.assess.measurements import Measurements, Rank
-from mlhpc.diagnose.assess.seats import Seating
 from mlhpc.diagnose.assess.training import Training
 from mlhpc.errors import MlhpcError
 from mlhpc.formats.run_folder import RunFolder
@@ -35,7 +35,7 @@ _STAGED_STEPS = 64  # of a larger set, only the samples for so many steps are st
 
 
 def _stage(setup: Setup, cleanup: contextlib.ExitStack) -> float | None:
-    """Seconds per training sample, if the rules time it."""
+    """Stage the data, and return the seconds per training sample if the rules time that."""
     train, validation, batching = setup.data.train, setup.data.validation, setup.benchmark.batching
     assert train is not None
     whole = train.count
@@ -54,7 +54,7 @@ def _measure(description: Description, asked: Settings, world: World, site: str,
     settings, batching = settle(description, asked, world)
     world.from_root(lambda: settings.review(batching))
     data = world.from_root(lambda: find_data(description, settings, batching, folder.generated_data, world))
-    setup, seating, hardware = build(description, settings, batching, data, world), Seating(world), world.hardware
+    setup, affinity, hardware = build(description, settings, batching, data, world), Affinity(world), world.hardware
     with contextlib.ExitStack() as cleanup:
         staging = _stage(setup, cleanup) if settings.data.stage_dir is not None else None
         source = setup.data.train
@@ -64,16 +64,16 @@ def _measure(description: Description, asked: Settings, world: World, site: str,
             samples = [{name: array.copy() for name, array in sample.items()} for sample in samples]  # off the files
             with world.watchdog.computing():
                 count, counted = world.from_root(lambda: operations.per_sample(setup.benchmark, samples))
-                trials = Trials(setup, seating.seat, samples)
-            with seating.watching():
+                trials = Trials(setup, affinity.seat, samples)
+            with affinity.watching():
                 same_batch, on_cores, lone = trials.run()
             del trials  # it holds a second model
             training = Training(setup, loader)
             updates = training.run(samples, same_batch)
         read, read_cpu = training.reading()
     torch.set_num_threads(1)  # idle threads spin, and would be taken for a slow network
-    network = exchanges.network(world, sum(value.numel() for value in setup.model.parameters() if value.requires_grad))
-    own = Rank(seating.seat, updates, same_batch, on_cores, read, read_cpu)
+    times = network.measure(world, sum(value.numel() for value in setup.model.parameters() if value.requires_grad))
+    own = Rank(affinity.seat, updates, same_batch, on_cores, read, read_cpu)
     ranks = world.group.all_gather_object(dataclasses.asdict(own))
     if world.is_root:
         Measurements(
@@ -93,7 +93,7 @@ def _measure(description: Description, asked: Settings, world: World, site: str,
             counted=counted,
             ranks=list(map(measurements.rank_from, ranks)),
             lone=lone,
-            network=network,
+            network=times,
         ).write(folder.path / measurements.FILE)
 
 

@@ -12,8 +12,8 @@ from mlhpc.core.data.loader import Loader
 from mlhpc.core.data.source import Sample
 from mlhpc.core.training.setup import Setup
 from mlhpc.diagnose.assess.computing import ready_step
-from mlhpc.diagnose.assess.exchanges import now
 from mlhpc.diagnose.assess.measurements import Updates
+from mlhpc.diagnose.assess.network import now
 
 _SECONDS, _FEWEST, _MOST = 4.0, 4, 400  # of training, and its updates
 _UPDATE_SECONDS = 0.5  # of a longer accumulation, only so much is done, and its time is scaled up
@@ -44,7 +44,7 @@ class Training:
         return self._order.batches(self._source.count, self._batching, self._world.rank, epoch, seed)
 
     def _batches(self) -> Iterator[tuple[Batch, int, float]]:
-        """Each with its samples and the wait for it. A small set stands in for one too large to stay in memory."""
+        """Yield each batch with its size and the wait for it. Flushes let a small data set stand in for a large one."""
         device = self._world.hardware.device
         for epoch in itertools.count():
             planned = self._epoch(epoch)
@@ -92,7 +92,7 @@ class Training:
                 return Updates(*map(list, zip(*rows[burst:], strict=True)))
 
     def reading(self) -> tuple[float, float]:
-        """The time to load a sample in this process, and how much of that is spent on a processor."""
+        """Return the time to load a sample in this process, and how much of that is spent on a processor."""
         planned = [indices for indices in self._epoch(0) if indices]
         self._flush()
         began, used, count = time.perf_counter(), time.process_time(), 0

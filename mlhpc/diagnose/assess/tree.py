@@ -20,7 +20,7 @@ def load() -> dict[str, Any]:
 
 
 def _walk(node: Node, figures: Figures) -> tuple[str | None, list[str]]:
-    """The cause, and the questions on the way with their answers."""
+    """Return the cause, and the questions on the way with their answers."""
     path = []
     while isinstance(node, dict):
         name, sign, limit = node["test"].split()
@@ -31,7 +31,7 @@ def _walk(node: Node, figures: Figures) -> tuple[str | None, list[str]]:
 
 
 def causes(figures: Figures, measured: Collection[str]) -> list[dict[str, Any]]:
-    """Faults first, and among equals the one that costs the most time."""
+    """Return the causes with the faults first, and otherwise in the order of the time that they cost."""
     found = []
     for branch in load()["branches"]:
         topic = next((topic for topic in branch["topics"] if topic in measured), None)
@@ -47,7 +47,7 @@ def causes(figures: Figures, measured: Collection[str]) -> list[dict[str, Any]]:
 def _lines(node: Node, lead: str, indent: str) -> Iterator[str]:
     if isinstance(node, str):
         cause = load()["causes"][node]
-        yield f"{lead}{cause['title']} [{node}{', a fault' * cause.get('fault', False)}]"
+        yield f"{lead}{cause['title']} [{node}{', a fault' if cause.get('fault') else ''}]"
     elif node is not None:
         yield lead + node["ask"]
         answers = [(word, node[key]) for word, key in (("yes", "then"), ("no", "else")) if key in node]

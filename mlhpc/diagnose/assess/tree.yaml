@@ -175,7 +175,7 @@ causes:
     title: The ranks slow each other's computing
     cost: computation_cost
     evidence: >-
-      With no exchange at all, a step takes {step_ms:,.0f} ms beside the other ranks and {step_alone_ms:,.0f} ms alone.
+      With no all-reduce, a step takes {step_ms:,.0f} ms beside the other ranks and {step_alone_ms:,.0f} ms alone.
     remedy: >-
       They share memory bandwidth, caches or a power limit. Bind each to a memory domain (site.cpu_bind), or lower
       site.ranks_per_node.
@@ -218,7 +218,7 @@ causes:
       Run `mlhpc doctor` in the allocation. See that the fast interface is used: GLOO_SOCKET_IFNAME or
       NCCL_SOCKET_IFNAME in site.env, NCCL_DEBUG=INFO, or backend=mpi on CPUs.
   little_work_per_exchange:
-    title: There is too little computing between exchanges
+    title: There is too little computing between all-reduces
     cost: between_nodes_share
     evidence: >-
       Communication between nodes takes {between_nodes_share:.0%} of the time: {gradient_mb:,.1f} MB of gradients an

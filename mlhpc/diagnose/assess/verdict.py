@@ -8,6 +8,7 @@ from mlhpc.diagnose.assess import tree
 from mlhpc.diagnose.assess.figures import Figures, derive
 from mlhpc.diagnose.assess.measurements import Measurements
 from mlhpc.formats import versions
+from mlhpc.utils.text import counted
 
 FILE = "assessment.json"
 Document = dict[str, Any]
@@ -19,12 +20,12 @@ def colour(score: float) -> str:
     return "green" if score >= 0.8 else "yellow" if score >= 0.6 else "red"
 
 
-def _arithmetic(found: Measurements, figures: Figures, device: str) -> _Score:
-    if found.device != device:
-        return None, f"the run computes on {'GPUs' if found.device == 'cuda' else 'CPUs'}"
+def _arithmetic(found: Measurements, figures: Figures, of_gpu: bool) -> _Score:
+    if found.on_gpu != of_gpu:
+        return None, f"the run computes on {'GPUs' if found.on_gpu else 'CPUs'}"
     if not found.operations:
         return None, "the model has no product or convolution that torch can count"
-    if device == "cuda":
+    if of_gpu:
         text = "{gflops:,.0f} GFLOP/s, against {peak_gflops:,.0f} measured in dense {precision} products"
     else:
         text = (
@@ -35,18 +36,18 @@ def _arithmetic(found: Measurements, figures: Figures, device: str) -> _Score:
 
 
 def _intra_node(found: Measurements, figures: Figures) -> _Score:
-    units, on_gpu = figures["ranks_per_node"] * figures["width"], found.device == "cuda"
+    units, on_gpu = figures["ranks_per_node"] * figures["width"], found.on_gpu
     if units == 1:
         return None, f"the run has one {'GPU' if on_gpu else 'core'} on a node"
     score = figures["core_efficiency"] * figures["within_node_efficiency"]
-    what = f"{units} GPUs" if on_gpu else f"{figures['ranks_per_node']} rank(s) of {figures['width']} thread(s)"
+    what = f"{units} GPUs" if on_gpu else f"{units} threads in {counted(figures['ranks_per_node'], 'rank')}"
     unused = "" if on_gpu or figures["threads"] == figures["width"] else f"; the settings use {figures['threads']}"
     return score, f"{what} are {score * units:.2f} times as fast as one {'GPU' if on_gpu else 'thread'}{unused}"
 
 
 def _inter_node(found: Measurements, figures: Figures) -> _Score:
     if figures["nodes"] == 1:
-        sites = "site=slurm or site=mpi, and " * (found.site == "local")
+        sites = "site=slurm or site=mpi, and " if found.site == "local" else ""
         return None, f"the run is on one node; give {sites}launch.nodes_per_run=2 or more"
     score, balance = figures["between_nodes_efficiency"], figures["balance_between_nodes"]
     return score, (
@@ -82,11 +83,11 @@ def _notes(found: Measurements) -> list[str]:
 def assess(found: Measurements, out: Path) -> Document:
     figures = derive(found)
     topics = {
-        "core": _topic("Core", *_arithmetic(found, figures, "cpu")),
+        "core": _topic("Core", *_arithmetic(found, figures, of_gpu=False)),
         "intra_node": _topic("Intra-node", *_intra_node(found, figures)),
         "inter_node": _topic("Inter-node", *_inter_node(found, figures)),
         "io": _topic("I/O", *_io(found, figures)),
-        "gpu": _topic("GPU", *_arithmetic(found, figures, "cuda")),
+        "gpu": _topic("GPU", *_arithmetic(found, figures, of_gpu=True)),
     }
     # Even a single core can be crowded, or taken by other work.
     causes = tree.causes(figures, {"intra_node", *(key for key, topic in topics.items() if topic["score"] is not None)})
@@ -127,8 +128,9 @@ def _wrapped(text: str, lead: str = "") -> str:
 def as_text(document: Document) -> str:
     run, topics = document["run"], document["topics"]
     lines = [
-        f"{document['benchmark']}: {run['ranks']} rank(s) of {run['threads']} thread(s) on {run['nodes']} node(s), "
-        f"{run['processor']} in {run['precision']}, {run['samples_per_second']:,g} samples/s",
+        f"{document['benchmark']}: {counted(run['ranks'], 'rank')} of {counted(run['threads'], 'thread')} on "
+        f"{counted(run['nodes'], 'node')}, {run['processor']} in {run['precision']}, "
+        f"{run['samples_per_second']:,g} samples/s",
         "",
     ]
     for topic in topics.values():
@@ -143,7 +145,7 @@ def as_text(document: Document) -> str:
         )
     lines += [f"Operations: {document['operations']['per_sample'] / 1e9:,.4g} GFLOP a sample", ""]
     if not any(cause["fault"] for cause in document["causes"]):
-        lines += [f"No fault was found.{' What could be tuned:' * bool(document['causes'])}", ""]
+        lines += ["No fault was found. What could be tuned:" if document["causes"] else "No fault was found.", ""]
     for number, cause in enumerate(document["causes"], 1):
         about = f"{topics[cause['topic']]['title']}; about {cause['cost']:.0%} of the time"
         lines += [f"{number}. {cause['title']} ({about})", _wrapped(cause["evidence"], "   ")]

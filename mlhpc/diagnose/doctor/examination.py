@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from mlhpc.cluster import cpus
 from mlhpc.cluster.rank_env import CORES_VARIABLE, MPI_LAUNCHERS, Placement
 from mlhpc.core.config.settings import GPU_BACKENDS
-from mlhpc.diagnose.doctor.links import Message
-from mlhpc.diagnose.doctor.panel import Panel
-from mlhpc.diagnose.doctor.plan import Plan
+from mlhpc.diagnose.doctor.links import Message, RankLinks
+from mlhpc.diagnose.doctor.options import DoctorOptions
 
 Answers = dict[int, Message]  # by rank
 SLOW = 0.7  # of the usual rate of computing
@@ -22,7 +21,7 @@ _CLOCKS_AT_ONCE = 16  # more would lengthen each other's round trips
 
 
 @dataclass
-class Findings:
+class ProbeAnswers:
     facts: Answers = field(default_factory=dict)
     clocks: dict[str, tuple[float, float]] = field(default_factory=dict)  # by node: (offset, uncertainty)
     folders: dict[str, Answers] = field(default_factory=dict)  # out, data, scratch, memory
@@ -39,13 +38,13 @@ def good(answers: Mapping[int, Message]) -> Answers:
 
 
 def shares(facts: Answers, ranks: Sequence[int]) -> dict[int, int]:
-    """The cores that training would give each of a node's ranks."""
+    """Return the cores that training would give each of a node's ranks."""
     masks = [facts[rank]["cores"] for rank in ranks]
     return {rank: cpus.share(facts[rank]["cores"], masks, facts[rank]["quota"]) for rank in ranks}
 
 
 def beyond_chance(own: Message, peer: Message, apart: bool) -> bool:
-    """Whether a slow compute test is more than the luck of the scheduler. `apart`: they ran on different hardware."""
+    """Tell whether a slow test is more than the scheduler's luck. `apart` means that the two share no hardware."""
     ratio = own["flops"] / peer["flops"]
     if ratio * peer["share"] < 0.5 * own["share"]:  # slow even for the time that it was given
         return True
@@ -53,55 +52,55 @@ def beyond_chance(own: Message, peer: Message, apart: bool) -> bool:
 
 
 def pairings(nodes: Sequence[str], turn: int) -> list[tuple[str, str]]:
-    """A round of a round robin: for as many turns as there are, nobody meets the same node twice."""
-    seats: list[str | None] = [*nodes, *[None] * (len(nodes) % 2)]
-    shift = turn % (len(seats) - 1)
-    seats = [seats[0], *seats[1 + shift :], *seats[1 : 1 + shift]]
-    pairs = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+    """Return one round of a round robin, in which no two nodes are paired twice."""
+    ring: list[str | None] = [*nodes, None] if len(nodes) % 2 else list(nodes)
+    shift = turn % (len(ring) - 1)
+    ring = [ring[0], *ring[1 + shift :], *ring[1 : 1 + shift]]
+    pairs = zip(ring[: len(ring) // 2], reversed(ring), strict=False)
     return [(first, second) for first, second in pairs if first is not None and second is not None]
 
 
 def weak_links(links: Mapping[str, Message]) -> list[str]:
-    """The nodes that did badly with every partner. None if all did."""
+    """Return the nodes that did badly with every partner, or none if all did."""
     rates = {node: link.get("bytes_per_second", 0.0) for node, link in links.items()}
     usual = statistics.median_high(rates.values()) if rates else 0
     return [node for node, rate in rates.items() if rate < SLOW_LINK * usual]
 
 
 class Examination:
-    def __init__(self, plan: Plan, place: Placement, panel: Panel) -> None:
-        self._plan, self._place, self._panel = plan, place, panel
-        self._found = Findings()
+    def __init__(self, options: DoctorOptions, place: Placement, peers: RankLinks) -> None:
+        self._options, self._place, self._peers = options, place, peers
+        self._found = ProbeAnswers()
         self._work: Answers = {}  # the arguments of each rank's compute test
         self._groups = 0
-        self._most = 2**20 if plan.quick else 2**23  # numbers in an all-reduce
+        self._most = 2**20 if options.quick else 2**23  # numbers in an all-reduce
 
     async def _ask(self, probe: str, ranks: Iterable[int], **arguments: object) -> Answers:
-        return await self._panel.ask(probe, dict.fromkeys(ranks, arguments), self._plan.probe_seconds)
+        return await self._peers.ask(probe, dict.fromkeys(ranks, arguments), self._options.probe_seconds)
 
-    async def run(self) -> Findings:
-        found, panel = self._found, self._panel
+    async def run(self) -> ProbeAnswers:
+        found, peers = self._found, self._peers
         await self._clocks()
-        found.facts = await self._ask("node.facts", panel.ranks)
+        found.facts = await self._ask("node.facts", peers.ranks)
         await self._folders()
-        found.devices = await self._ask("torch.devices", good(found.facts), wanted=self._plan.settings.device)
+        found.devices = await self._ask("torch.devices", good(found.facts), wanted=self._options.settings.device)
         await self._compute()
-        if self._plan.settings.backend != "mpi":
+        if self._options.settings.backend != "mpi":
             await self._network()
         await self._mpi()  # last: a launcher may take offence at it, and end the ranks
         return found
 
     async def _clocks(self) -> None:
-        firsts = [(node, ranks[0]) for node, ranks in self._panel.by_node().items()]
+        firsts = [(node, ranks[0]) for node, ranks in self._peers.by_node().items()]
         for start in range(0, len(firsts), _CLOCKS_AT_ONCE):
             some = dict(firsts[start : start + _CLOCKS_AT_ONCE])
-            readings = await asyncio.gather(*map(self._panel.clock, some.values()))
+            readings = await asyncio.gather(*map(self._peers.clock, some.values()))
             self._found.clocks |= {node: reading for node, reading in zip(some, readings, strict=True) if reading}
 
     async def _folders(self) -> None:
-        data, folders = self._plan.settings.data, self._found.folders
-        firsts = [ranks[0] for ranks in self._panel.by_node().values()]
-        folders["out"] = await self._ask("node.writing", firsts, folder=str(self._plan.folder))
+        data, folders = self._options.settings.data, self._found.folders
+        firsts = [ranks[0] for ranks in self._peers.by_node().values()]
+        folders["out"] = await self._ask("node.writing", firsts, folder=str(self._options.folder))
         if data.dir:
             folders["data"] = await self._ask("node.reading", firsts, folder=str(data.dir))
         folders["scratch"] = await self._ask("node.writing", firsts, folder=data.stage_dir and str(data.stage_dir))
@@ -109,19 +108,19 @@ class Examination:
             folders["memory"] = await self._ask("node.writing", firsts, folder="/dev/shm")
 
     def _share_out(self) -> None:
-        """A rank tests the cores that it would train on, or its part of the GPUs that it sees: alone, all of them."""
-        found, seconds = self._found, 0.3 if self._plan.quick else 1.0
-        for ranks in self._panel.by_node(sorted(good(found.devices))).values():
+        """Give each rank the cores that it would train on, or its part of the GPUs that it sees, to test."""
+        found, seconds = self._found, 0.3 if self._options.quick else 1.0
+        for ranks in self._peers.by_node(sorted(good(found.devices))).values():
             threads = shares(found.facts, ranks)
-            for seat, rank in enumerate(ranks):
+            for position, rank in enumerate(ranks):
                 count = len(found.devices[rank]["gpus"])
-                gpus = list(range(seat % count, count, len(ranks))) if count else []
-                own = self._plan.settings.threads or min(threads[rank], int(os.environ.get(CORES_VARIABLE, 2**16)))
+                gpus = list(range(position % count, count, len(ranks))) if count else []
+                own = self._options.settings.threads or min(threads[rank], int(os.environ.get(CORES_VARIABLE, 2**16)))
                 self._work[rank] = {"gpus": gpus, "threads": own, "seconds": seconds}
 
     async def _multiply(self, ranks: Iterable[int]) -> Answers:
-        answers = await self._panel.ask(
-            "torch.compute", {rank: self._work[rank] for rank in ranks}, self._plan.probe_seconds
+        answers = await self._peers.ask(
+            "torch.compute", {rank: self._work[rank] for rank in ranks}, self._options.probe_seconds
         )
         for rank, answer in answers.items():
             kept = self._found.compute.setdefault(rank, answer)
@@ -130,7 +129,7 @@ class Examination:
         return good(answers)
 
     async def _in_turn(self, ranks: Iterable[int]) -> Answers:
-        """One rank of a machine at a time, so that none is slowed by another's test."""
+        """Test one rank of a machine at a time, so that none is slowed by another's test."""
         turns: dict[int, list[int]] = {}
         taken: Counter[str] = Counter()
         for rank in sorted(ranks):
@@ -160,35 +159,39 @@ class Examination:
         self._found.slow = slow
 
     async def _all_reduce(self, groups: Sequence[Sequence[int]]) -> list[Message]:
-        """In each of the groups at once. Empty for one that lost a rank, which says nothing of the others."""
-        backend, seconds = self._plan.settings.backend, self._plan.probe_seconds / 2
+        """Time an all-reduce in each group at once. A group that loses a rank gives an empty answer."""
+        backend, seconds = self._options.settings.backend, self._options.probe_seconds / 2
         stores, arguments = await self._ask("torch.open_store", [group[0] for group in groups]), {}
         for group in groups:
             self._groups += 1
             on_gpus = backend != "gloo" and all(self._work[rank]["gpus"] for rank in group)
-            if "port" in stores.get(group[0], {}) and all(rank in self._panel.links for rank in group):
+            if "port" in stores.get(group[0], {}) and all(rank in self._peers.links for rank in group):
                 shared = {**stores[group[0]], "name": str(self._groups), "size": len(group), "most": self._most}
                 kind = self._found.devices[group[0]]["type"] if on_gpus else "cpu"
                 shared |= {"backend": GPU_BACKENDS.get(kind, "gloo"), "seconds": seconds}
-                for seat, rank in enumerate(group):
-                    arguments[rank] = {**shared, "rank": seat, "gpu": self._work[rank]["gpus"][0] if on_gpus else None}
-        answers, outcomes = await self._panel.ask("torch.all_reduce", arguments, self._plan.probe_seconds), []
+                for position, rank in enumerate(group):
+                    arguments[rank] = {
+                        **shared,
+                        "rank": position,
+                        "gpu": self._work[rank]["gpus"][0] if on_gpus else None,
+                    }
+        answers, outcomes = await self._peers.ask("torch.all_reduce", arguments, self._options.probe_seconds), []
         for group in groups:
             own = [answers.get(rank, stores.get(group[0], {})) for rank in group]
             worst = min(own, key=lambda answer: answer.get("bytes_per_second", 0))
             used = arguments.get(group[0], {}).get("backend")
-            intact = all(rank in self._panel.links for rank in group)
+            intact = all(rank in self._peers.links for rank in group)
             outcomes.append({**worst, "backend": used, "ranks": len(group)} if intact else {})
         return outcomes
 
     def _sound(self) -> list[int]:
-        return sorted(self._panel.links.keys() & good(self._found.compute))
+        return sorted(self._peers.links.keys() & good(self._found.compute))
 
     async def _network(self) -> None:
         links = self._found.links
-        rounds = 3 if len(self._panel.by_node(self._sound())) == 3 else 2  # or one node could be in every pair
+        rounds = 3 if len(self._peers.by_node(self._sound())) == 3 else 2  # or one node could be in every pair
         for turn in range(rounds + _RETESTS):
-            nodes = self._panel.by_node(self._sound())
+            nodes = self._peers.by_node(self._sound())
             if len(nodes) < 3:  # of two nodes, neither can be blamed
                 break
             pairs = pairings(list(nodes), turn)
@@ -206,18 +209,18 @@ class Examination:
                     )
         weak = weak_links(links)
         for _ in range(2):  # once more if a rank is lost meanwhile
-            ranks = [rank for rank in self._sound() if self._panel.nodes[rank] not in weak]
+            ranks = [rank for rank in self._sound() if self._peers.nodes[rank] not in weak]
             if len(ranks) > 1 and not self._found.all_reduce:
                 self._found.all_reduce = (await self._all_reduce([ranks]))[0]
 
     async def _mpi(self) -> None:
-        panel, facts, needed = self._panel, good(self._found.facts), self._plan.settings.backend == "mpi"
-        if not needed and (self._plan.quick or not all("mpi4py" in own["versions"] for own in facts.values())):
+        peers, facts, needed = self._peers, good(self._found.facts), self._options.settings.backend == "mpi"
+        if not needed and (self._options.quick or not all("mpi4py" in own["versions"] for own in facts.values())):
             return
-        if panel.size == 1:
-            self._found.mpi = await self._ask("node.mpi_library", panel.ranks)
-        elif len(panel.links) == panel.size and self._place.launcher in MPI_LAUNCHERS:  # MPI waits for every rank
-            self._found.mpi = await self._ask("node.mpi_world", panel.ranks, most=self._most * needed)
+        if peers.size == 1:
+            self._found.mpi = await self._ask("node.mpi_library", peers.ranks)
+        elif len(peers.links) == peers.size and self._place.launcher in MPI_LAUNCHERS:  # MPI waits for every rank
+            self._found.mpi = await self._ask("node.mpi_world", peers.ranks, most=self._most if needed else 0)
             if sums := [answer["sums"] for answer in self._found.mpi.values() if "sums" in answer]:
                 worst = min(sums, key=lambda answer: answer.get("bytes_per_second", 0))
                 self._found.all_reduce = {**worst, "backend": "mpi", "ranks": len(sums)}

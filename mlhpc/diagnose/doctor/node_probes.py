@@ -31,8 +31,13 @@ def _read(path: str) -> str:
     return ""
 
 
+def machine_id() -> str:
+    """Identify the hardware. Containers have host names of their own, and yet may share their processors."""
+    return _read("/proc/sys/kernel/random/boot_id") or platform.node()
+
+
 def _node_cores() -> int | None:
-    """The physical cores of the node, or of the container: what its first process may use."""
+    """Count the physical cores of the node or the container, which are those that its first process may use."""
     with contextlib.suppress(AttributeError, OSError):
         return len(set(map(cpus.physical_core, os.sched_getaffinity(1))))
     return None
@@ -52,7 +57,7 @@ def facts() -> Answer:
         "quota": cpus.quota(),
         "memory": psutil.virtual_memory().total,
         "gpu_driver": Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists(),
-        "machine": _read("/proc/sys/kernel/random/boot_id") or platform.node(),  # containers may share one
+        "machine": machine_id(),
     }
 
 
@@ -83,7 +88,7 @@ def reading(folder: str) -> Answer:
 
 
 def timed_sums(summed: Callable[[int], tuple[float, bool]], agree: Callable[[bool], bool], most: int) -> Answer:
-    """The best of a few all-reduces. They grow to `most` numbers, unless the link is too slow for that.
+    """Time the best of a few all-reduces. They grow to `most` numbers, unless the link is too slow for that.
 
     `summed(count)` gives the seconds of one and whether its result was right; `agree`, whether any rank says yes.
     """
@@ -113,7 +118,7 @@ def _library(mpi: Any) -> str:
 
 
 def mpi_library() -> Answer:
-    """The library that mpi4py loads, and the mpiexec that a launch would find."""
+    """Name the library that mpi4py loads, and the mpiexec that a launch would find."""
     program = shutil.which(
         "mpiexec", path=os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
     )
@@ -122,7 +127,7 @@ def mpi_library() -> Answer:
 
 
 def mpi_world(most: int) -> Answer:
-    """The world as MPI sees it, and with `most` its all-reduce."""
+    """Describe the world as MPI sees it, and time an all-reduce of up to `most` numbers."""
     import numpy as np
 
     mpi = _mpi(start=True)

@@ -22,7 +22,7 @@ class Prober:
         self._process: asyncio.subprocess.Process | None = None
 
     async def ask(self, probe: str, arguments: Message, seconds: float) -> Message:
-        """The answer of a probe such as `node.facts`, or `{"error": why}`."""
+        """Return the answer of a probe such as `node.facts`, or `{"error": why}`."""
         try:
             return await asyncio.wait_for(self._ask(probe, arguments), seconds)
         except asyncio.TimeoutError:

@@ -7,10 +7,23 @@ from collections import Counter
 
 from mlhpc.cluster.rank_env import MPI_LAUNCHERS
 from mlhpc.core.config.settings import GPU_BACKENDS
+from mlhpc.diagnose.doctor.check_results import (
+    FAIL,
+    LEAVE_OUT,
+    OK,
+    SKIP,
+    WARN,
+    CheckResult,
+    CheckResults,
+    Evidence,
+    few,
+    grouped,
+    name_ranks,
+    span,
+)
 from mlhpc.diagnose.doctor.examination import Answers, good, shares
-from mlhpc.diagnose.doctor.plan import absent_nodes, listed
-from mlhpc.diagnose.doctor.remarks import FAIL, LEAVE_OUT, OK, SKIP, WARN, Case, Remark, Remarks, few, grouped, span
-from mlhpc.utils.text import byte_size
+from mlhpc.diagnose.doctor.options import absent_nodes, listed
+from mlhpc.utils.text import byte_size, counted
 
 _MUST_MATCH = ("mlhpc", "python", "torch", "numpy")
 _TORCH_FLOOR = (2, 4)
@@ -18,59 +31,60 @@ _ROOM = 10**9  # bytes
 _NETWORK_FILE_SYSTEMS = re.compile(r"nfs\d?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|dvs|fuse\.(daos|sshfs)")
 
 
-def ranks(case: Case) -> Remarks:
-    panel, plan, place = case.panel, case.plan, case.place
-    for reason, ranks in grouped({rank: str(lost) for rank, lost in panel.lost.items()}).items():
-        yield Remark(FAIL, f"{case.where(ranks)} {reason}", LEAVE_OUT, case.some(ranks))
-    came = {rank: panel.nodes[rank] for rank in (*panel.links, *panel.lost)}
-    blamed = 2 * len(came) >= panel.size  # where most are missing, the fault is more likely with the few
-    cut_off = [rank for rank in panel.absent if rank in panel.unreachable]
+def ranks(evidence: Evidence) -> CheckResults:
+    peers, options, place = evidence.peers, evidence.options, evidence.place
+    for reason, ranks in grouped({rank: str(lost) for rank, lost in peers.lost.items()}).items():
+        yield CheckResult(FAIL, f"{evidence.where(ranks)} {reason}", LEAVE_OUT, evidence.some(ranks))
+    came = {rank: peers.nodes[rank] for rank in (*peers.links, *peers.lost)}
+    blamed = 2 * len(came) >= peers.size  # where most are missing, the fault is more likely with the few
+    cut_off = [rank for rank in peers.absent if rank in peers.unreachable]
     if cut_off:
-        detail = f"for {case.where(cut_off)}, the leading rank {panel.unreachable[cut_off[0]]}"
+        detail = f"for {evidence.where(cut_off)}, the leading rank {peers.unreachable[cut_off[0]]}"
         remedy = "check the node's network, firewall and name resolution, or leave it out"
-        yield Remark(FAIL, detail, remedy, case.nodes(cut_off) * blamed)
-    if missing := [rank for rank in panel.absent if rank not in panel.unreachable]:
-        nodes = [node for node in absent_nodes(plan, place, came) if node not in case.nodes(cut_off)]
-        nodes = list(dict.fromkeys(case.nodes(missing) + nodes))
+        yield CheckResult(FAIL, detail, remedy, evidence.nodes(cut_off) if blamed else [])
+    if missing := [rank for rank in peers.absent if rank not in peers.unreachable]:
+        nodes = [node for node in absent_nodes(options, place, came) if node not in evidence.nodes(cut_off)]
+        nodes = list(dict.fromkeys(evidence.nodes(missing) + nodes))
         detail = (
-            f"no word from rank{'s' * (len(missing) > 1)} {few(missing)}{f' on {few(nodes)}' if nodes else ''}: "
-            f"frozen, not started within {plan.patience:g} s (timeout.start), or unable to see {plan.folder}"
+            f"no word from {name_ranks(missing, nodes)}: "
+            f"frozen, not started within {options.patience:g} s (timeout.start), or unable to see {options.folder}"
         )
         remedy = f"{LEAVE_OUT}; if that folder is not shared, give out=FOLDER, one that is"
-        yield Remark(FAIL, detail, remedy, nodes * blamed)
+        yield CheckResult(FAIL, detail, remedy, nodes if blamed else [])
     started = "" if place.launcher == "none" else f", started by {place.launcher}"
-    yield Remark(OK, f"{panel.size} rank(s) on {case.node_count} node(s){started}")
-    if panel.size == 1 and len(job := listed("SLURM_JOB_NODELIST")) > 1 and not plan.nodes:
+    yield CheckResult(OK, f"{counted(peers.size, 'rank')} on {counted(evidence.node_count, 'node')}{started}")
+    if peers.size == 1 and len(job := listed("SLURM_JOB_NODELIST")) > 1 and not options.nodes:
         remedy = "check them all with `srun --ntasks-per-node=1 mlhpc doctor`"
-        yield Remark(WARN, f"only 1 of the job's {len(job)} nodes was checked", remedy)
+        yield CheckResult(WARN, f"only 1 of the job's {len(job)} nodes was checked", remedy)
 
 
-def versions(case: Case) -> Remarks:
-    yield from case.errors(case.found.facts, "cannot look at the node", LEAVE_OUT)
-    versions = {rank: facts["versions"] for rank, facts in case.facts.items()}
+def versions(evidence: Evidence) -> CheckResults:
+    yield from evidence.errors(evidence.found.facts, "cannot look at the node", LEAVE_OUT)
+    versions = {rank: facts["versions"] for rank, facts in evidence.facts.items()}
     names = dict.fromkeys(name for own in versions.values() for name in own)
     for name in names:
         values = {rank: own.get(name, "none") for rank, own in versions.items()}
         remedy = "give all nodes one environment or container, on a folder that they share"
         remedy = remedy if name not in ("kernel", "GPU driver") else "ask the site whether that is intended"
-        yield from case.differences(name, values, FAIL if name in _MUST_MATCH else WARN, remedy)
+        yield from evidence.differences(name, values, FAIL if name in _MUST_MATCH else WARN, remedy)
     for version, ranks in grouped({rank: own.get("torch", "") for rank, own in versions.items()}).items():
         if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < _TORCH_FLOOR:
-            detail = f"torch {version} on {few(case.nodes(ranks))} is too old"
-            yield Remark(FAIL, detail, "install torch 2.4 or later", case.some(ranks))
+            detail = f"torch {version} on {few(evidence.nodes(ranks))} is too old"
+            yield CheckResult(FAIL, detail, "install torch 2.4 or later", evidence.some(ranks))
     for own in list(versions.values())[:1]:
-        yield Remark(OK, ", ".join(f"{name} {own[name]}" for name in (*_MUST_MATCH, "GPU driver") if name in own))
+        yield CheckResult(OK, ", ".join(f"{name} {own[name]}" for name in (*_MUST_MATCH, "GPU driver") if name in own))
 
 
-def devices(case: Case) -> Remarks:
-    settings, devices = case.plan.settings, case.devices
+def devices(evidence: Evidence) -> CheckResults:
+    settings, devices = evidence.options.settings, evidence.devices
     remedy = "run `python -c 'import torch; torch.cuda.device_count()'` there; mend the install or the driver"
-    yield from case.errors(case.found.devices, "torch does not start", remedy)
-    nodes, counts = case.panel.by_node(sorted(devices)), {}
+    yield from evidence.errors(evidence.found.devices, "torch does not start", remedy)
+    nodes, counts = evidence.peers.by_node(sorted(devices)), {}
     for node, ranks in nodes.items():  # a rank may be shown only its own GPU
         ids = {gpu["id"] for rank in ranks for gpu in devices[rank]["gpus"]}
         most = max(len(devices[rank]["gpus"]) for rank in ranks)
-        counts[node] = len(ids) if None not in ids else max(most, len(ranks) * (most == 1))
+        unnamed = len(ranks) if most == 1 else most
+        counts[node] = unnamed if None in ids else len(ids)
     demand = None
     if settings.device in GPU_BACKENDS:
         demand = f"device={settings.device}"
@@ -78,34 +92,36 @@ def devices(case: Case) -> Remarks:
         demand = f"backend={settings.backend}"
     usual = statistics.median_high(counts.values()) if counts else 0
     if short := [node for node, count in counts.items() if count < usual]:
-        detail = f"{few(f'{node} has {counts[node]}' for node in short)} GPU(s), where the others have {usual}"
-        yield Remark(FAIL, detail, LEAVE_OUT, short)
+        detail = f"of GPUs, {few(f'{node} has {counts[node]}' for node in short)}, where the others have {usual}"
+        yield CheckResult(FAIL, detail, LEAVE_OUT, short)
     elif none := [rank for node, ranks in nodes.items() if not counts[node] for rank in ranks]:
         built = all(devices[rank]["runtime"] for rank in none)
         cause = "no GPU is visible" if built else "this torch has no GPU support"
         remedy = "ask for GPUs (srun --gres=gpu:N), and check the driver" if built else "install a GPU build of torch"
         if demand:
-            yield Remark(FAIL, f"{demand}, but {cause} on {few(case.nodes(none))}", remedy, case.some(none))
-        elif settings.device == "auto" and any(case.facts[rank]["gpu_driver"] for rank in none):
-            yield Remark(WARN, f"there is a GPU driver, but {cause}: runs would use the CPU", remedy)
+            yield CheckResult(
+                FAIL, f"{demand}, but {cause} on {few(evidence.nodes(none))}", remedy, evidence.some(none)
+            )
+        elif settings.device == "auto" and any(evidence.facts[rank]["gpu_driver"] for rank in none):
+            yield CheckResult(WARN, f"there is a GPU driver, but {cause}: runs would use the CPU", remedy)
     if crowded := [node for node, ranks in nodes.items() if 0 < counts[node] < len(ranks) and node not in short]:
-        detail = f"{len(nodes[crowded[0]])} ranks share {counts[crowded[0]]} GPU(s) on {few(crowded)}"
-        yield Remark(FAIL, detail, "start one rank per GPU, and show each its own or all of the node's")
+        detail = f"{len(nodes[crowded[0]])} ranks share {counted(counts[crowded[0]], 'GPU')} on {few(crowded)}"
+        yield CheckResult(FAIL, detail, "start one rank per GPU, and show each its own or all of the node's")
     names = {rank: (own["gpus"] or [{"name": own["processor"]}])[0]["name"] for rank, own in devices.items()}
     remedy = "the slowest sets the pace; choose nodes of one kind (site.constraint)"
-    yield from case.differences("the device", names, WARN, remedy)
-    memory = {case.panel.nodes[rank]: facts["memory"] for rank, facts in case.facts.items()}
+    yield from evidence.differences("the device", names, WARN, remedy)
+    memory = {evidence.peers.nodes[rank]: facts["memory"] for rank, facts in evidence.facts.items()}
     typical = statistics.median_high(memory.values()) if memory else 0
     if small := [node for node, size in memory.items() if size < 0.95 * typical]:
         detail = f"{few(small)} has {byte_size(memory[small[0]])} of memory, and the others {byte_size(typical)}"
-        yield Remark(WARN, detail, "a module may have failed; tell the site")
+        yield CheckResult(WARN, detail, "a module may have failed; tell the site")
     for name in list(grouped(names))[:1]:
         what = f"{usual} x {name}" if usual else f"no GPU in use; {name}"
-        yield Remark(OK, f"{what}, {byte_size(typical)} of memory")
+        yield CheckResult(OK, f"{what}, {byte_size(typical)} of memory")
 
 
-def binding(case: Case) -> Remarks:
-    facts, nodes = case.facts, case.panel.by_node(sorted(case.facts))
+def binding(evidence: Evidence) -> CheckResults:
+    facts, nodes = evidence.facts, evidence.peers.by_node(sorted(evidence.facts))
     own, crowded, confined, idle = dict[int, int](), list[str](), list[str](), []
     for node, ranks in nodes.items():
         own |= shares(facts, ranks)
@@ -116,92 +132,94 @@ def binding(case: Case) -> Remarks:
         tight = any(mask.bit_count() < count for mask, count in Counter(facts[r]["cores"] for r in ranks).items())
         if tight or used.bit_count() < len(ranks):
             (confined if whole >= len(ranks) else crowded).append(node)
-        elif 4 * used.bit_count() <= whole and case.place.launcher != "none":
+        elif 4 * used.bit_count() <= whole and evidence.place.launcher != "none":
             idle.append((node, used.bit_count(), whole))
     more = "give srun --cpus-per-task=N, or mpiexec --bind-to none"
     if confined:
-        yield Remark(FAIL, f"several ranks are bound to the same core on {few(confined)}", more)
+        yield CheckResult(FAIL, f"several ranks are bound to the same core on {few(confined)}", more)
     if crowded:
-        yield Remark(WARN, f"there are more ranks than cores on {few(crowded)}", "start fewer ranks per node")
+        yield CheckResult(WARN, f"there are more ranks than cores on {few(crowded)}", "start fewer ranks per node")
     if idle:
         detail = f"the ranks may use only {idle[0][1]} of {idle[0][2]} cores on {few(node for node, *_ in idle)}"
-        yield Remark(WARN, detail, more)
-    if lone := [rank for rank, devices in case.devices.items() if devices["gpus"] and own[rank] < 2]:
-        yield Remark(WARN, f"no core is left for the loaders of {case.where(lone)}", more)
+        yield CheckResult(WARN, detail, more)
+    if lone := [rank for rank, devices in evidence.devices.items() if devices["gpus"] and own[rank] < 2]:
+        yield CheckResult(WARN, f"no core is left for the loaders of {evidence.where(lone)}", more)
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    key, threads = "threads", case.plan.settings.threads
+    key, threads = "threads", evidence.options.settings.threads
     if threads is None and asked.isdecimal():
         key, threads = "OMP_NUM_THREADS", int(asked)
     if own and threads and threads > min(own.values()):
-        detail = f"{key} is {threads}, but a rank has only {min(own.values())} core(s)"
-        yield Remark(WARN, detail, f"lower {key}, or leave it unset")
-    if len(case.panel.links) == case.panel.size and len({len(ranks) for ranks in nodes.values()}) > 1:
+        detail = f"{key} is {threads}, but a rank has only {counted(min(own.values()), 'core')}"
+        yield CheckResult(WARN, detail, f"lower {key}, or leave it unset")
+    if len(evidence.peers.links) == evidence.peers.size and len({len(ranks) for ranks in nodes.values()}) > 1:
         detail = f"nodes have {span(map(len, nodes.values()))} ranks"
-        yield Remark(WARN, detail, "spread them evenly, with srun --ntasks-per-node=N or mpiexec -ppn N")
+        yield CheckResult(WARN, detail, "spread them evenly, with srun --ntasks-per-node=N or mpiexec -ppn N")
     if own:
-        yield Remark(OK, f"{span(map(len, nodes.values()))} rank(s) a node, {span(own.values())} core(s) each")
+        yield CheckResult(OK, f"ranks per node: {span(map(len, nodes.values()))}; cores per rank: {span(own.values())}")
 
 
-def mpi(case: Case) -> Remarks:
-    answers, launcher, size = case.found.mpi, case.place.launcher, case.panel.size
-    needed = case.plan.settings.backend == "mpi"
+def mpi(evidence: Evidence) -> CheckResults:
+    answers, launcher, size = evidence.found.mpi, evidence.place.launcher, evidence.peers.size
+    needed = evidence.options.settings.backend == "mpi"
     status, aside = (FAIL, "") if needed else (WARN, "; only backend=mpi needs this")
     remedy = "use the mpiexec of the library that mpi4py loads, or give srun its --mpi= option (`srun --mpi=list`)"
     if not answers:
         if needed and size > 1 and launcher not in MPI_LAUNCHERS:
-            yield Remark(FAIL, f"backend=mpi, but {launcher} starts no MPI world", "use mpiexec or srun")
-        yield Remark(SKIP, "MPI needs every rank" if needed else "not tried; backend=mpi would insist on it")
+            yield CheckResult(FAIL, f"backend=mpi, but {launcher} starts no MPI world", "use mpiexec or srun")
+        yield CheckResult(SKIP, "MPI needs every rank" if needed else "not tried; backend=mpi would insist on it")
         return
     install = "install 'mlhpc[mpi]' and load the site's MPI"
-    yield from case.errors(answers, "MPI does not start", f"{install}; {remedy}{aside}", status)
+    yield from evidence.errors(answers, "MPI does not start", f"{install}; {remedy}{aside}", status)
     worlds = good(answers)
     if size == 1:
         for world in worlds.values():
             programs, library = (bool(re.search("Open ?(MPI|RTE)", world[key])) for key in ("said", "library"))
             if world["said"] and programs != library:
                 detail = f"mpi4py loads {world['library']}, but {world['mpiexec']} belongs to another MPI"
-                yield Remark(status, detail, remedy + aside)
-            yield Remark(OK, f"mpi4py loads {world['library']}; start the doctor under the launcher to try them")
+                yield CheckResult(status, detail, remedy + aside)
+            yield CheckResult(OK, f"mpi4py loads {world['library']}; start the doctor under the launcher to try them")
     elif odd := [rank for rank, world in worlds.items() if (world["rank"], world["size"]) != (rank, size)]:
         world = worlds[odd[0]]
         seen = f"{world['library']} sees rank {world['rank']} of {world['size']}"
         detail = f"{launcher} made rank {odd[0]} of {size}, but {seen}"
-        yield Remark(status, detail, remedy + aside)
+        yield CheckResult(status, detail, remedy + aside)
     elif worlds:
-        yield Remark(OK, f"{worlds[min(worlds)]['library']} sees the launcher's {size} ranks")
+        yield CheckResult(OK, f"{worlds[min(worlds)]['library']} sees the launcher's {size} ranks")
 
 
-def _room(case: Case, answers: Answers, least: int, remedy: str) -> Remarks:
+def _room(evidence: Evidence, answers: Answers, least: int, remedy: str) -> CheckResults:
     if tight := {rank: answer for rank, answer in good(answers).items() if answer["free"] < least}:
         worst = min(tight.values(), key=lambda answer: answer["free"])
-        detail = f"{worst['path']} has only {byte_size(worst['free'])} free on {few(case.nodes(tight))}"
-        yield Remark(WARN, detail, remedy)
+        detail = f"{worst['path']} has only {byte_size(worst['free'])} free on {few(evidence.nodes(tight))}"
+        yield CheckResult(WARN, detail, remedy)
 
 
-def shared_folders(case: Case) -> Remarks:
-    folders, folder, data = case.found.folders, case.plan.folder, case.plan.settings.data.dir
+def shared_folders(evidence: Evidence) -> CheckResults:
+    folders, folder, data = evidence.found.folders, evidence.options.folder, evidence.options.settings.data.dir
     remedy = "choose an out that every node may write to, or have the site mend the mount"
-    yield from case.errors(folders["out"], f"cannot write to {folder}", remedy)
-    yield from _room(case, folders["out"], _ROOM, "make room for logs and checkpoints, or choose another out")
+    yield from evidence.errors(folders["out"], f"cannot write to {folder}", remedy)
+    yield from _room(evidence, folders["out"], _ROOM, "make room for logs and checkpoints, or choose another out")
     remedy = "check data.dir, and that its file system is mounted on every node"
-    yield from case.errors(folders.get("data", {}), f"cannot read {data}", remedy)
+    yield from evidence.errors(folders.get("data", {}), f"cannot read {data}", remedy)
     for answer in list(good(folders["out"]).values())[:1]:
         detail = f"{folder} ({answer['kind']}, {byte_size(answer['free'])} free) is writable"
-        yield Remark(OK, detail + (f", and {data} readable" if data else "") + ", on every node that came")
+        yield CheckResult(OK, detail + (f", and {data} readable" if data else "") + ", on every node that came")
 
 
-def scratch_folders(case: Case) -> Remarks:
-    folders, stage = case.found.folders, case.plan.settings.data.stage_dir
+def scratch_folders(evidence: Evidence) -> CheckResults:
+    folders, stage = evidence.found.folders, evidence.options.settings.data.stage_dir
     key, scratch, memory = "data.stage_dir" if stage else "TMPDIR", folders["scratch"], folders.get("memory", {})
     remedy = f"set {key} to a folder on each node's own disk"
-    yield from case.errors(scratch, f"cannot write to {stage or 'the temporary folder'}", remedy)
-    yield from _room(case, scratch, _ROOM, f"make room there{' (`mlhpc data stage --clean`)' * bool(stage)}")
+    yield from evidence.errors(scratch, f"cannot write to {stage or 'the temporary folder'}", remedy)
+    yield from _room(
+        evidence, scratch, _ROOM, "make room with `mlhpc data stage --clean`" if stage else "make room there"
+    )
     if remote := [rank for rank, answer in good(scratch).items() if _NETWORK_FILE_SYSTEMS.fullmatch(answer["kind"])]:
         answer = scratch[remote[0]]
-        yield Remark(WARN, f"{answer['path']} is on {answer['kind']} on {few(case.nodes(remote))}", remedy)
+        yield CheckResult(WARN, f"{answer['path']} is on {answer['kind']} on {few(evidence.nodes(remote))}", remedy)
     remedy = "loaders pass their batches through it; enlarge it (docker --shm-size), or set data.workers=0"
-    yield from case.errors(memory, "cannot write to /dev/shm", remedy, WARN)
-    yield from _room(case, memory, _ROOM, remedy)
+    yield from evidence.errors(memory, "cannot write to /dev/shm", remedy, WARN)
+    yield from _room(evidence, memory, _ROOM, remedy)
     if answers := [answer for kind in (scratch, memory) for answer in good(kind).values()]:
         least = {answer["path"]: answer["free"] for answer in sorted(answers, key=lambda answer: -answer["free"])}
-        yield Remark(OK, few(f"{path} has {byte_size(free)} free" for path, free in least.items()))
+        yield CheckResult(OK, few(f"{path} has {byte_size(free)} free" for path, free in least.items()))

@@ -44,7 +44,7 @@ def _device(gpu: int | None) -> torch.device:
 
 @functools.cache
 def _problem(device: torch.device) -> tuple[Tensor, Tensor, Tensor, bool]:
-    """Factors of -1, 0 and 1, whose product is exact in any order of summing; that product; and whether it is right."""
+    """Return two factors of -1, 0 and 1, their product (exact in any order of summing), and whether it is right."""
     side, random = _GPU_SIDE if is_gpu(device) else _CPU_SIDE, torch.Generator().manual_seed(0)
     left, right = (torch.randint(-1, 2, (side, side), generator=random) for _ in range(2))
     kind = (
@@ -75,7 +75,7 @@ def _multiply(gpu: int | None, seconds: float) -> Answer:
 
 
 def compute(gpus: list[int], threads: int, seconds: float) -> Answer:
-    """The rate of the slowest of the GPUs, or else of an average thread. `share` is how much of the time that ran."""
+    """Measure the slowest GPU, or else an average thread. `share` is the part of the time for which it ran."""
     lanes: list[int | None] = list(gpus) or [None] * threads
     for gpu in set(lanes):
         _problem(_device(gpu))
@@ -90,7 +90,7 @@ def compute(gpus: list[int], threads: int, seconds: float) -> Answer:
 
 
 def open_store() -> Answer:
-    """One store serves all the groups that this rank leads."""
+    """Open the one store that serves all the groups that this rank leads."""
     if not _stores:
         _stores.append(dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False))
     return {"host": socket.gethostname(), "port": _stores[0].port}

@@ -15,30 +15,30 @@ from mlhpc.errors import InputError
 
 # The settings that the doctor acts on. A site file may hold any others.
 KEYS = ("device", "backend", "threads", "out", "data.dir", "data.stage_dir", "timeout.start", "timeout.silence")
-# Shorter than a run's: the ranks meet before they import torch, and no probe keeps them from answering.
+# Shorter than a run's: the rendezvous comes before torch's import, and no probe keeps them from answering.
 DEFAULTS = {"timeout": {"start": 120.0, "silence": 20.0}}
 
 
 @dataclass(frozen=True)
-class Plan:
+class DoctorOptions:
     settings: Settings
     quick: bool = False
     nodes: Sequence[str] = ()  # on which ranks were started, where the doctor started them itself
 
     @property
     def folder(self) -> Path:
-        """Where the ranks meet: `out`, or as much of it as exists. The doctor leaves no folder behind."""
+        """Return the folder of the rendezvous: as much of `out` as exists, since the doctor leaves no folder behind."""
         out = self.settings.out or Path.cwd()
         return next(path for path in (out, *out.parents) if os.path.lexists(path))
 
     @property
     def patience(self) -> float:
-        """For the ranks to arrive."""
+        """Return how long the ranks may take to arrive."""
         return self.settings.timeout.start
 
     @property
     def probe_seconds(self) -> float:
-        """However soon the ranks must arrive, a probe may have to import torch from a busy file system."""
+        """Return how long a probe may take. It may have to import torch from a busy file system."""
         return max(self.patience, 60.0)
 
     @property
@@ -46,7 +46,7 @@ class Plan:
         return self.settings.timeout.silence
 
     def words(self) -> list[str]:
-        """The arguments that give another process this plan."""
+        """Return the arguments that give another process these options."""
         values = schema.flat(self.settings)
         pairs = [f"{key}={values[key]}" for key in KEYS if values[key] is not None]
         return ["--quick", *pairs] if self.quick else pairs
@@ -59,7 +59,7 @@ def listed(variable: str, environment: Mapping[str, str] = os.environ) -> list[s
 
 
 def node_name(place: Placement, known: Sequence[str], environment: Mapping[str, str] = os.environ) -> str:
-    """As Slurm or the host list has it, which need not be the host's own name."""
+    """Return this node's name as Slurm or the host list has it, which need not be the host's own name."""
     slurms, host = environment.get("SLURMD_NODENAME"), socket.gethostname()
     if slurms and place.launcher == "srun":
         return slurms
@@ -71,13 +71,13 @@ def node_name(place: Placement, known: Sequence[str], environment: Mapping[str, 
 
 
 def absent_nodes(
-    plan: Plan, place: Placement, present: Mapping[int, str], environment: Mapping[str, str] = os.environ
+    options: DoctorOptions, place: Placement, present: Mapping[int, str], environment: Mapping[str, str] = os.environ
 ) -> list[str]:
-    """The nodes from which no rank came, as far as anything names them. `present` has the node of each that came."""
+    """Return the known nodes from which no rank came. `present` has the node of each rank that came."""
     seen = set(present.values())
     if place.launcher == "srun":
         return [name for name in listed("SLURM_STEP_NODELIST", environment) if name not in seen]
-    expected = list(plan.nodes) or listed("SLURM_JOB_NODELIST", environment)
+    expected = list(options.nodes) or listed("SLURM_JOB_NODELIST", environment)
     if not seen <= set(expected) or len(present) * len(expected) != place.size * len(seen):
         return []  # the ranks are not spread evenly over just these nodes
     return [name for name in expected if name not in seen]

@@ -1,4 +1,4 @@
-"""Times the collectives between the ranks."""
+"""Timing the all-reduces between the ranks."""
 
 import time
 from collections.abc import Callable
@@ -7,20 +7,20 @@ import torch
 
 from mlhpc.core.distributed.device import synchronize
 from mlhpc.core.distributed.world import World
-from mlhpc.diagnose.assess.measurements import Network
+from mlhpc.diagnose.assess.measurements import NetworkTimes
 
 _LARGE = 2**22  # floats
 _SECONDS = 0.5
 
 
 def now(device: torch.device) -> float:
-    """The time, once the device has done what it was given."""
+    """Return the time, once the device has done what it was given."""
     synchronize(device)
     return time.perf_counter()
 
 
 def _best(world: World, work: Callable[[], object], most: int) -> float:
-    """Of the time that the slowest rank takes. The best of several, since what else runs can only add to it."""
+    """Return the slowest rank's time in the best of several tries, since other work can only add to it."""
     group, times, began = world.group, list[float](), time.perf_counter()
     while len(times) < most and not group.count(len(times) >= 2 and time.perf_counter() - began > _SECONDS):
         start = now(group.device)
@@ -29,8 +29,8 @@ def _best(world: World, work: Callable[[], object], most: int) -> float:
     return min(map(max, zip(*group.all_gather_object(times), strict=True)))
 
 
-def network(world: World, gradients: int) -> Network | None:
-    """`gradients` is their number."""
+def measure(world: World, gradients: int) -> NetworkTimes | None:
+    """Time all-reduces for a model with so many gradient values. Collective: all ranks must call it."""
     group, depth = world.group, world.ranks_per_node
     if group.size == 1:
         return None
@@ -43,4 +43,4 @@ def network(world: World, gradients: int) -> Network | None:
     if 1 < depth < group.size and in_blocks:
         node, buffer = group.split(depth), torch.zeros(gradients, device=group.device)
         within = _best(world, lambda: node.all_reduce(buffer), 5)
-    return Network(4 * gradients, latency, bandwidth, within)
+    return NetworkTimes(4 * gradients, latency, bandwidth, within)

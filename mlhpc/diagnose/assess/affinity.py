@@ -5,38 +5,31 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
-from mlhpc.cluster import cpus as cores
+from mlhpc.cluster import cpus
 from mlhpc.core.distributed.world import World
-from mlhpc.diagnose.assess.measurements import Seat
+from mlhpc.diagnose.assess.measurements import CpuShare
+from mlhpc.diagnose.doctor.node_probes import machine_id
 
 
-def _machine(host: str) -> str:
-    """Containers have host names of their own, and yet may share their processors."""
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return host
-
-
-class Seating:
+class Affinity:
     def __init__(self, world: World) -> None:
-        self._group, host, mask = world.group, socket.gethostname(), cores.allowed_cores()
-        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-        machine = _machine(host)
-        everyone = world.group.all_gather_object([machine, mask, sum(1 << cpu for cpu in cpus)])
+        self._group, host, mask = world.group, socket.gethostname(), cpus.allowed_cores()
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        machine = machine_id()
+        everyone = world.group.all_gather_object([machine, mask, sum(1 << cpu for cpu in allowed)])
         near = [rank for rank, (where, _, _) in enumerate(everyone) if where == machine]
         self._masks: dict[int, int] = {rank: everyone[rank][2] for rank in near}
-        self._parts = {cpu: 1 / sum(mask >> cpu & 1 for mask in self._masks.values()) for cpu in cpus}
-        own = cores.share(mask, [everyone[rank][1] for rank in near])
-        share = min(sum(self._parts.values()), (cores.quota() or float("inf")) / len(world.node))
-        self.seat = Seat(host, world.hardware.threads, world.hardware.workers, min(own, world.cores), share)
+        self._parts = {cpu: 1 / sum(mask >> cpu & 1 for mask in self._masks.values()) for cpu in allowed}
+        own = cpus.share(mask, [everyone[rank][1] for rank in near])
+        share = min(sum(self._parts.values()), (cpus.quota() or float("inf")) / len(world.node))
+        self.seat = CpuShare(host, world.hardware.threads, world.hardware.workers, min(own, world.cores), share)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Meanwhile, see how much of this rank's processors is used, and not by the ranks."""
+        """Measure how much of this rank's processors other work uses while the block runs."""
         self._group.barrier()
         before, began, used = psutil.cpu_times(percpu=True), time.perf_counter(), time.process_time()
         yield

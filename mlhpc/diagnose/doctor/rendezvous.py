@@ -1,4 +1,4 @@
-"""One rank of the doctor: finding the others, and then leading them or answering their leader.
+"""The doctor's rendezvous: a rank finds the others, and then leads them or answers their leader.
 
 Rank 0 leads. It leaves its address in a shared folder, and goes on without the ranks that do not come. If it is rank 0
 that is frozen, the first of the others to notice takes over. No collective is involved, since one rank can hang those.
@@ -17,22 +17,22 @@ from typing import TypeVar
 
 from mlhpc.cluster.rank_env import Placement
 from mlhpc.cluster.waiting import Wait
-from mlhpc.diagnose.doctor.links import LONGEST, Link, Lost, Message, aside
-from mlhpc.diagnose.doctor.panel import Panel
-from mlhpc.diagnose.doctor.plan import Plan, node_name
+from mlhpc.diagnose.doctor.links import LONGEST, Link, Lost, Message, RankLinks, aside
+from mlhpc.diagnose.doctor.options import DoctorOptions, node_name
 from mlhpc.diagnose.doctor.prober import Prober
 from mlhpc.errors import InputError
 from mlhpc.formats import notes
+from mlhpc.utils.text import counted
 
 T = TypeVar("T")
 FIRST, SUBSTITUTE = "first", "substitute"
 
 
-class Meeting:
-    def __init__(self, plan: Plan, place: Placement) -> None:
-        self._plan, self._place = plan, place
-        self._folder, self._prefix = plan.folder, f".doctor-{place.launch_id}-"
-        self._node = node_name(place, plan.nodes)
+class DoctorRendezvous:
+    def __init__(self, options: DoctorOptions, place: Placement) -> None:
+        self._options, self._place = options, place
+        self._folder, self._prefix = options.folder, f".doctor-{place.launch_id}-"
+        self._node = node_name(place, options.nodes)
         self._prober = Prober()
         self._own: list[Path] = []
         self._server: asyncio.AbstractServer | None = None
@@ -45,7 +45,7 @@ class Meeting:
 
     async def _on_disk(self, work: Callable[[], T]) -> T | None:
         with contextlib.suppress(OSError):
-            return await aside(work, self._plan.silence)
+            return await aside(work, self._options.silence)
         return None
 
     def _create(self, name: object, note: Message, flags: int = 0) -> bool:
@@ -54,7 +54,7 @@ class Meeting:
         return notes.write(self._path(name), note)
 
     def _listing(self) -> list[str]:
-        """Listing also makes NFS forget that a file was absent."""
+        """List this doctor's notes. Listing also makes NFS forget that a file was absent."""
         return [name.removeprefix(self._prefix) for name in os.listdir(self._folder) if name.startswith(self._prefix)]
 
     def _notice(self, terms: tuple[str, ...]) -> tuple[str, Message] | None:
@@ -63,7 +63,7 @@ class Meeting:
         return next(((term, note) for term, note in found if note), None)
 
     async def claim(self) -> bool:
-        """Whether this rank is the one to take over."""
+        """Try to become the substitute for rank 0, which only one rank can."""
         return bool(await self._on_disk(lambda: self._create(SUBSTITUTE, {}, os.O_EXCL)))
 
     def _publish(self, term: str, address: Message) -> None:
@@ -72,19 +72,19 @@ class Meeting:
         if not self._create(term, address):
             raise OSError(None, "the write failed")
 
-    async def convene(self, term: str) -> Panel:
-        """Lead: wait for the other ranks, for as long as `timeout.start` allows."""
-        plan, place, token = self._plan, self._place, secrets.token_hex(16)
-        panel, complete, admitting = Panel(place.size, plan.silence), asyncio.Event(), True
+    async def lead(self, term: str) -> RankLinks:
+        """Wait for the other ranks, for as long as `timeout.start` allows."""
+        options, place, token = self._options, self._place, secrets.token_hex(16)
+        peers, complete, admitting = RankLinks(place.size, options.silence), asyncio.Event(), True
 
         async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._arrivals.append(link := Link(reader, writer, plan.silence))
+            self._arrivals.append(link := Link(reader, writer, options.silence))
             with contextlib.suppress(Lost):
                 hello = await link.receive()
-                if admitting and hello.get("token") == token and hello["rank"] not in panel.links:
-                    panel.nodes |= dict.fromkeys([*hello["neighbours"], hello["rank"]], hello["node"])
-                    panel.links[hello["rank"]] = link
-                    if len(panel.links) >= place.size - (term == SUBSTITUTE and 0 not in panel.links):
+                if admitting and hello.get("token") == token and hello["rank"] not in peers.links:
+                    peers.nodes |= dict.fromkeys([*hello["neighbours"], hello["rank"]], hello["node"])
+                    peers.links[hello["rank"]] = link
+                    if len(peers.links) >= place.size - (term == SUBSTITUTE and 0 not in peers.links):
                         complete.set()
                     return
             link.close()
@@ -95,44 +95,44 @@ class Meeting:
         self._self_service = asyncio.ensure_future(self._serve(*await asyncio.open_connection(sock=near), token))
         await admit(*await asyncio.open_connection(sock=far, limit=LONGEST))
         if place.size == 1:
-            return panel
+            return peers
         both = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET
         listener = socket.create_server(("", 0), family=family, dualstack_ipv6=both)
         self._server = await asyncio.start_server(admit, sock=listener, limit=LONGEST, backlog=4096)
         address = {"host": socket.gethostname(), "port": listener.getsockname()[1], "token": token}
         try:
-            await aside(lambda: self._publish(term, address), plan.patience)
+            await aside(lambda: self._publish(term, address), options.patience)
         except OSError as error:
             remedy = "give the doctor out=FOLDER, one that all nodes share"
             raise InputError(f"cannot write to {self._folder}: {error.strerror}; {remedy}") from None
-        wait = Wait(place, plan.patience)
+        wait = Wait(place, options.patience)
         while not complete.is_set() and not wait.is_over():
-            wait.report(f"{place.size - len(panel.links)} other rank(s)")
+            wait.report(counted(place.size - len(peers.links), "other rank"))
             await asyncio.sleep(0.05)
         admitting = False
-        await self.read_excuses(panel)
-        return panel
+        await self.read_unreachable(peers)
+        return peers
 
-    async def read_excuses(self, panel: Panel) -> None:
+    async def read_unreachable(self, peers: RankLinks) -> None:
         """Learn of the ranks that see the folder, but cannot reach their leader."""
 
         def read() -> dict[int, Message]:
             ranks = [int(name) for name in self._listing() if name.isdecimal()]
-            return {rank: notes.read(self._path(rank)) for rank in ranks if rank not in panel.links}
+            return {rank: notes.read(self._path(rank)) for rank in ranks if rank not in peers.links}
 
-        if len(panel.links) < panel.size:
-            for rank, excuse in (await self._on_disk(read) or {}).items():
-                if excuse and rank < panel.size:
-                    panel.nodes[rank], panel.unreachable[rank] = excuse["node"], excuse["reason"]
+        if len(peers.links) < peers.size:
+            for rank, note in (await self._on_disk(read) or {}).items():
+                if note and rank < peers.size:
+                    peers.nodes[rank], peers.unreachable[rank] = note["node"], note["reason"]
 
-    async def _excuse(self, reason: str) -> None:
+    async def _note_unreachable(self, reason: str) -> None:
         await self._on_disk(lambda: self._create(self._place.rank, {"node": self._node, "reason": reason}))
 
     async def follow(self, terms: tuple[str, ...]) -> bool:
         """Answer the leader of the first of `terms` that has one, and return its verdict."""
-        plan, reason = self._plan, ""
-        wait = Wait(self._place, plan.patience)
+        options, reason = self._options, ""
+        wait = Wait(self._place, options.patience)
         while not wait.is_over():
             if found := await self._on_disk(lambda: self._notice(terms)):
                 self.saw_leader, address = True, found[1]
@@ -140,24 +140,24 @@ class Meeting:
                 host = "localhost" if address["host"] == socket.gethostname() else address["host"]
                 try:
                     opening = asyncio.open_connection(host, address["port"])
-                    return await self._serve(*await asyncio.wait_for(opening, plan.silence), address["token"])
+                    return await self._serve(*await asyncio.wait_for(opening, options.silence), address["token"])
                 except (OSError, asyncio.TimeoutError) as error:
                     number = getattr(error, "errno", None) or 0
                     cause = os.strerror(number) if number > 0 else error
                     first, reason = not reason, f"cannot be reached at {host} ({str(cause) or 'no answer'})"
                     if first:
-                        await self._excuse(reason)
+                        await self._note_unreachable(reason)
                 except Lost as lost:
-                    await self._excuse(f"on {address['host']} {lost}")
+                    await self._note_unreachable(f"on {address['host']} {lost}")
                     raise Lost(f"on {address['host']} {lost}") from None
             wait.report("rank 0")
             await asyncio.sleep(max(0.05, self._place.size / 1000))
-        raise Lost(reason or f"left no address in {self._folder} within {plan.patience:g} s (timeout.start)")
+        raise Lost(reason or f"left no address in {self._folder} within {options.patience:g} s (timeout.start)")
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, token: str) -> bool:
         tasks = os.environ.get("SLURM_GTIDS", "") if self._place.launcher == "srun" else ""
         neighbours = [int(task) for task in tasks.split(",") if task.isdecimal()]
-        with contextlib.closing(Link(reader, writer, self._plan.silence)) as link:
+        with contextlib.closing(Link(reader, writer, self._options.silence)) as link:
             link.send({"token": token, "rank": self._place.rank, "node": self._node, "neighbours": neighbours})
             while "ok" not in (message := await link.receive()):
                 if "clock" in message:
@@ -167,7 +167,7 @@ class Meeting:
         return bool(message["ok"])
 
     async def close(self, sweep: bool = False) -> None:
-        """With `sweep`, also remove the notes of other ranks, which may not live to do so."""
+        """Remove this rank's notes and, with `sweep`, those of other ranks, which may not live to do so."""
 
         def tidy() -> None:
             for path in map(self._path, self._listing()) if sweep else self._own:

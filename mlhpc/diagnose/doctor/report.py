@@ -2,11 +2,10 @@
 
 from mlhpc.cluster.rank_env import Placement
 from mlhpc.diagnose.doctor import measured_checks, setup_checks
-from mlhpc.diagnose.doctor.examination import Findings, good
-from mlhpc.diagnose.doctor.links import Message
-from mlhpc.diagnose.doctor.panel import Panel
-from mlhpc.diagnose.doctor.plan import Plan
-from mlhpc.diagnose.doctor.remarks import FAIL, SKIP, STATUSES, Case, Remark
+from mlhpc.diagnose.doctor.check_results import FAIL, SKIP, STATUSES, CheckResult, Evidence
+from mlhpc.diagnose.doctor.examination import ProbeAnswers, good
+from mlhpc.diagnose.doctor.links import Message, RankLinks
+from mlhpc.diagnose.doctor.options import DoctorOptions
 from mlhpc.formats import versions
 
 _CHECKS = (
@@ -23,16 +22,16 @@ _CHECKS = (
 )
 
 
-def conclude(plan: Plan, place: Placement, panel: Panel, found: Findings) -> Message:
-    case, checks, exclude = Case(plan, place, panel, found), [], set[str]()
+def conclude(options: DoctorOptions, place: Placement, peers: RankLinks, found: ProbeAnswers) -> Message:
+    evidence, checks, exclude = Evidence(options, place, peers, found), [], set[str]()
     for check in _CHECKS:
-        remarks = list(check(case)) or [Remark(SKIP, "no rank could be tested")]
-        remarks.sort(key=lambda remark: -STATUSES.index(remark.status))
-        shown = [remark for remark in remarks if remark.remedy] or remarks[:1]
-        blamed = {node for remark in shown if remark.status == FAIL for node in remark.exclude}
+        results = list(check(evidence)) or [CheckResult(SKIP, "no rank could be tested")]
+        results.sort(key=lambda result: -STATUSES.index(result.status))
+        shown = [result for result in results if result.remedy] or results[:1]
+        blamed = {node for result in shown if result.status == FAIL for node in result.exclude}
         exclude |= blamed
-        detail = "; ".join(dict.fromkeys(remark.detail for remark in shown))
-        remedy = "; ".join(dict.fromkeys(remark.remedy for remark in shown)) or None
+        detail = "; ".join(dict.fromkeys(result.detail for result in shown))
+        remedy = "; ".join(dict.fromkeys(result.remedy for result in shown)) or None
         verdict = {"name": check.__name__, "status": shown[0].status, "detail": detail, "remedy": remedy}
         checks.append({**verdict, "exclude": sorted(blamed)})
     rates = {rank: answer["flops"] for rank, answer in good(found.compute).items()}
@@ -40,10 +39,10 @@ def conclude(plan: Plan, place: Placement, panel: Panel, found: Findings) -> Mes
         "format": versions.ANSWER.version,
         "ok": all(check["status"] != FAIL for check in checks),
         "exclude": sorted(exclude),
-        "clock_skew_seconds": measured_checks.skew(case),
+        "clock_skew_seconds": measured_checks.skew(evidence),
         "all_reduce_bytes_per_second": found.all_reduce.get("bytes_per_second"),
         "launcher": place.launcher,
-        "ranks": panel.size,
+        "ranks": peers.size,
         "checks": checks,
         "nodes": [
             {
@@ -53,6 +52,6 @@ def conclude(plan: Plan, place: Placement, panel: Panel, found: Findings) -> Mes
                 "link_bytes_per_second": found.links.get(node, {}).get("bytes_per_second"),
                 "clock_offset_seconds": found.clocks[node][0] if node in found.clocks else None,
             }
-            for node, ranks in panel.by_node(sorted(panel.nodes)).items()
+            for node, ranks in peers.by_node(sorted(peers.nodes)).items()
         ],
     }

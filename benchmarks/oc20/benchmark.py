@@ -17,6 +17,7 @@ from mlhpc.benchmarks.oc20.settings import CUTOFF, Hyperparameters, Settings
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
 from mlhpc.core.benchmark.weights import unwrapped_state
 from mlhpc.core.data.source import Sample
+from mlhpc.core.kernels.products import limit_kernel_caches
 from mlhpc.core.kernels.tracing import Compiled
 from mlhpc.errors import InputError
 
@@ -45,6 +46,7 @@ class OpenCatalyst(Benchmark[Settings]):
     _compiled_score: Compiled | None = None
 
     def model(self) -> nn.Module:
+        limit_kernel_caches()
         return DimeNetPlusPlus(self.settings.hparams)
 
     def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer:

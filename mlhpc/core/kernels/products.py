@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,16 @@ from mlhpc.core.distributed.device import cpu_fact
 
 _LEAST_MULTIPLICATIONS = 4e6  # to pay for oneDNN's slower call
 _PATCH_BYTES = 2**23  # at a time, so that they stay in the cache
+_CACHED_KERNELS = 48  # enough for the layers of one batch
+
+
+def limit_kernel_caches() -> None:
+    """Have oneDNN keep few kernels, for a model whose shapes never repeat. It reads these when it is first used.
+
+    Its two caches would otherwise fill with a thousand kernels each, which take and pin more than a gigabyte.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CACHED_KERNELS))
 
 
 @functools.cache
@@ -21,8 +32,13 @@ def has_avx512() -> bool:
 
 @functools.cache
 def _mkl_is_slow() -> bool:
-    """MKL leaves AVX-512 unused on AMD's processors."""
+    """Return whether MKL leaves AVX-512 unused here, as it does on AMD's processors."""
     return has_avx512() and cpu_fact("vendor_id") == "AuthenticAMD" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _is_large(multiplications: int) -> bool:
+    """A size that is being traced as a symbol counts as large: comparing it would tie the trace to one side."""
+    return isinstance(multiplications, torch.SymInt) or multiplications >= _LEAST_MULTIPLICATIONS
 
 
 def prefers_onednn(left: Tensor, right: Tensor) -> bool:
@@ -30,23 +46,32 @@ def prefers_onednn(left: Tensor, right: Tensor) -> bool:
         left.is_cpu
         and _mkl_is_slow()
         and left.dtype == right.dtype == torch.float32
-        and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS
+        and _is_large(left.numel() * right.shape[1])
     )
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left @ right + bias, not for autograd."""
+    """Return left @ right + bias, outside autograd."""
     if not prefers_onednn(left, right):
         return left @ right if bias is None else torch.addmm(bias, left, right)
-    if bias is None and not left.is_contiguous() and len(left) > right.shape[1]:
+    if bias is None and not left.is_contiguous() and left.shape[0] > right.shape[1]:
         return product(right.T, left.T).T  # the left one gets copied, so let it be the smaller
+    return _onednn_product(left, right, bias)
+
+
+@torch.library.custom_op("mlhpc::onednn_product", mutates_args=())
+def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """This is an operator of our own, since Inductor takes oneDNN's only with a constant matrix."""
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+
+
+_onednn_product.register_fake(lambda left, right, bias: left.new_empty(left.shape[0], right.shape[1]))
 
 
 def correlate(
     fixed: Tensor, sliding: Tensor, kernel: Sequence[int], stride: int, padding: Sequence[int], dilation: Sequence[int]
 ) -> Tensor:
-    """The weight gradient of a convolution that took `sliding` and whose output's gradient is `fixed`.
+    """Return the weight gradient of a convolution that took `sliding` and whose output's gradient is `fixed`.
 
     oneDNN's own runs at a sixth to two thirds of a product's rate where the layer is wide, strided or on AVX2.
     """

@@ -8,6 +8,7 @@ MEASUREMENTS = {
     "training": "whole epochs, two ranks and growing batches, beside the bare step",
     "gpu": "the GPU check: its tests, then steps beside the baselines",
     "loaders": "the CPU time to load a sample, beside the reference's way",
+    "pipeline": "what a sample costs from a packed file to the training process, beside torch's DataLoader",
     "data-scale": "start-up on half a million files, and a conversion's memory",
     "tfrecords": "our TFRecords in TensorFlow, and the reverse",
     "convergence": "the default runs over several seeds",

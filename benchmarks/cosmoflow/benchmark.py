@@ -13,7 +13,7 @@ from mlhpc.benchmarks.cosmoflow.model import CosmoFlowNet, normalised
 from mlhpc.benchmarks.cosmoflow.optimizer import KerasSGD
 from mlhpc.benchmarks.cosmoflow.settings import Settings
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
-from mlhpc.core.data.sampler import Order, Remainder
+from mlhpc.core.data.sampler import Remainder, Sampler
 from mlhpc.core.data.source import Sample
 from mlhpc.errors import InputError
 
@@ -21,7 +21,7 @@ _PENALISED = ("hidden.0.weight", "hidden.1.weight")
 
 
 class CosmoFlow(Benchmark[Settings]):
-    order = Order(Remainder.REFUSE)
+    sampler = Sampler(Remainder.REFUSE)
     step_records = ("train_mae",)
 
     def model(self) -> nn.Module:

@@ -11,7 +11,17 @@ import numpy as np
 
 from mlhpc.benchmarks.cosmoflow import tfrecord
 from mlhpc.benchmarks.cosmoflow.settings import OFFICIAL_SHAPE, DataSettings
-from mlhpc.core.data.source import Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
+from mlhpc.core.data.source import (
+    Complain,
+    FileSource,
+    Sample,
+    SampleSpec,
+    Traits,
+    damaged,
+    shaped,
+    split_folder,
+    usual,
+)
 from mlhpc.errors import InputError
 from mlhpc.utils.files import replacing
 
@@ -80,6 +90,10 @@ def split(settings: DataSettings, name: str, complain: Complain) -> Cubes:
                 f"run `mlhpc data convert cosmoflow {settings.dir} DST` and set data.dir=DST"
             ) from None
         raise
+
+
+def spec(facts: dict[str, Any]) -> SampleSpec:
+    return {"x": ("int16", tuple(facts["shape"])), "y": ("float32", (TARGETS,))}
 
 
 def probe(settings: DataSettings, sources: Sequence[Any]) -> Traits:

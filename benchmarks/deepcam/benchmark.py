@@ -17,7 +17,7 @@ from mlhpc.benchmarks.deepcam.optimizer import Lamb
 from mlhpc.benchmarks.deepcam.settings import OUTPUT_STRIDE, Settings
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
 from mlhpc.core.benchmark.weights import unwrapped_state
-from mlhpc.core.data.sampler import Order, Remainder
+from mlhpc.core.data.sampler import Remainder, Sampler
 from mlhpc.core.data.source import Sample
 from mlhpc.errors import InputError
 
@@ -42,7 +42,7 @@ def iou(predictions: Tensor, labels: Tensor) -> Tensor:
 
 
 class DeepCam(Benchmark[Settings]):
-    order = Order(Remainder.CARRY, reference_permutation)
+    sampler = Sampler(Remainder.CARRY, reference_permutation)
     step_records = ("train_accuracy", "train_loss")
 
     def _check_fit(self) -> None:

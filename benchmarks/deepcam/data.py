@@ -12,7 +12,18 @@ import h5py
 import numpy as np
 
 from mlhpc.benchmarks.deepcam.settings import OFFICIAL_SHAPE, DataSettings
-from mlhpc.core.data.source import SPLITS, Complain, FileSource, Sample, Traits, damaged, shaped, split_folder, usual
+from mlhpc.core.data.source import (
+    SPLITS,
+    Complain,
+    FileSource,
+    Sample,
+    SampleSpec,
+    Traits,
+    damaged,
+    shaped,
+    split_folder,
+    usual,
+)
 from mlhpc.errors import InputError
 from mlhpc.utils.files import replacing
 
@@ -57,10 +68,21 @@ def _check_shape(path: Path, climate: Any, shape: tuple[int, ...]) -> None:
         raise damaged(path, f"has the shape {found[0]} with labels of {found[1]}, where samples have {shape}")
 
 
+def spec(facts: Mapping[str, Any]) -> SampleSpec:
+    shape = tuple(facts["shape"])
+    return {"data": ("float32", shape), "labels": ("uint8", shape[:2])}
+
+
 def read_file(path: Path, shape: tuple[int, ...]) -> Sample:
-    fields = np.empty(shape, np.float32)
+    sample: Sample = {"data": np.empty(shape, np.float32), "labels": np.empty(shape[:2], np.uint8)}
+    _read_file_into(path, sample)
+    return sample
+
+
+def _read_file_into(path: Path, out: Sample) -> None:
+    fields = out["data"]
     with reading(path) as climate:
-        _check_shape(path, climate, shape)
+        _check_shape(path, climate, fields.shape)
         climate["data"].read_direct(fields)
         labels = climate["labels_0"][()]
     if labels.dtype.kind not in "iu" or not 0 <= labels.min() <= labels.max() < CLASSES:
@@ -69,7 +91,7 @@ def read_file(path: Path, shape: tuple[int, ...]) -> Sample:
     with np.errstate(all="ignore"):
         if not np.isfinite(np.einsum("i->", fields.reshape(-1))):
             raise damaged(path, "has values that are not finite")
-    return {"data": fields, "labels": labels.astype(np.uint8)}
+    out["labels"][...] = labels
 
 
 class Fields(FileSource):
@@ -83,6 +105,9 @@ class Fields(FileSource):
 
     def read(self, index: int) -> Sample:
         return read_file(self.path(index), self.shape)
+
+    def read_into(self, index: int, out: Sample) -> None:
+        _read_file_into(self.path(index), out)
 
 
 def _ranges(root: Path, channels: int) -> dict[str, list[float]]:

@@ -20,7 +20,7 @@ def _data_format() -> "DataFormat":
     from mlhpc.benchmarks.deepcam import data, synthetic
     from mlhpc.core.data.source import DataFormat
 
-    return DataFormat(data.split, data.probe, synthetic.generate, (data.STATISTICS,))
+    return DataFormat(data.split, data.probe, synthetic.generate, (data.STATISTICS,), data.spec)
 
 
 def _converter() -> "Converter":

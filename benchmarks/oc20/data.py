@@ -152,10 +152,12 @@ class Frames(SourceInParts):
             path, key = self.locate(index)
             raise damaged(path, f"has a record ({key}) that {error}") from None
 
-    def size(self, index: int) -> int:
-        path, key = self.locate(index)
-        with _reading(path) as transaction:
-            return len(transaction.get(b"%d" % key, b""))
+    def sizes(self, indices: range) -> list[int]:
+        sizes = []
+        for path, keys in self.spans(indices):
+            with _reading(path) as transaction:
+                sizes += [len(transaction.get(b"%d" % key, b"")) for key in keys]
+        return sizes
 
     def release(self) -> None:
         close_databases()

@@ -33,7 +33,7 @@ def _probe(request: Request, batching: Batching, answer: Connection) -> None:
         assert data.train is not None
         if data.train.count % batching.effective:
             with contextlib.suppress(ImportError):  # only the benchmark knows if that matters, and it needs torch
-                description.benchmark().order.check(data.train.count, batching)
+                description.benchmark().sampler.check(data.train.count, batching)
         answer.send(Survey(eligibility.data_deviations(description, data), data.validation.count))
     except MlhpcError as error:
         answer.send(error)

@@ -9,13 +9,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import default_collate
 
 from mlhpc.core.benchmark.weights import unwrapped_state
 from mlhpc.core.config import schema
 from mlhpc.core.config.settings import Batching, Settings
-from mlhpc.core.data.loader import Batch
-from mlhpc.core.data.sampler import Order
+from mlhpc.core.data.loading.ring import Batch
+from mlhpc.core.data.sampler import Sampler
 from mlhpc.core.data.source import Sample
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.distributed.device import Hardware
@@ -49,7 +49,7 @@ class Benchmark(ABC, Generic[SettingsT]):
     hardware: Hardware
     group: Group  # all ranks of the run
 
-    order = Order()
+    sampler = Sampler()
     step_records = ()  # type: tuple[str, ...]  # MLLOG keys for the latest training batch, averaged over ranks
     initial_loss_scale = 2.0**16  # in float16, of the mean loss of a rank's batch
 
@@ -90,11 +90,13 @@ class Benchmark(ABC, Generic[SettingsT]):
         return unwrapped_state(path, "model")[0]
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
-        """Join samples into a batch. Runs in the loader's processes."""
-        tensors = [{name: torch.from_numpy(array) for name, array in sample.items()} for sample in samples]
-        if len(samples) == 1 and get_worker_info() is None:
-            return {name: tensor[None] for name, tensor in tensors[0].items()}
-        return default_collate(tensors)  # in a loader's process, straight into shared memory
+        """Join samples into a batch. This runs in the loader's workers."""
+        return default_collate([{name: torch.from_numpy(array) for name, array in each.items()} for each in samples])
+
+    @property
+    def stacks_samples(self) -> bool:
+        """Tell whether `collate` is the default, so that the loader may read each sample straight into its batch."""
+        return getattr(self.collate, "__func__", None) is Benchmark.collate
 
     def warmup_batch(self, samples: Sequence[Sample]) -> Batch:
         """Return a batch whose pieces have every shape that is to be tuned or captured for so many samples."""

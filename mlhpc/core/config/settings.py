@@ -37,7 +37,11 @@ class DataSettings:
         0, "seed of the nodes' shares; runs with the same can share a copy", at_least=0, below=2**32
     )
     workers: int | None = setting(None, "loader processes per rank; by default from its cores", at_least=0)
-    balance: bool = setting(False, "deal each update's samples to the ranks by size; the update stays the same")
+    prefetch_bytes: int | None = setting(
+        None, "shared memory per rank for the workers' batches; by default up to 2 GiB", at_least=1
+    )
+    on_device: bool = setting(False, "keep each rank's share in its device's memory, and shuffle only within it")
+    balance: bool | None = setting(None, "even out each update's samples over the ranks by size; by default on GPUs")
     train_samples: int | None = setting(None, "use only the first so many training samples", at_least=1)
     eval_samples: int | None = setting(None, "use only the first so many validation samples", at_least=1)
     generate: Generate = field(default_factory=Generate)
@@ -89,7 +93,8 @@ class CacheSettings:
 class GpuSettings:
     tf32: bool = setting(False, "let precision=fp32 use TensorFloat-32")
     graphs: bool = setting(False, "replay forward and backward passes from CUDA graphs; not yet run on a GPU")
-    side_stream: bool = setting(False, "copy batches to the GPU on a stream of their own; not yet run on a GPU")
+    pin_memory: bool = setting(True, "pin the loader's memory, and copy from it without waiting")
+    side_stream: bool = setting(True, "make those copies on a stream of their own")
 
 
 @dataclass
@@ -121,6 +126,11 @@ class Timeouts:
     start: float = setting(300.0, "seconds to wait for every rank to arrive", at_least=1, at_most=_WEEK)
     silence: float = setting(60.0, "seconds without a sign of life from a rank", at_least=2, at_most=_WEEK)
     stall: float = setting(1800.0, "seconds in which no rank makes progress", at_least=2, at_most=_WEEK)
+
+    @property
+    def part_of_stall(self) -> float:
+        """The deadline of a wait that can name its cause. It ends before the watchdog, which can name only the rank."""
+        return 0.75 * self.stall
 
 
 @dataclass

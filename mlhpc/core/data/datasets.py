@@ -66,4 +66,5 @@ def open_data(description: Description, settings: DataSettings, with_train: bool
             if limit > source.count:
                 raise InputError(f"data.{key} is {limit}, but that split has only {source.count} samples")
             source.count = limit
+            source.spec = data_format.spec(traits.facts) if data_format.spec else None
     return data

@@ -16,9 +16,11 @@ from mlhpc.core.data.source import (
     DataFormat,
     FileSource,
     Sample,
+    SampleSpec,
     Traits,
     damaged,
     sample_random,
+    spec_of,
     split_folder,
     usual,
 )
@@ -55,18 +57,14 @@ def _as_sample(given: Any) -> Sample:
     return sample
 
 
-def _layout(sample: Sample) -> dict[str, Any]:
-    return {name: (array.dtype.name, array.shape) for name, array in sample.items()}
-
-
 class _Samples(FileSource):
     def __init__(self, folder: Path, suffix: str, reader: Reader) -> None:
         super().__init__(folder, suffix)
         self._reader = reader
 
     @functools.cached_property
-    def layout(self) -> dict[str, Any]:
-        return usual(lambda index: _layout(self._load(index)), self.count)
+    def usual_spec(self) -> SampleSpec:
+        return usual(lambda index: spec_of(self._load(index)), self.count)
 
     def _load(self, index: int) -> Sample:
         path = self.path(index)
@@ -77,17 +75,21 @@ class _Samples(FileSource):
 
     def read(self, index: int) -> Sample:
         sample = self._load(index)
-        if _layout(sample) != self.layout:
-            raise damaged(self.path(index), f"holds {_layout(sample)}, where samples hold {self.layout}")
+        if spec_of(sample) != self.usual_spec:
+            raise damaged(self.path(index), f"holds {spec_of(sample)}, where samples hold {self.usual_spec}")
         return sample
 
 
 def _probe(settings: DataSettings, sources: Sequence[Any]) -> Traits:
-    layout = sources[0].layout
+    spec = sources[0].usual_spec
     for source in sources:
-        source.layout = layout
-    shapes = {name: list(shape) for name, (_, shape) in layout.items()}
-    return Traits({"shapes": shapes, "dtypes": {name: kind for name, (kind, _) in layout.items()}})
+        source.usual_spec = spec
+    shapes = {name: list(shape) for name, (_, shape) in spec.items()}
+    return Traits({"shapes": shapes, "dtypes": {name: kind for name, (kind, _) in spec.items()}})
+
+
+def _spec(facts: dict[str, Any]) -> SampleSpec:
+    return {name: (facts["dtypes"][name], tuple(shape)) for name, shape in facts["shapes"].items()}
 
 
 def _write(output: Path, generator: Generator, seed: int, number: int) -> None:
@@ -124,4 +126,4 @@ def data_format(benchmark: str, suffix: str, reader: Reader | None, generator: G
             ]
         ]
 
-    return DataFormat(split, _probe, generate)
+    return DataFormat(split, _probe, generate, spec=_spec)

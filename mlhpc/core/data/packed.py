@@ -24,7 +24,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from mlhpc.core.data.source import Sample, Source, SourceInParts, damaged
+from mlhpc.core.data.source import Sample, Source, SourceInParts, array_bytes, damaged
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.utils.files import replacing
@@ -33,6 +33,7 @@ SUFFIX = ".pack"
 MAX_RECORD_BYTES = 2**31
 _MAX_INDEX_BYTES = 2**30
 _LONG_RECORD_BYTES = 2**18
+_CHUNK_BYTES = 2**19  # what stays in a core's own cache between the copy and the checksum
 _MAGIC = b"mlhpc-pk"
 _FOOTER = struct.Struct("<QQII8s")
 _ENTRY = np.dtype([("offset", "<u8"), ("length", "<u4"), ("checksum", "<u4")])
@@ -48,12 +49,12 @@ def _aligned(size: int) -> int:
 
 
 def record_bytes(source: Source, probes: int = 16) -> int:
-    """The mean length of a split's records, from a few of them."""
+    """Return the mean length of a split's records. Unless all are alike, a few are read."""
+    if source.spec is not None:
+        return _ALIGNMENT + sum(map(_aligned, array_bytes(source.spec)))
     sizes: list[int] = []
     for index in np.unique(np.linspace(0, source.count - 1, probes).astype(int)):
         sizes.append(_ALIGNMENT + sum(_aligned(array.nbytes) for array in source.read(index).values()))
-        if sizes[0] > 2**20:  # large samples are all of one shape
-            break
     source.release()
     return sum(sizes) // len(sizes)
 
@@ -97,12 +98,32 @@ class PackedFile:
             raise damaged(path, f"cannot be read ({error.strerror})") from None
 
     def _bytes(self, offset: int, length: int) -> np.ndarray:
-        content, done = np.empty(length, np.uint8), 0
-        while done < length:
+        content = np.empty(length, np.uint8)
+        self._fill(content, offset)
+        return content
+
+    def _fill(self, content: np.ndarray, offset: int) -> None:
+        done = 0
+        while done < len(content):
             if not (got := os.preadv(self._file.fileno(), [content[done:].data], offset + done)):
                 raise damaged(self.path, "is cut short")
             done += got
-        return content
+
+    def _fill_and_sum(self, content: np.ndarray, offset: int, checksum: int) -> int:
+        """Read into `content`, and return the checksum extended over it.
+
+        What is in the page cache comes in chunks, which saves a second pass over main memory. The rest is asked for in
+        one request, which storage serves much faster than many small ones.
+        """
+        done = 0
+        with contextlib.suppress(OSError, AttributeError):  # it is not cached, or this system cannot tell
+            while len(content) - done > _CHUNK_BYTES:
+                chunk = content[done : done + _CHUNK_BYTES]
+                if os.preadv(self._file.fileno(), [chunk.data], offset + done, os.RWF_NOWAIT) < _CHUNK_BYTES:
+                    break
+                checksum, done = google_crc32c.extend(checksum, chunk), done + _CHUNK_BYTES
+        self._fill(content[done:], offset + done)
+        return google_crc32c.extend(checksum, content[done:])
 
     def _read_index(self, label: str | None) -> None:
         end = os.fstat(self._file.fileno()).st_size - _FOOTER.size
@@ -145,6 +166,30 @@ class PackedFile:
             at += _aligned(sample[name].nbytes)
         return sample
 
+    def read_into(self, number: int, out: Sample) -> None:
+        """Read a record into contiguous arrays. A long one goes straight there, with no copy in between."""
+        if self.index["length"][number] >= _LONG_RECORD_BYTES:
+            with contextlib.suppress(OSError):
+                if self._read_in_place(number, [out[name] for name, _, _ in self._arrays]):
+                    return
+        for name, array in self.read(number).items():  # which also names whatever went wrong in place
+            if array.shape != out[name].shape:
+                raise damaged(self.path, f"has a record ({number}) with {name} of the odd shape {array.shape}")
+            out[name][...] = array
+
+    def _read_in_place(self, number: int, arrays: list[np.ndarray]) -> bool:
+        """Fill the arrays, and tell whether the record had their shapes and passed its checksum."""
+        offset, length, checksum = self.index[number].item()
+        axes = np.array([size for array in arrays for size in array.shape], "<u4")
+        stored_axes, found = np.empty_like(axes), 0
+        if length != sum(_aligned(array.nbytes) for array in (axes, *arrays)):
+            return False
+        for array in (stored_axes, *arrays):
+            for part in (array.reshape(-1).view(np.uint8), np.empty(-array.nbytes % _ALIGNMENT, np.uint8)):
+                found = self._fill_and_sum(part, offset, found)
+                offset += len(part)
+        return found == checksum and np.array_equal(stored_axes, axes)
+
     def close(self) -> None:
         self._file.close()
 
@@ -184,9 +229,15 @@ class Packed(SourceInParts):
         path, number = self.locate(index)
         return self._files.get(path, self._labels[path]).read(number)
 
-    def size(self, index: int) -> int:
+    def read_into(self, index: int, out: Sample) -> None:
         path, number = self.locate(index)
-        return int(self._files.get(path, self._labels[path]).index["length"][number])
+        self._files.get(path, self._labels[path]).read_into(number, out)
+
+    def sizes(self, indices: range) -> list[int]:
+        sizes = []
+        for path, numbers in self.spans(indices):
+            sizes += self._files.get(path, self._labels[path]).index["length"][numbers.start : numbers.stop].tolist()
+        return sizes
 
     def glance(self, index: int) -> None:
         path, number = self.locate(index)

@@ -1,7 +1,8 @@
-"""Which rank sees which sample at which step."""
+"""Decides which rank draws which sample, with which seed, at which step."""
 
+import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,43 +24,66 @@ class Remainder(enum.Enum):
     CARRY = enum.auto()  # an incomplete step is dropped; the gradients of whole steps carry into the next epoch
 
 
-@dataclass(frozen=True)
-class Order:
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """One rank's batches for one pass over a split. Iterating gives each batch's rows of `draws`."""
+
+    draws: np.ndarray  # a row per draw: the sample's index, and a seed for whatever is random in loading it
+    batch_size: int
+    steps: int  # the last batches may be short or empty
+
+    @classmethod
+    def of(cls, indices: Sequence[int] | np.ndarray, batch_size: int) -> "Shard":
+        """Return the shard that takes these samples in order, each with its index as its seed."""
+        column = np.asarray(indices, np.int64)
+        return cls(np.stack([column, column], axis=1), batch_size, -(-len(column) // batch_size))
+
+    @property
+    def indices(self) -> np.ndarray:
+        return self.draws[:, 0]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self.draws[step * self.batch_size : (step + 1) * self.batch_size] for step in range(self.steps))
+
+    @property
+    def batch_sizes(self) -> set[int]:
+        """The sizes that occur, but for 0."""
+        return {min(self.batch_size, len(self.draws)), len(self.draws) % self.batch_size} - {0}
+
+    def between(self, first: int, last: int) -> "Shard":
+        """Return the batches from step `first` up to, and without, step `last`."""
+        last = max(first, min(last, self.steps))
+        return Shard(self.draws[first * self.batch_size : last * self.batch_size], self.batch_size, last - first)
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """Orders an epoch's draws, and hands them to the ranks in turn.
+
+    That puts the same samples into an update however it is spread over ranks and steps. An epoch is the stretch between
+    two validations. To draw with replacement, override `epoch_length`, and give a `permutation` of that length.
+    """
+
     remainder: Remainder = Remainder.TRAIN
     permutation: Callable[[int, int, int], np.ndarray] = seeded_permutation  # of (count, epoch from 0, seed)
-    peers: Sequence[int] | None = None  # the ranks that hold this one's samples too; by default all
+    placement: np.ndarray | None = None  # if set, rank r of R holds the samples placement[r::R]
+    peers: Sequence[int] | None = None  # the ranks whose samples this one can read too; by default all
+    sizes: np.ndarray | None = None  # of all samples, if the ranks' loads are to be balanced
 
-    def confined(self, deal: np.ndarray, node: Sequence[int], ranks: int) -> "Order":
-        """For the ranks of one node: each epoch shuffles, among them, only what `deal` gave them."""
-        places = np.flatnonzero(np.isin(np.arange(len(deal)) % ranks, node))
+    def confined(self, placement: np.ndarray, peers: Sequence[int]) -> "Sampler":
+        """Return a sampler that shuffles, among `peers`, only the samples that `placement` gives them."""
+        return dataclasses.replace(self, placement=placement, peers=peers)
 
-        def permutation(count: int, epoch: int, seed: int) -> np.ndarray:
-            shuffled = deal.copy()
-            shuffled[places] = deal[places][seeded_permutation(len(places), epoch, seed)]
-            return shuffled
+    def balanced(self, sizes: np.ndarray) -> "Sampler":
+        """Return a sampler that keeps each update's samples, but evens out their sizes over the ranks."""
+        return dataclasses.replace(self, sizes=sizes)
 
-        return Order(self.remainder, permutation, node)
-
-    def balanced(self, sizes: np.ndarray, batching: Batching) -> "Order":
-        """Each whole update keeps its samples, but deals them from the largest down, to and fro over the ranks."""
-        peers = list(self.peers or range(batching.ranks))
-
-        def permutation(count: int, epoch: int, seed: int) -> np.ndarray:
-            order = self.permutation(count, epoch, seed).copy()
-            updates = order[: count - count % batching.effective].reshape(
-                -1, batching.effective // batching.ranks, batching.ranks
-            )
-            for update in updates:
-                samples = update[:, peers].ravel()
-                rounds = samples[np.argsort(-sizes[samples], kind="stable")].reshape(-1, len(peers))
-                rounds[1::2] = rounds[1::2, ::-1]
-                update[:, peers] = rounds
-            return order
-
-        return Order(self.remainder, permutation, self.peers)
+    def epoch_length(self, count: int) -> int:
+        """Return the number of draws in an epoch, over all ranks."""
+        return count
 
     def fitting(self, count: int, batching: Batching) -> int:
-        """The smallest usable number of training samples, from `count` upwards."""
+        """Return the smallest usable number of training samples, from `count` upwards."""
         if self.remainder is Remainder.REFUSE:
             return -(-count // batching.effective) * batching.effective
         return max(count, batching.per_step) if self.remainder is Remainder.CARRY else count
@@ -79,24 +103,49 @@ class Order:
         )
 
     def steps(self, count: int, batching: Batching) -> int:
-        return count // batching.per_step if self.remainder is Remainder.CARRY else -(-count // batching.per_step)
+        whole, rest = divmod(self.epoch_length(count), batching.per_step)
+        return whole + 1 if rest and self.remainder is not Remainder.CARRY else whole
 
-    def batches(self, count: int, batching: Batching, rank: int, epoch: int, seed: int) -> list[list[int]]:
-        """A rank's batches for one epoch. All ranks get equally many, so the last may be short or empty.
+    def shard(self, count: int, batching: Batching, rank: int, epoch: int, seed: int) -> Shard:
+        """Return a rank's batches for one epoch. All ranks get equally many."""
+        if self.placement is None:
+            order = self.permutation(count, epoch, seed)
+        else:
+            order, places = self.placement.copy(), _places(count, batching.ranks, self.peers or ())
+            order[places] = order[places][seeded_permutation(len(places), epoch, seed)]
+        if self.sizes is not None:
+            order = _balanced(order, self.sizes, batching, list(self.peers or range(batching.ranks)))
+        # A draw's seed follows from its place in the epoch, so it does not depend on the number of ranks.
+        first_seed = int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1, np.uint64)[0]) >> 2
+        mine = np.arange(rank, len(order), batching.ranks)
+        steps = self.steps(count, batching)
+        return Shard(np.stack([order[mine], first_seed + mine], axis=1), batching.size, steps).between(0, steps)
 
-        Dealing in turn puts the same samples into an update however it is spread over ranks and steps.
-        """
-        mine, size = self.permutation(count, epoch, seed)[rank :: batching.ranks].tolist(), batching.size
-        return [mine[step * size : (step + 1) * size] for step in range(self.steps(count, batching))]
+
+def _places(count: int, ranks: int, peers: Sequence[int]) -> np.ndarray:
+    """Return the places in an epoch that fall to the peers, in ascending order."""
+    places = (np.arange(0, count, ranks)[:, None] + np.sort(peers)).ravel()
+    return places[places < count]
+
+
+def _balanced(order: np.ndarray, sizes: np.ndarray, batching: Batching, peers: list[int]) -> np.ndarray:
+    """Hand out the samples of each whole update from the largest down, to and fro over the peers."""
+    order, rounds = order.copy(), batching.effective // batching.ranks
+    updates = order[: len(order) - len(order) % batching.effective].reshape(-1, rounds, batching.ranks)
+    samples = updates[:, :, peers].reshape(-1, rounds * len(peers))
+    by_size = np.argsort(-sizes[samples], axis=1, kind="stable")
+    handed_out = np.take_along_axis(samples, by_size, axis=1).reshape(-1, rounds, len(peers))
+    handed_out[:, 1::2] = handed_out[:, 1::2, ::-1]
+    updates[:, :, peers] = handed_out
+    return order
+
+
+def fixed_placement(count: int, seed: int) -> np.ndarray:
+    """Return the `Sampler.placement` of a staged copy, and of a shard in device memory."""
+    return seeded_permutation(count, 0, seed)
 
 
 def validation_share(count: int, rank: int, ranks: int) -> list[int]:
-    """Every sample once: a block per rank, and the rest one each."""
+    """Return a rank's validation samples: a block, and one of the rest. Shares may differ in length."""
     block = count // ranks
     return [*range(rank * block, (rank + 1) * block), *range(ranks * block + rank, count, ranks)]
-
-
-def validation_batches(count: int, size: int, rank: int, ranks: int) -> list[list[int]]:
-    """Ranks get different numbers of batches."""
-    mine = validation_share(count, rank, ranks)
-    return [mine[start : start + size] for start in range(0, len(mine), size)]

@@ -54,28 +54,38 @@ class Staged(Source):
     """Reads from the node's copy where it has the sample, and otherwise from the original."""
 
     def __init__(self, origin: Source, parts: Sequence[Part]) -> None:
-        self.count, self._origin, self._paths = origin.count, origin, [part.path for part in parts]
+        self.count, self.spec = origin.count, origin.spec
+        self._origin, self._paths = origin, [part.path for part in parts]
         lengths = [len(part.indices) for part in parts]
         indices = np.concatenate([part.indices for part in parts] or [np.zeros(0, int)])
         self._places = np.argsort(indices)
         self._indices, self._starts = indices[self._places], np.cumsum([0, *lengths])
         self._files, self._absent = packed.OpenFiles(), set[int]()
 
-    def read(self, index: int) -> Sample:
+    def _find(self, index: int) -> tuple[packed.PackedFile | Source, int]:
+        """Return what holds a sample, and its number in there."""
         found = self._indices.searchsorted(index)
         if found < len(self._indices) and self._indices[found] == index:
             place = self._places[found]
             part = int(self._starts.searchsorted(place, "right")) - 1
             if part not in self._absent and self._paths[part].exists():
-                return self._files.get(self._paths[part], None).read(place - self._starts[part])
+                return self._files.get(self._paths[part], None), int(place - self._starts[part])
             self._absent.add(part)
-        return self._origin.read(index)
+        return self._origin, index
+
+    def read(self, index: int) -> Sample:
+        holder, number = self._find(index)
+        return holder.read(number)
+
+    def read_into(self, index: int, out: Sample) -> None:
+        holder, number = self._find(index)
+        holder.read_into(number, out)
 
     def path(self, index: int) -> Path:
         return self._origin.path(index)
 
-    def size(self, index: int) -> int:
-        return self._origin.size(index)
+    def sizes(self, indices: range) -> Sequence[int]:
+        return self._origin.sizes(indices)
 
     def release(self) -> None:
         self._files.close()

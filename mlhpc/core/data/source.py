@@ -1,5 +1,7 @@
 """What the core knows of data on disk: splits of numbered samples, each a few named arrays."""
 
+import itertools
+import math
 import os
 import zlib
 from abc import ABC, abstractmethod
@@ -19,6 +21,7 @@ from mlhpc.utils.files import write_json
 
 T = TypeVar("T")
 Sample = dict[str, np.ndarray]
+SampleSpec = dict[str, tuple[str, tuple[int, ...]]]  # the NumPy type and the shape of each array
 Complain = Callable[[InputError], None]  # about one file; if it returns, the work goes on without that file
 SPLITS = ("train", "validation")
 GENERATED_MARK = "generated.json"
@@ -28,10 +31,16 @@ class Source(ABC):
     """One split. Rank 0 makes it and sends it to the others, so it holds no open file until `read`."""
 
     count: int
+    spec: SampleSpec | None = None  # known if all samples have the same shapes
 
     @abstractmethod
     def read(self, index: int) -> Sample:
         """One sample, checked but not transformed. A damaged one raises `InputError` with its file's name."""
+
+    def read_into(self, index: int, out: Sample) -> None:
+        """Read a sample into contiguous arrays that have the form of `spec`."""
+        for name, array in self.read(index).items():
+            out[name][...] = array
 
     @abstractmethod
     def path(self, index: int) -> Path:
@@ -41,9 +50,9 @@ class Source(ABC):
     def files(self) -> Iterable[str]:
         """The files that `read` may touch. As text, since half a million `Path`s take seconds to make."""
 
-    def size(self, index: int) -> int:
-        """A sample's stored bytes, where they differ from sample to sample and tell the cost of training on it."""
-        return 1
+    def sizes(self, indices: range) -> Sequence[int]:
+        """Return the samples' stored bytes, where these differ and tell the cost of training on a sample."""
+        return [1] * len(indices)
 
     def glance(self, index: int) -> None:  # noqa: B027
         """Raise for what is wrong with a sample's file, as far as that shows without reading the sample."""
@@ -86,6 +95,12 @@ class SourceInParts(Source):
     def path(self, index: int) -> Path:
         return self.locate(index)[0]
 
+    def spans(self, indices: range) -> Iterator[tuple[Path, range]]:
+        """Yield each file that holds some of these consecutive samples, with their numbers in it."""
+        for path, (start, stop) in zip(self._paths, itertools.pairwise(self._starts.tolist()), strict=True):
+            if numbers := range(max(indices.start, start) - start, min(indices.stop, stop) - start):
+                yield path, numbers
+
     def files(self) -> Iterator[str]:
         return (str(path) for path, start in zip(self._paths, self._starts, strict=False) if start < self.count)
 
@@ -116,6 +131,15 @@ class DataFormat:
     probe: Callable[[Any, Sequence[Source]], Traits]  # may read a few, and makes the splits agree on a shape
     generate: Callable[[Path, Any], Stages]  # into an empty root
     companions: tuple[str, ...] = ()  # files that must lie in the root
+    spec: Callable[[dict[str, Any]], SampleSpec] | None = None  # from the facts, if all samples have the same shapes
+
+
+def spec_of(sample: Sample) -> SampleSpec:
+    return {name: (array.dtype.name, array.shape) for name, array in sample.items()}
+
+
+def array_bytes(spec: SampleSpec) -> list[int]:
+    return [np.dtype(kind).itemsize * math.prod(shape) for kind, shape in spec.values()]
 
 
 def refuse(error: InputError) -> NoReturn:

@@ -18,7 +18,7 @@ import torch
 from mlhpc import rules
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data import packed, page_cache, shares
-from mlhpc.core.data.sampler import Order, seeded_permutation, validation_share
+from mlhpc.core.data.sampler import Sampler, fixed_placement, validation_share
 from mlhpc.core.data.shares import Part
 from mlhpc.core.data.source import SPLITS, Data
 from mlhpc.core.distributed.world import World
@@ -72,7 +72,7 @@ class Staging:
         ending = shares.PRIVATE * self.private
         folders = {rank: root / f"{shares.PREFIX}{name}-{key}-{rank}of{world.size}{ending}" for rank in world.node}
         self._folder = folders[world.rank]
-        self._deal = seeded_permutation(data.train.count, 0, settings.data.stage_seed)
+        self._placement = fixed_placement(data.train.count, settings.data.stage_seed)
         parts = {rank: self._cut(rank, folder) for rank, folder in folders.items()}
         self._parts = parts[world.rank]
         on_node = [part for own in parts.values() for part in own]
@@ -86,14 +86,14 @@ class Staging:
         self._room = self._check_room(on_node)
         self._in_use = shares.use(self._folder)
 
-    def confine(self, order: Order) -> Order:
-        """The order in which each node keeps to its share."""
+    def confine(self, sampler: Sampler) -> Sampler:
+        """Return a sampler under which each node keeps to its share."""
         world = self._world
-        return order if len(world.nodes) == 1 else order.confined(self._deal, world.node, world.size)
+        return sampler if world.node_count == 1 else sampler.confined(self._placement, world.node)
 
     def _cut(self, rank: int, folder: Path) -> list[Part]:
         ranks, held_out = self._world.size, self._origins[1].count
-        mine = [self._deal[rank::ranks], np.array(validation_share(held_out, rank, ranks), int)]
+        mine = [self._placement[rank::ranks], np.array(validation_share(held_out, rank, ranks), int)]
         parts = []
         for which, (split, indices) in enumerate(zip(SPLITS, mine, strict=True)):
             size, indices = self._sizes[which], np.sort(indices)

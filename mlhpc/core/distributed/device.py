@@ -42,7 +42,6 @@ class Hardware:
     threads: int = 1
     workers: int = 0
     graphs: bool = False
-    side_stream: bool = False
 
     @property
     def on_gpu(self) -> bool:
@@ -169,5 +168,4 @@ def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
     torch.set_num_threads(threads)
     precision = precision if settings.precision == "auto" else settings.precision
     backend, on_gpu = backend if settings.backend == "auto" else settings.backend, is_gpu(device)
-    extras = on_gpu and settings.gpu.graphs, on_gpu and settings.gpu.side_stream
-    return Hardware(device, precision, backend, threads, workers, *extras)
+    return Hardware(device, precision, backend, threads, workers, on_gpu and settings.gpu.graphs)

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import profiler
 
 from mlhpc.core.config.settings import ProfileSettings
-from mlhpc.core.data.loader import Batch
+from mlhpc.core.data.loading.ring import Batch
 from mlhpc.core.distributed.world import World
 from mlhpc.utils import files
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
-from mlhpc.core.data.loader import Loader
+from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.distributed.world import join
 from mlhpc.core.training import eligibility
 from mlhpc.core.training.setup import build, find_data, settle
@@ -35,10 +35,8 @@ def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None
         settings, batching = settle(description, asked, world)
         data = world.from_root(lambda: find_data(description, settings, None, make_scratch(), world))
         setup = build(description, settings, batching, data, world)
-        loader = cleanup.enter_context(
-            contextlib.closing(Loader(data.sources, setup.benchmark.collate, world.hardware))
-        )
-        quality = validate(setup.benchmark, setup.model, loader, data.validation, world)
+        pipeline = cleanup.enter_context(contextlib.closing(Pipeline(data, setup.benchmark, world)))
+        quality = validate(setup.benchmark, setup.model, pipeline.validation(), world)
         assert quality is not None
         if not math.isfinite(quality.loss):
             raise world.agreed(RunError("the validation loss is not finite; the weights or the data hold such values"))

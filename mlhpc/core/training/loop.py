@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mlhpc.core.data import balance
-from mlhpc.core.data.loader import Loader
+from mlhpc.core.data.loading import balance
+from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.sampler import Remainder
 from mlhpc.core.metrics.meters import Meters
 from mlhpc.core.metrics.profiler import Tracer
@@ -73,7 +73,7 @@ class Position:
 class Loop:
     setup: Setup
     train_step: TrainStep
-    loader: Loader
+    pipeline: Pipeline
     position: Position
     folder: RunFolder
     log: RunLog
@@ -85,9 +85,8 @@ class Loop:
         assert setup.data.train is not None
         self._settings, self._world, self._benchmark = setup.settings, setup.world, setup.benchmark
         self._train, self._batching = setup.data.train, setup.benchmark.batching
-        self._order = self._benchmark.order
-        self._steps_per_epoch = self._order.steps(self._train.count, self._batching)
-        self._carries = self._order.remainder is Remainder.CARRY
+        self._steps_per_epoch = self._benchmark.sampler.steps(self._train.count, self._batching)
+        self._carries = self._benchmark.sampler.remainder is Remainder.CARRY
         self._zero_ms: int | None = None  # when the clock would have started, had there been no break
         self._save_asked = time.monotonic()
         self._loss: float | None = None
@@ -100,9 +99,8 @@ class Loop:
         log, position = self.log, self.position
         self._world.group.barrier()
         self._start_clock()
-        stop_reason = position.stop_reason(self.setup) if stage() else StopReason.SIGNAL
-        if self._settings.data.balance:
-            self._order = self._order.balanced(balance.stored_sizes(self._train, self._world.group), self._batching)
+        is_ready = stage() and self.pipeline.start(lambda: self.stop.raised)
+        stop_reason = position.stop_reason(self.setup) if is_ready else StopReason.SIGNAL
         while stop_reason is None:
             log.start("epoch_start", **self._where())
             quality = self._validate() if self._train_epoch() else None
@@ -140,15 +138,12 @@ class Loop:
         position, settings, train_step, meters = self.position, self._settings, self.train_step, self.position.epoch
         assert settings.seed is not None
         rank = self._world.rank
-        batches = self._order.batches(self._train.count, self._batching, rank, position.epochs, settings.seed)
-        batches = batches[meters.batches :]
-        if settings.max_steps is not None:
-            batches = batches[: max(0, settings.max_steps - position.steps)]
+        batches, count = self.pipeline.training(position.epochs, meters.batches)
         train_step.model.train()
         loads: list[int] = []
         began, stopped = time.perf_counter() - meters.seconds, False
-        steps = range(position.steps + 1, position.steps + 1 + len(batches))
-        for batch in self._tracer.watching(self.loader.batches(self._train, batches), steps):
+        steps = range(position.steps + 1, position.steps + 1 + count)
+        for batch in self._tracer.watching(batches, steps):
             # Dropout is seeded by position, so a checkpoint needs no generator's state.
             train_step.seed(int(np.random.SeedSequence([settings.seed, rank, position.steps]).generate_state(1)[0]))
             loads.append(sum(map(torch.numel, batch.values())))
@@ -177,7 +172,7 @@ class Loop:
         train_step.park()
         self._add_losses(train_step.reports(all_of_them=True))
         meters.seconds = time.perf_counter() - began
-        meters.wait_seconds += self.loader.wait_seconds
+        meters.wait_seconds += self.pipeline.loader.wait_seconds
         meters.load_balance = balance.load_balance(loads, self._batching.accumulation, self._world.group)
         return not stopped
 
@@ -218,8 +213,8 @@ class Loop:
         setup, log, where = self.setup, self.log, self._where()
         setup.model.load_state_dict(self.train_step.mean_statistics(), strict=False)
         log.start("eval_start", **where)
-        source = setup.data.validation
-        quality = validate(self._benchmark, setup.model, self.loader, source, self._world, lambda: self.stop.raised)
+        batches = self.pipeline.validation()
+        quality = validate(self._benchmark, setup.model, batches, self._world, lambda: self.stop.raised)
         if quality is not None:
             self._require_finite("validation loss", quality.loss)
             log.events({setup.target.key: quality.metric, "eval_loss": quality.loss}, **where)
@@ -230,6 +225,7 @@ class Loop:
 
     def _close_epoch(self, quality: Quality) -> None:
         position, meters = self.position, self.position.epoch
+        length = self._benchmark.sampler.epoch_length(self._train.count)
         if not meters.loss_weight:  # every loss overflowed
             self._require_finite("training loss", math.nan)
         line = {
@@ -239,7 +235,7 @@ class Loop:
             "train_loss": meters.loss_sum / meters.loss_weight,
             "eval_loss": quality.loss,
             "eval_metric": quality.metric,
-            "samples_per_second": min(meters.batches * self._batching.per_step, self._train.count) / meters.seconds,
+            "samples_per_second": min(meters.batches * self._batching.per_step, length) / meters.seconds,
             "data_wait_seconds": meters.wait_seconds,
             "load_balance": meters.load_balance,
             "skipped_updates": meters.skipped_updates,

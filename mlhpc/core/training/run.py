@@ -13,8 +13,7 @@ from mlhpc.cluster import rank_env
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data import page_cache
-from mlhpc.core.data.loader import Loader
-from mlhpc.core.data.sampler import validation_batches
+from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.world import RUNS, World, join
@@ -51,7 +50,7 @@ def train(description: Description, settings: Settings, announce: Announce = lam
         if settings.data.stage_dir is not None:
             setup.staging = staging = Staging(description.name, setup.settings, setup.data, world)
             outlasting.callback(staging.close)
-            setup.data, setup.benchmark.order = staging.data, staging.confine(setup.benchmark.order)
+            setup.data, setup.benchmark.sampler = staging.data, staging.confine(setup.benchmark.sampler)
 
         position = Position()
         if settings.resume:
@@ -79,15 +78,6 @@ def _prepare(description: Description, asked: Settings, world: World, folder: Ru
     return build(description, settings, batching, data, world)
 
 
-def _batch_sizes(setup: Setup) -> tuple[set[int], set[int]]:
-    """Return the sizes of this rank's training and validation batches, the last and shorter ones included."""
-    settings, world, benchmark, data = setup.settings, setup.world, setup.benchmark, setup.data
-    assert data.train is not None and settings.eval_batch_size is not None
-    training = benchmark.order.batches(data.train.count, benchmark.batching, world.rank, epoch=0, seed=0)
-    validation = validation_batches(data.validation.count, settings.eval_batch_size, world.rank, world.size)
-    return set(map(len, training[: settings.max_steps])) - {0}, set(map(len, validation))
-
-
 @dataclass
 class _Attempt:
     """A run from `init_start` to its result. A resumed run has several attempts."""
@@ -109,8 +99,8 @@ class _Attempt:
         setup, world, log = self.setup, self._world, self._log
         self.recorder.log_header(began_ms)
         self._introduce()
-        with contextlib.closing(Loader(setup.data.sources, setup.benchmark.collate, world.hardware)) as loader:
-            train_step = self._initialise()
+        with contextlib.closing(Pipeline(setup.data, setup.benchmark, world)) as pipeline:
+            train_step = self._initialise(pipeline)
             # The checker limits initialisation to 30 minutes, so what may take long comes after it.
             world.group.barrier()
             log.end("init_stop")
@@ -132,7 +122,7 @@ class _Attempt:
                 return self.recorder.write_result(StopReason.SIGNAL, signal=signal)
 
             self.supervision.enter(barrier.TRAINING)
-            self._loop = Loop(setup, train_step, loader, self.position, self.folder, log, self._progress, self.stop)
+            self._loop = Loop(setup, train_step, pipeline, self.position, self.folder, log, self._progress, self.stop)
             stop_reason = self._loop.run(lambda: is_staged if stages_early else self._stage())
         return self._finish(self._loop, stop_reason)
 
@@ -149,11 +139,11 @@ class _Attempt:
         if self.recorder.deviations:
             say(f"unofficial: {'; '.join(reasons.texts(self.recorder.deviations))}")
 
-    def _initialise(self) -> TrainStep:
+    def _initialise(self, pipeline: Pipeline) -> TrainStep:
         """Warm up on synthetic batches, make the optimiser, and restore a resumed run's state."""
         setup, settings, world = self.setup, self.setup.settings, self._world
         with world.watchdog.computing():
-            train_step = warmed_up_step(setup.benchmark, setup.model, *_batch_sizes(setup))
+            train_step = warmed_up_step(setup.benchmark, setup.model, *pipeline.batch_sizes())
         world.before_close.callback(train_step.close)
         logged, records = setup.benchmark.hyperparameters(), setup.benchmark.optimizer_records(train_step.optimizer)
         self._log.events({key: value for key, value in records.items() if key not in logged and value is not None})

@@ -61,10 +61,10 @@ def find_data(
     description: Description, settings: Settings, batching: Batching | None, scratch: Path, world: World
 ) -> Data:
     """Open the user's data, or generate some in `scratch`. Without `batching`, only validation is opened."""
-    data_format, wanted, order = description.data_format(), settings.data, description.benchmark().order
+    data_format, wanted, sampler = description.data_format(), settings.data, description.benchmark().sampler
 
     if not wanted.given:
-        count = order.fitting(wanted.generate.train, batching) if batching else wanted.generate.train
+        count = sampler.fitting(wanted.generate.train, batching) if batching else wanted.generate.train
         if count != wanted.generate.train:
             Progress(True).say(
                 f"generating {count} training samples, not {wanted.generate.train}, to fill whole batches"
@@ -81,7 +81,7 @@ def find_data(
         wanted = dataclasses.replace(wanted, dir=scratch)
     data = open_data(description, wanted, with_train=batching is not None)
     if batching and data.train:
-        order.check(data.train.count, batching)
+        sampler.check(data.train.count, batching)
     return data
 
 

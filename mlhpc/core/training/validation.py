@@ -1,15 +1,13 @@
 """One pass over the validation split."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from mlhpc.core.benchmark.base import Benchmark
-from mlhpc.core.data.loader import Loader
-from mlhpc.core.data.sampler import validation_batches
-from mlhpc.core.data.source import Source
+from mlhpc.core.data.loading.ring import Batch
 from mlhpc.core.distributed.world import World
 from mlhpc.errors import InputError
 
@@ -23,16 +21,14 @@ class Quality(NamedTuple):
 def validate(
     benchmark: Benchmark[Any],
     model: nn.Module,
-    loader: Loader,
-    source: Source,
+    batches: Iterable[Batch],
     world: World,
     stopping: Callable[[], bool] = lambda: False,
 ) -> Quality | None:
     """The same on every rank; None if any of them was asked to stop before it had finished."""
-    size = min(benchmark.settings.eval_batch_size, source.count)
     sums = torch.zeros(4, dtype=torch.float64, device=world.hardware.device)
     model.eval()
-    for batch in loader.batches(source, validation_batches(source.count, size, world.rank, world.size)):
+    for batch in batches:
         if stopping():
             sums[-1] = 1
             break

@@ -17,7 +17,7 @@ from mlhpc.core.config import loader as config_loader
 from mlhpc.core.config import registry
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
-from mlhpc.core.data.loader import Loader
+from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.device import processor_name
@@ -39,14 +39,14 @@ def _stage(setup: Setup, cleanup: contextlib.ExitStack) -> float | None:
     train, validation, batching = setup.data.train, setup.data.validation, setup.benchmark.batching
     assert train is not None
     whole = train.count
-    train.count = min(whole, setup.benchmark.order.fitting(_STAGED_STEPS * batching.per_step, batching))
+    train.count = min(whole, setup.benchmark.sampler.fitting(_STAGED_STEPS * batching.per_step, batching))
     validation.count = max(1, validation.count * train.count // whole)
     staging = Staging(setup.description.name, setup.settings, setup.data, setup.world)
     staging.private |= train.count < whole  # a part is of no use to a later run
     cleanup.callback(staging.close)
     began = time.perf_counter()
     staging.copy(lambda: False, lambda done, total: None)
-    setup.data, setup.benchmark.order = staging.data, staging.confine(setup.benchmark.order)
+    setup.data, setup.benchmark.sampler = staging.data, staging.confine(setup.benchmark.sampler)
     return (time.perf_counter() - began) / train.count if staging.timed else None
 
 
@@ -59,7 +59,7 @@ def _measure(description: Description, asked: Settings, world: World, site: str,
         staging = _stage(setup, cleanup) if settings.data.stage_dir is not None else None
         source = setup.data.train
         assert source is not None
-        with contextlib.closing(Loader(setup.data.sources, setup.benchmark.collate, hardware)) as loader:
+        with contextlib.closing(Pipeline(setup.data, setup.benchmark, world)) as pipeline:
             samples = [source.read(index * source.count // batching.size) for index in range(batching.size)]
             samples = [{name: array.copy() for name, array in sample.items()} for sample in samples]  # off the files
             with world.watchdog.computing():
@@ -68,7 +68,7 @@ def _measure(description: Description, asked: Settings, world: World, site: str,
             with affinity.watching():
                 same_batch, on_cores, lone = trials.run()
             del trials  # it holds a second model
-            training = Training(setup, loader)
+            training = Training(setup, pipeline)
             updates = training.run(samples, same_batch)
         read, read_cpu = training.reading()
     torch.set_num_threads(1)  # idle threads spin, and would be taken for a slow network

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from mlhpc.core.benchmark.base import Batch
-from mlhpc.core.data import balance, page_cache
-from mlhpc.core.data.loader import Loader
+from mlhpc.core.data import page_cache
+from mlhpc.core.data.loading.assembly import assemble
+from mlhpc.core.data.loading.loader import Pass
+from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.source import Sample
 from mlhpc.core.training.setup import Setup
 from mlhpc.diagnose.assess.computing import ready_step
@@ -21,13 +23,11 @@ _READ_SECONDS = 0.5
 
 
 class Training:
-    def __init__(self, setup: Setup, loader: Loader) -> None:
+    def __init__(self, setup: Setup, pipeline: Pipeline) -> None:
         assert setup.data.train is not None
-        self._setup, self._loader = setup, loader
+        self._setup, self._pipeline = setup, pipeline
         self._world, self._source, self._batching = setup.world, setup.data.train, setup.benchmark.batching
-        self._order = setup.benchmark.order
-        if setup.settings.data.balance:
-            self._order = self._order.balanced(balance.stored_sizes(self._source, self._world.group), self._batching)
+        pipeline.start()
         self.cached_because: str | None = None
 
     def _flush(self) -> None:
@@ -38,20 +38,15 @@ class Training:
             obstacle = page_cache.flush(self._setup.settings.cache, self._source.files(), world.watchdog.progress)
         self.cached_because = next(filter(None, world.group.all_gather_object(obstacle)), None)
 
-    def _epoch(self, epoch: int) -> list[list[int]]:
-        seed = self._setup.settings.seed
-        assert seed is not None
-        return self._order.batches(self._source.count, self._batching, self._world.rank, epoch, seed)
-
     def _batches(self) -> Iterator[tuple[Batch, int, float]]:
         """Yield each batch with its size and the wait for it. Flushes let a small data set stand in for a large one."""
         device = self._world.hardware.device
         for epoch in itertools.count():
-            planned = self._epoch(epoch)
+            shard = self._pipeline.shard(epoch)
             if epoch == 0 or self._setup.settings.data.given:
                 self._flush()
             asked = time.perf_counter()
-            for batch, indices in zip(self._loader.batches(self._source, planned), planned, strict=True):
+            for batch, indices in zip(self._pipeline.batches(Pass(self._source, shard)), shard, strict=True):
                 yield batch, len(indices), now(device) - asked
                 asked = time.perf_counter()
 
@@ -93,11 +88,11 @@ class Training:
 
     def reading(self) -> tuple[float, float]:
         """Return the time to load a sample in this process, and how much of that is spent on a processor."""
-        planned = [indices for indices in self._epoch(0) if indices]
+        planned = [draws[:, 0].tolist() for draws in self._pipeline.shard(0) if len(draws)]
         self._flush()
         began, used, count = time.perf_counter(), time.process_time(), 0
         for indices in planned:
-            self._setup.benchmark.collate([self._source.read(index) for index in indices])
+            assemble(self._source, indices, self._setup.benchmark)
             count += len(indices)
             self._world.watchdog.progress()
             if time.perf_counter() - began > _READ_SECONDS:

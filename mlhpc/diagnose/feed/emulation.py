@@ -4,23 +4,24 @@ import contextlib
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any
 
 import psutil
 import torch
 
-from mlhpc.core.benchmark.base import Batch
-from mlhpc.core.data.loader import Loader
-from mlhpc.core.data.source import Sample, Source
-from mlhpc.core.distributed.device import Hardware
+from mlhpc.cluster import memory
+from mlhpc.core.benchmark.base import Benchmark
+from mlhpc.core.data.loading.loader import Loader, Pass
+from mlhpc.core.data.sampler import Shard
+from mlhpc.core.data.source import Source
 from mlhpc.core.distributed.world import World
 from mlhpc.diagnose.feed.settings import Accelerator
 from mlhpc.errors import MlhpcError, RunError
 from mlhpc.utils.parallel import die_with
 
-Collate = Callable[[Sequence[Sample]], Batch]
 _PARTING_SECONDS = 30
 
 
@@ -33,14 +34,15 @@ class Window:
     processor_load: float  # of this rank's cores, whoever caused it
 
 
-def _accelerate(pipe: Connection, parent: int, source: Source, collate: Collate, workers: int) -> None:
-    """Say when it is ready and is given its batches; then fetch one for each request."""
+def _accelerate(pipe: Connection, parent: int, source: Source, benchmark: Benchmark[Any]) -> None:
+    """Report readiness, receive the samples to read, and then fetch a batch for each request."""
     die_with(parent)
     torch.set_num_threads(1)
     try:
-        with contextlib.closing(Loader([source], collate, Hardware(torch.device("cpu"), workers=workers))) as loader:
+        size = benchmark.batching.size
+        with contextlib.closing(Loader(benchmark, {source: size}, memory.spare_bytes())) as loader:
             pipe.send(None)
-            for _ in loader.batches(source, pipe.recv()):
+            for _ in loader.batches(Pass(source, Shard.of(pipe.recv(), size))):
                 pipe.send(None)
                 if not pipe.recv():
                     break
@@ -52,14 +54,14 @@ def _accelerate(pipe: Connection, parent: int, source: Source, collate: Collate,
 class Accelerators:
     """This rank's, for one pass. New processes hold no file open, so the cache can really be emptied beforehand."""
 
-    def __init__(self, count: int, source: Source, collate: Collate, workers: int) -> None:
+    def __init__(self, count: int, source: Source, benchmark: Benchmark[Any]) -> None:
         self._pipes: list[Connection] = []
         self._processes: list[multiprocessing.process.BaseProcess] = []
         context = multiprocessing.get_context("fork")
         try:
             for _ in range(count):
                 near, far = context.Pipe()
-                process = context.Process(target=_accelerate, args=(far, os.getpid(), source, collate, workers))
+                process = context.Process(target=_accelerate, args=(far, os.getpid(), source, benchmark))
                 process.start()
                 far.close()
                 self._pipes.append(near)
@@ -108,18 +110,18 @@ def wave(accelerator: Accelerator) -> int:
 
 
 def run_pass(
-    own: Accelerators, batches: Sequence[list[list[int]]], accelerator: Accelerator, seconds: float, world: World
+    own: Accelerators, samples: Sequence[list[int]], accelerator: Accelerator, seconds: float, world: World
 ) -> Window:
     """Step all ranks' accelerators together, for `seconds` or until the batches run out.
 
     A step starts when the one before has ended and every accelerator has its batch. The next batch is fetched during
     the step, as a host does that runs ahead of its GPU. That also hides this loop's own delays.
     """
-    steps, round_ = len(batches[0]), wave(accelerator)
+    steps, round_ = len(samples[0]) // accelerator.batch_size, wave(accelerator)
     skipped = min(2, steps // round_ // 4) * round_  # what was read ahead while the first batch was awaited
     last = skipped + (steps - 1 - skipped) // round_ * round_
     world.group.barrier()
-    own.tell(batches)
+    own.tell(samples)
     start = began = 0.0
     before = _processor_times()
     for step in range(last + 1):
@@ -135,6 +137,6 @@ def run_pass(
         if enough or step == last:
             break
         time.sleep(start - now)
-        own.tell([True] * len(batches))
+        own.tell([True] * len(samples))
     busy, total = (after - earlier for after, earlier in zip(_processor_times(), before, strict=True))
     return Window(counted, start - began, busy / total if total > 0 else 0.0)

@@ -15,9 +15,11 @@ from typing import Any
 import psutil
 import torch
 
+from mlhpc.cluster.memory import spare_bytes
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Batching, DataSettings, Settings
 from mlhpc.core.data import datasets, page_cache
+from mlhpc.core.data.loading.assembly import expected_bytes
 from mlhpc.core.data.source import Data, refuse
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.distributed.device import Hardware
@@ -62,7 +64,7 @@ class _Measurement:
         self._settings, self._feed, self._emulated, self._world = settings, feed, emulated, world
         self._name, self._data, self._source = description.name, data, data.train
         # An accelerator takes its batch whole, so it is not to be cut up for a processor's cache.
-        hardware = Hardware(torch.device("cpu"), threads=2**20)
+        hardware = Hardware(torch.device("cpu"), threads=2**20, workers=emulated.workers)
         self._benchmark = description.benchmark()(
             settings, data.facts, Batching(1, emulated.batch_size, 1), hardware, Group()
         )
@@ -72,19 +74,13 @@ class _Measurement:
         self._obstacle: str | None = None  # why the cache could not be emptied
         self._trials: list[Document] = []
 
-    def _loaded_bytes(self) -> int:
-        sample = self._source.read(0)
-        self._source.release()
-        return sum(array.nbytes for array in sample.values())
-
     def _bounds(self) -> dict[str, int]:
         """How many accelerators a rank can have at most, for each reason."""
         world, emulated, feed = self._world, self._emulated, self._feed
         needed = (_FEWEST_ROUNDS * wave(emulated) + 1) * emulated.batch_size
-        in_flight = 2 * (wave(emulated) + 1) * emulated.batch_size * world.from_root(self._loaded_bytes)
-        room = 0.8 * psutil.virtual_memory().available / (2 * in_flight + (emulated.workers + 1) * _PROCESS_BYTES)
-        if emulated.workers and os.path.isdir("/dev/shm"):
-            room = min(room, shutil.disk_usage("/dev/shm").free / in_flight)
+        batch_bytes = expected_bytes(self._source, emulated.batch_size, self._benchmark)
+        batches = 3 * emulated.workers + 4  # in the ring, and one that each worker is reading
+        room = 0.8 * spare_bytes() / (batches * batch_bytes + (emulated.workers + 1) * _PROCESS_BYTES)
         bounds = {
             "data": self._source.count // (needed * world.size),
             "memory": max(1, int(min(self._world.group.all_gather_object(room / len(world.node))))),
@@ -110,14 +106,14 @@ class _Measurement:
         world, emulated, source, cache = self._world, self._emulated, self._source, self._settings.cache
         count, size = each * world.size, emulated.batch_size
         steps = min(source.count // (count * size), math.ceil(seconds / emulated.step_seconds) + 8 * wave(emulated))
-        order = self._benchmark.order.permutation(source.count, self._passes, self._seed)
-        mine = order[: count * steps * size].reshape(count, steps, size)[world.rank * each : (world.rank + 1) * each]
+        order = self._benchmark.sampler.permutation(source.count, self._passes, self._seed)
+        mine = order[: count * steps * size].reshape(count, steps * size)[world.rank * each : (world.rank + 1) * each]
         self._passes += 1
         world.group.barrier()  # every loader of the pass before has ended
         if not cache.command or world.local_rank == 0:
             paths = sorted({str(source.path(index)) for index in mine.ravel().tolist()})
             self._obstacle = page_cache.flush(cache, paths, world.watchdog.progress) or self._obstacle
-        with contextlib.closing(Accelerators(each, source, self._benchmark.collate, emulated.workers)) as own:
+        with contextlib.closing(Accelerators(each, source, self._benchmark)) as own:
             return run_pass(own, mine.tolist(), emulated, seconds, world)
 
     def _trial(self, each: int) -> float:
@@ -202,7 +198,7 @@ class _Measurement:
             "required_utilisation": emulated.utilisation,
             "accelerator": emulated.name,
             **{key: getattr(emulated, key) for key in ("step_seconds", "batch_size", "workers")},
-            "nodes": len(world.nodes),
+            "nodes": world.node_count,
             "data": {
                 "dir": str(self._settings.data.dir or source.path(0).parent),
                 "generated": generated,

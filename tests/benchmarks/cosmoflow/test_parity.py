@@ -123,7 +123,7 @@ def test_evaluate_command(gold, given):
 @pytest.mark.gpu
 def test_training_run(gold, given, tmp_path):
     tolerances = gold["tolerances"]
-    train("cosmoflow", tmp_path, *given)
+    train("cosmoflow", tmp_path, *given, "data.workers=2")
     for line, error, step in zip(metrics(tmp_path), logged(tmp_path, "train_mae"), gold["steps"], strict=True):
         assert line["epoch"] == step["epoch_num"]
         assert line["lr"] == approx(step["lr"], rel=tolerances["lr_rel"])

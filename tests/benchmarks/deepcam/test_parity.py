@@ -28,6 +28,10 @@ from tests.support.training import (
 )
 
 
+def batches_of(*arguments, **named):
+    return [draws[:, 0].tolist() for draws in DeepCam.sampler.shard(*arguments, **named)]
+
+
 @pytest.fixture(scope="module")
 def gold():
     return golden("deepcam")
@@ -132,11 +136,12 @@ def test_training_run(gold, given, initial, name, tmp_path):
     accumulation = values["gradient_accumulation_frequency"]
     for epoch, orders in enumerate(wanted["order"]):
         for rank, names in enumerate(orders):
-            batches = DeepCam.order.batches(4, Batching(ranks, size, accumulation), rank, epoch, seed=epoch)
+            batches = batches_of(4, Batching(ranks, size, accumulation), rank, epoch, seed=epoch)
             assert [gold["files"]["train"][index] for batch in batches for index in batch] == names
 
     words = [*given, *hparams(values), f"batch_size={size}", f"max_epochs={epochs}", "log_every=1", "precision=fp32"]
     words += [f"checkpoint.every={epochs}", f"warmup_batches={ranks - 1}"]  # one run shows that it leaves no trace
+    words += [f"data.workers={accumulation % 2}"]  # some runs with loader workers, and some without
     words += ["backend=gloo"]  # NCCL refuses two ranks on one GPU
     train("deepcam", tmp_path, *words, launcher=launcher("torchrun", ranks) if ranks > 1 else None)
     rates = [record for record in records(tmp_path) if record["key"] == "learning_rate"]
@@ -186,7 +191,7 @@ def test_sharding(gold):
     wanted = gold["sharding"]
     ranks, batching = range(wanted["ranks"]), Batching(wanted["ranks"], wanted["local_batch_size"], 1)
     for epoch, orders in enumerate(wanted["train"]):
-        assert [DeepCam.order.batches(wanted["train_files"], batching, rank, epoch, 5) for rank in ranks] == orders
+        assert [batches_of(wanted["train_files"], batching, rank, epoch, 5) for rank in ranks] == orders
     assert [validation_share(wanted["validation_files"], rank, len(ranks)) for rank in ranks] == wanted["validation"]
 
 

@@ -161,7 +161,7 @@ def test_evaluate_command(gold, given):
 def test_training_run(gold, given, tmp_path):
     values, tolerances = dict(gold["hyperparameters"]), gold["tolerances"]
     run = [f"{key}={values.pop(key)}" for key in ("batch_size", "max_epochs")]
-    train("oc20", tmp_path, *given, *run, *hparams(values), "precision=fp32")
+    train("oc20", tmp_path, *given, *run, *hparams(values), "precision=fp32", "data.workers=2")
     for line, step in zip(metrics(tmp_path), gold["steps"], strict=True):
         assert line["epoch"] == step["epoch_num"]
         assert line["lr"] == approx(step["lr"], rel=tolerances["lr_rel"], abs=0)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mlhpc.core.config import registry
 from mlhpc.core.config.settings import Batching
-from mlhpc.core.data.sampler import Remainder, seeded_permutation, validation_batches
+from mlhpc.core.data.sampler import Remainder, Sampler, fixed_placement, seeded_permutation, validation_share
 
 SMALL = st.integers(1, 5)
 
@@ -22,29 +22,61 @@ SMALL = st.integers(1, 5)
 def test_an_epoch_sees_no_sample_twice_and_drops_only_what_its_benchmark_allows(
     name, count, nodes, size, accumulation, staged
 ):
-    order, ranks = registry.find(name).benchmark().order, sum(nodes)
+    sampler, ranks = registry.find(name).benchmark().sampler, sum(nodes)
     batching = Batching(ranks, size, accumulation)
-    count = order.fitting(count, batching)
-    deal, seen, steps = seeded_permutation(count, 0, 3), [], set()
+    count = sampler.fitting(count, batching)
+    placement, seen, steps = fixed_placement(count, 3), [], set()
     for first, last in itertools.pairwise(np.cumsum([0, *nodes])):
-        own = order.confined(deal, range(first, last), ranks) if staged else order
-        own = own.balanced(np.arange(count) % 7, batching) if size % 2 else own
-        share = {index for rank in range(first, last) for index in deal[rank::ranks]}
+        own = sampler.confined(placement, range(first, last)) if staged else sampler
+        own = own.balanced(np.arange(count) % 7) if size % 2 else own
+        share = {index for rank in range(first, last) for index in placement[rank::ranks]}
         for rank in range(first, last):
-            batches = own.batches(count, batching, rank, epoch=2, seed=9)
+            batches = list(own.shard(count, batching, rank, epoch=2, seed=9))
             steps.add(len(batches))
-            seen += itertools.chain(*batches)
-            assert not staged or share.issuperset(itertools.chain(*batches))
+            indices = np.concatenate(batches)[:, 0].tolist()
+            seen += indices
+            assert not staged or share.issuperset(indices)
     assert len(steps) == 1
-    assert (
-        len(set(seen)) == len(seen) == (count - count % (ranks * size) if order.remainder is Remainder.CARRY else count)
-    )
+    dropped = count % (ranks * size) if sampler.remainder is Remainder.CARRY else 0
+    assert len(set(seen)) == len(seen) == count - dropped
 
 
-@given(st.integers(1, 50), SMALL, st.integers(1, 12))
-def test_validation_counts_every_sample_once(count, size, ranks):
-    batches = [batch for rank in range(ranks) for batch in validation_batches(count, size, rank, ranks)]
-    assert sorted(itertools.chain(*batches)) == list(range(count))
+@given(st.integers(1, 50), st.integers(1, 12))
+def test_validation_counts_every_sample_once(count, ranks):
+    shares = [validation_share(count, rank, ranks) for rank in range(ranks)]
+    assert sorted(itertools.chain(*shares)) == list(range(count))
+
+
+def updates(sampler, count, batching):
+    """The draws of an epoch, as [update, rank, draw, (index, seed)]."""
+    shards = [sampler.shard(count, batching, rank, epoch=1, seed=4).draws for rank in range(batching.ranks)]
+    return np.stack([draws.reshape(count // batching.effective, -1, 2) for draws in shards], axis=1)
+
+
+def test_every_draw_has_its_own_seed_whatever_the_number_of_ranks():
+    alone, spread = (updates(Sampler(), 48, batching) for batching in (Batching(1, 12, 1), Batching(3, 2, 2)))
+    for one, other in zip(alone, spread, strict=True):
+        assert sorted(one.reshape(-1, 2).tolist()) == sorted(other.reshape(-1, 2).tolist())
+    later = Sampler().shard(48, Batching(1, 12, 1), 0, epoch=2, seed=4).draws
+    assert len({*alone[..., 1].ravel(), *later[:, 1]}) == 96
+
+
+def test_balancing_keeps_each_updates_samples_and_evens_out_the_ranks():
+    batching, sizes = Batching(64, 4, 1), np.random.RandomState(0).gamma(4, size=2560)
+    plain, balanced = (updates(sampler, 2560, batching)[..., 0] for sampler in (Sampler(), Sampler().balanced(sizes)))
+    assert np.array_equal(np.sort(plain.reshape(10, -1)), np.sort(balanced.reshape(10, -1)))
+    before, after = (sizes[chosen].sum(2).mean() / sizes[chosen].sum(2).max(1).mean() for chosen in (plain, balanced))
+    assert before < 0.65 and after > 0.75
+
+
+def test_a_sampler_may_draw_with_replacement_for_a_period_of_its_own():
+    class Periodic(Sampler):
+        def epoch_length(self, count):
+            return 40
+
+    sampler = Periodic(permutation=lambda count, epoch, seed: np.random.RandomState(epoch).randint(count, size=40))
+    shard = sampler.shard(3, Batching(2, 4, 1), rank=1, epoch=0, seed=0)
+    assert [len(draws) for draws in shard] == [4] * 5 and set(shard.indices) == {0, 1, 2}
 
 
 def test_the_order_follows_the_epoch_and_the_seed():

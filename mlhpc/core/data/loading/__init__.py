@@ -1,0 +1,1 @@
+"""The input pipeline: from a sample's file to a batch on the device."""

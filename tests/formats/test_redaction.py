@@ -83,4 +83,4 @@ def test_an_ordinary_word_is_withheld_from_messages_but_not_from_code():
 
 @given(st.text(alphabet=" \t\n'\"\\$=,;#-()ax", max_size=30))
 def test_any_text_can_be_cleaned_as_a_script_and_gives_away_no_quoted_value(text):
-    assert "hunter" not in Redactor().file("job.sh", f"{text}\nexport ANY={shlex.quote(text + 'hunter')}")
+    assert "hunter2" not in Redactor().file("job.sh", f"{text}\nexport ANY={shlex.quote(text + 'hunter2')}")

@@ -1,6 +1,10 @@
 import os
+import tarfile
 
+import pytest
 from hypothesis import settings
+
+from tests.support.commands import shared
 
 # Tests run side by side and start ranks of their own. OpenMP's threads spin, and crawl once they outnumber the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -9,3 +13,21 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    root = tmp_path_factory.mktemp("published")
+    for archive in sorted(shared("real/results").glob("*.tar.xz")):
+        with tarfile.open(archive) as tar:
+            tar.extraction_filter = getattr(tarfile, "data_filter", None)
+            tar.extractall(root)
+    return root
+
+
+@pytest.fixture(scope="session")
+def published_results(published):
+    """Scored once for all tests, which must leave them as they are."""
+    from mlhpc.submission import score  # NumPy must not be imported before OMP_NUM_THREADS is set
+
+    return score(published)

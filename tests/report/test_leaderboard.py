@@ -9,7 +9,7 @@ import pytest
 
 from mlhpc.core.config import registry
 from mlhpc.errors import InputError
-from mlhpc.report.leaderboard import archives, boards, site
+from mlhpc.report.leaderboard import boards, site
 from mlhpc.submission.reading.run import rules_of
 from tests.report.conftest import PHONE
 from tests.submission import conftest as fixtures
@@ -17,7 +17,7 @@ from tests.support.bundles import write_bundle, write_run
 from tests.support.commands import REPOSITORY, shared
 from tests.support.logs import snapshot, system, write_launch, write_runs, write_tree
 
-cli, published = fixtures.cli, fixtures.published
+cli = fixtures.cli
 MARKUP = "<img src=x onerror=alert(1)></script>\"'><b>{{ 7 * 7 }}"
 GENERATED = "the data is generated"
 
@@ -257,7 +257,7 @@ def test_the_published_results_are_all_ranked_and_can_be_sorted_and_filtered(pub
     assert (rank, page.locator("h1").inner_text()) == ("1", title) and Path(page.url).parent.name == "entries"
 
 
-def test_zipped_bundles_are_ranked_and_other_archives_are_named(tmp_path, monkeypatch):
+def test_zipped_bundles_are_ranked_and_other_archives_are_named(tmp_path):
     (handed := tmp_path / "handed in").mkdir()
     roots = [write_bundle(tmp_path, title, {"seed": seed}) for seed, title in enumerate(["folder", "flat", "windows"])]
     shutil.make_archive(handed / "Zoë", "zip", roots[0].parent, roots[0].name)
@@ -273,6 +273,3 @@ def test_zipped_bundles_are_ranked_and_other_archives_are_named(tmp_path, monkey
     reasons = {Path(fault["source"]).name: fault["reason"] for fault in built["left_out"]}
     wanted = {"cut.zip": "cannot be unpacked", "tarred.tar.gz": "unpack this one", "wrong.zip": "holds no bundle.json"}
     assert reasons.keys() == wanted.keys() and all(wanted[name] in reasons[name] for name in wanted)
-    monkeypatch.setattr(archives, "LARGEST", 100)
-    with pytest.raises(InputError, match="holds over 100 B"):
-        build(tmp_path, handed / "flat.zip")

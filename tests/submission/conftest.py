@@ -1,21 +1,9 @@
 import json
-import tarfile
 from types import SimpleNamespace
 
 import pytest
 
 from mlhpc.cli.main import main
-from tests.support.commands import shared
-
-
-@pytest.fixture(scope="session")
-def published(tmp_path_factory):
-    root = tmp_path_factory.mktemp("published")
-    for archive in sorted(shared("real/results").glob("*.tar.xz")):
-        with tarfile.open(archive) as tar:
-            tar.extraction_filter = getattr(tarfile, "data_filter", None)
-            tar.extractall(root)
-    return root
 
 
 @pytest.fixture

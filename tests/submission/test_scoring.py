@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import math
+import re
 import statistics
 import sys
 
@@ -272,3 +273,18 @@ def test_runs_with_another_target_draw_the_checkers_complaint_once(tmp_path, cli
         (line,) = [line for line in cli(command, folder, status=status).out.splitlines() if " noncompliant:" in line]
         assert line.endswith("(and in 4 more)")
     assert len(cli("score", folder, "--json").json["results"][0]["noncompliant_scored_logs"]) == 5
+
+
+def test_too_few_logs_still_show_each_runs_time(tmp_path, cli):
+    shown = cli("score", write_launch(tmp_path, "tts", [{"minutes": 12.5}, {"minutes": 3.25}]), status=1).out
+    assert re.search(r"result_0.txt +12.5 .* valid\nresult_1.txt +3.25 ", shown)
+
+
+def test_a_run_that_misses_its_own_target_shows_its_time_and_names_that_target(tmp_path, cli):
+    own = {"status": "aborted", "minutes": 7.5, "reasons": ["the target is 0.9, not 0.82"]}
+    launch = write_launch(tmp_path, "tts", [own, {"status": None}])
+    for path in (launch, launch / "result_0.txt"):
+        shown = cli("score", path, status=1).out
+        assert re.search(r" 7.5 +7 +0.83 .* not converged", shown) and "IoU >= 0.9;" in shown and ">= 0.82" not in shown
+    runs = cli("score", launch, "--json", status=1).json["results"][0]["runs"]
+    assert [(run["minutes"], run["clock_minutes"]) for run in runs] == [(None, 7.5), (None, None)]

@@ -15,14 +15,16 @@ from mlhpc.errors import InputError
 from mlhpc.formats import logs, reasons, versions
 from mlhpc.formats.logs import Record
 from mlhpc.formats.mllog import EFFECTIVE_BATCH_RECORD, RESUMED_RECORD, RUN_RECORD, USAGE_RECORD
-from mlhpc.formats.reasons import Deviation, Reason
+from mlhpc.formats.reasons import DATA_DEVIATIONS, Deviation, Reason
 from mlhpc.formats.usage import Usage
 from mlhpc.rules import OFFICIAL, BenchmarkRules, Target
+from mlhpc.rules.pace import Band, band_of
 from mlhpc.submission import mlcommons
 from mlhpc.submission.findings import Finding, Severity, errors_in, of_damage, regraded
 from mlhpc.submission.reading import timeline
 from mlhpc.utils.values import count, number
 
+NOT_CONVERGED = "not converged"
 _SETTING = re.compile(
     r"(sgd_)?opt_(?!step$)|scheduler_|gradient_accum|dropout$|batchnorm_|(global|effective)_batch_size"
 )
@@ -103,6 +105,31 @@ class Run:
         return (self.span[1] - self.span[0]) / 60_000 if self.valid else None
 
     @property
+    def clock_seconds(self) -> float | None:
+        """Return the time from run_start to run_stop even if the run does not count, unless the log is in doubt."""
+        if any(fault.code not in ("not-converged", "noncompliant") for fault in errors_in(self.faults)):
+            return None
+        return (self.span[1] - self.span[0]) / 1000
+
+    @property
+    def clock_minutes(self) -> float | None:
+        return self.clock_seconds and self.clock_seconds / 60
+
+    @property
+    def state(self) -> str:
+        if self.valid:
+            return "valid"
+        if RESUMED_RECORD in self.first:
+            return "resumed"
+        if any(fault.code == "not-converged" for fault in self.faults):
+            return NOT_CONVERGED
+        return "unfinished" if self.first and "run_stop" not in self.first else "invalid"
+
+    @property
+    def epochs_run(self) -> float | None:
+        return self.curve[-1][0] if self.curve else None
+
+    @property
     def benchmark(self) -> str | None:
         return self.text("submission_benchmark")
 
@@ -170,6 +197,24 @@ class Run:
     def unofficial_because(self) -> list[str]:
         return reasons.texts(self.deviations)
 
+    @property
+    def band(self) -> Band | None:
+        """Return the course of the published runs at this run's batch, if it trained on the official data."""
+        if any(reason.code in DATA_DEVIATIONS for reason in self.deviations):
+            return None
+        benchmark = str(self.eligibility.get("base") or self.benchmark)
+        if rules := OFFICIAL.get(benchmark):
+            for key, whole in (("train_samples", rules.train_samples), ("eval_samples", rules.eval_samples)):
+                if whole and count(self.value(key)) not in (None, whole):
+                    return None
+        return band_of(benchmark, self.batch)
+
+    @property
+    def pace(self) -> str | None:
+        """Say how the run compares with the published ones. An epoch that max_steps may have cut short is left out."""
+        curve = self.curve[:-1] if reasons.find(self.deviations, Deviation.MAX_STEPS) else self.curve
+        return self.band.judge(curve) if self.band else None
+
     def document(self) -> dict[str, Any]:
         return {
             "log": self.name,
@@ -177,7 +222,10 @@ class Run:
             "converged": self.epochs is not None,
             "compliant": self.compliant,
             "minutes": self.minutes,
+            "clock_minutes": self.clock_minutes,
             "epochs": self.epochs,
+            "epochs_run": self.epochs_run,
+            "pace": self.pace,
             "quality": self.quality,
             "seed": self.seed,
             **self.usage.document(),

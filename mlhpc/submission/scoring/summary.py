@@ -8,7 +8,6 @@ from typing import Any
 from mlhpc.core.config import registry
 from mlhpc.errors import InputError
 from mlhpc.formats import reasons
-from mlhpc.formats.mllog import RESUMED_RECORD
 from mlhpc.formats.reasons import Deviation
 from mlhpc.formats.usage import Usage
 from mlhpc.rules import OFFICIAL, Target
@@ -77,11 +76,8 @@ def _quality(run: Run, record: StoredRun | None, target: Target) -> float | None
 
 
 def _run_summary(run: Run, record: StoredRun | None, target: Target) -> RunSummary:
-    began, ended = run.time("run_start"), run.time("run_stop")
-    whole = began is not None and ended is not None and ended > began and RESUMED_RECORD not in run.first
-    seconds = (run.span[1] - run.span[0]) / 1000 if whole else None
     quality, joules = _quality(run, record, target), run.mlperf_power_joules or run.usage.energy_joules
-    return RunSummary(run.name, run.valid, run.seed, quality, run.epochs, seconds, joules)
+    return RunSummary(run.name, run.valid, run.seed, quality, run.epochs, run.clock_seconds, joules)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.submission.reading.folders import SINGLE
+from mlhpc.submission.reading.run import NOT_CONVERGED, Run
 from mlhpc.submission.scoring.result import UNVERIFIED, Result, Throughput, TimeToSolution
 from mlhpc.utils import files
 from mlhpc.utils.text import printable, table
@@ -22,14 +23,35 @@ _CSV_COLUMNS = (
     *("peak_host_memory_bytes", "peak_device_memory_bytes"),
 )
 _ESTIMATE, _POWER = "estimated kJ", "MLPerf Power kJ"
+_OPTIONAL = (_ESTIMATE, _POWER, "pace")  # columns that are left out where they would be empty
+_MOST_RUNS = 50
+
+
+def _run_row(run: Run) -> dict[str, Any]:
+    epochs = run.epochs_run if run.epochs is None else run.epochs
+    return {"minutes": run.clock_minutes, "epochs": epochs, "quality": run.quality, "pace": run.pace, "seed": run.seed}
+
+
+def _table(title: str, rows: Sequence[dict[str, Any]]) -> str:
+    header = [name for name in rows[0] if name not in _OPTIONAL or any(row[name] for row in rows)]
+    return f"{title}\n{table(header, ([row[name] for name in header] for row in rows))}"
+
+
+def _runs_text(result: Result) -> str:
+    """List each run of a result that has no score, and otherwise those that did not converge."""
+    runs = [run for run in result.runs if not result.has_score or run.state == NOT_CONVERGED]
+    if not runs or result.folder.is_one_log:
+        return ""
+    rows = [{"log": run.name, **_run_row(run), "state": run.state} for run in runs[:_MOST_RUNS]]
+    more = f"\n... and {len(runs) - _MOST_RUNS:,} more; --json lists them all" if len(runs) > _MOST_RUNS else ""
+    return _table(printable(f"Runs in {result.folder.path}"), rows) + more
 
 
 def _row(result: Result, estimates: bool) -> dict[str, Any]:
     figures = result.figures
     row: dict[str, Any] = {"benchmark": result.benchmark, "division": result.division}
     if result.folder.is_one_log:
-        run = result.runs[0]
-        row |= {"minutes": run.minutes, "epochs": run.epochs, "quality": run.quality, "seed": run.seed}
+        row |= _run_row(result.runs[0])
     elif isinstance(figures, Throughput):
         row |= {"T": figures.T, "S": figures.S, "models": figures.M_scored, "TTTa min": figures.ttta_minutes}
         row |= {"models/min": figures.models_per_minute, "proven scale": figures.proven_scale}
@@ -41,6 +63,8 @@ def _row(result: Result, estimates: bool) -> dict[str, Any]:
     if not result.folder.is_one_log:
         row["RCP"] = result.rcp and result.rcp.verdict
     state = "ok" if result.passed else "errors" if result.has_score else "no score"
+    if result.folder.is_one_log and not result.has_score:
+        state = result.runs[0].state
     return {
         **row,
         "state": state + (", unofficial" if result.unofficial_because else ""),
@@ -51,11 +75,10 @@ def _row(result: Result, estimates: bool) -> dict[str, Any]:
 def scores_text(results: Sequence[Result], estimates: bool = False) -> str:
     """Lay out a table per metric. MLCommons' rules forbid showing an estimate of energy with a submitted result."""
     titles = {"tts": "Time to solution", "throughput": "Throughput", SINGLE: "Single runs", None: "Not scored"}
-    blocks = []
+    blocks = [text for text in map(_runs_text, results) if text]
     for metric, title in titles.items():
         if rows := [_row(result, estimates) for result in results if result.folder.metric == metric]:
-            header = [name for name in rows[0] if name not in (_ESTIMATE, _POWER) or any(row[name] for row in rows)]
-            blocks.append(f"{title}\n{table(header, ([row[name] for name in header] for row in rows))}")
+            blocks.append(_table(title, rows))
     sources = dict.fromkeys(" + ".join(r.usage.energy_sources) for r in results if r.usage.energy_joules)
     if estimates and sources:
         covered = printable("; ".join(sources))

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from mlhpc.utils.credentials import redact
+
 
 class _PipeSafe:
     """A stream whose reader may leave, as after `| head`. The text is then lost, but not the command's exit status."""
@@ -65,4 +67,4 @@ class Output:
         _write_line(json.dumps(document, indent=2, allow_nan=False) if self.wants_json else text, self._stream)
 
     def error(self, message: str) -> None:
-        _write_line(f"mlhpc: error: {message}", sys.stderr)
+        _write_line(f"mlhpc: error: {redact(message)}", sys.stderr)

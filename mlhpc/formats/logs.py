@@ -1,13 +1,18 @@
 """Reading MLLOG: the records that MLCommons' parser would see, with their true line numbers."""
 
 import json
-from collections.abc import Iterable
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mlhpc.errors import InputError
+from mlhpc.utils.text import byte_size
 from mlhpc.utils.values import number
 
 MARKER = b":::MLLOG "
+LARGEST_LOG, LARGEST_RECORD = 250 * 10**6, 10**6  # bytes; a submission may hold no file over 50 MB
+MOST_RECORDS, MOST_VALUES = 10**6, 15 * 10**6
+_RECORD = re.compile(MARKER + rb"[^\r\n]*")  # a progress bar ends its lines with \r, which editors do not count
 _FIELDS = ("time_ms", "key", "value", "metadata")
 
 
@@ -50,32 +55,56 @@ def _record(order: int, line: int, text: bytes) -> Record:
     return Record(order, line, time_ms, key, value, metadata)
 
 
-def parse(lines: Iterable[bytes]) -> tuple[list[Record], list[Damage]]:
-    """Return the whole records in file order, and what is wrong with the others."""
+def _parse(content: bytes) -> tuple[list[Record], list[Damage]]:
     records: list[Record] = []
-    faults = []
-    for index, line in enumerate(lines, 1):
-        if MARKER not in line:
-            continue
-        for part in line.split(b"\r"):  # a progress bar ends its lines so; editors do not count them
-            before, marker, text = part.rpartition(MARKER)
-            if not marker:
-                continue
-            if MARKER in before:
-                faults.append(Damage("records-merged", "two records share this line; the first is lost", index))
-            try:
-                records.append(_record(len(records), index, text))
-            except ValueError as error:
-                faults.append(Damage("record-damaged", str(error), index))
+    faults, line, position = [], 1, 0
+    for match in _RECORD.finditer(content):
+        line += content.count(b"\n", position, match.start())
+        position = match.start()
+        before, _, text = match[0].rpartition(MARKER)
+        if before:
+            faults.append(Damage("records-merged", "two records share this line; the first is lost", line))
+        try:
+            records.append(_record(len(records), line, text))
+        except ValueError as error:
+            faults.append(Damage("record-damaged", str(error), line))
     return records, faults
 
 
-def read(path: Path) -> tuple[list[Record], list[Damage]]:
+def _within_limits(path: Path) -> bytes:
+    """Return a log's bytes, unless parsing them would take minutes or gigabytes."""
+
+    def refusal(excess: str) -> InputError:
+        return InputError(f"{path}: the log is too large: {excess}; remove other output from it, or raise log_every")
+
+    if (size := path.stat().st_size) > LARGEST_LOG:
+        raise refusal(f"it has {byte_size(size)}, and the limit is {byte_size(LARGEST_LOG)}")
+    content, values = path.read_bytes(), 0
+    if content.count(MARKER) > MOST_RECORDS:
+        raise refusal(f"it has more than the limit of {MOST_RECORDS:,} records")
+    if size > LARGEST_RECORD:
+        for start, end in (match.span() for match in _RECORD.finditer(content)):
+            if end - start > LARGEST_RECORD:
+                raise refusal(f"a record has {byte_size(end - start)}, and the limit is {byte_size(LARGEST_RECORD)}")
+            values += sum(content.count(sign, start, end) for sign in b",[{")
+            if values > MOST_VALUES:
+                raise refusal(f"its records hold more than the limit of {MOST_VALUES:,} values")
+    return content
+
+
+def read(path: Path, only: bytes | None = None) -> tuple[list[Record], list[Damage]]:
+    """Return the whole records in file order, and what is wrong with the others. A log past the limits is refused.
+
+    With `only`, just the lines that hold those bytes are read and numbered, and the log may be of any size.
+    """
     try:
         if not path.is_file():  # a pipe would block for ever
             return [], [Damage("unreadable", "this is not a regular file, or a link to one")]
-        with path.open("rb") as lines:
-            records, faults = parse(lines)
+        if only is None:
+            records, faults = _parse(_within_limits(path))
+        else:
+            with path.open("rb") as lines:
+                records, faults = _parse(b"".join(line for line in lines if only in line))
     except OSError as error:
         return [], [Damage("unreadable", f"cannot read the log: {error.strerror}")]
     if not records and not faults:

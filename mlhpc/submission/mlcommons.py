@@ -39,7 +39,7 @@ def _note_error(message: str, *values: Any) -> None:
 def _instance(name: str, **bindings: Any) -> Any:
     spec = importlib.util.find_spec(f"mlperf_logging.{name}")
     if spec is None or spec.loader is None:
-        raise RunError(f"this mlperf-logging has no {name}; install version 4.1 or a later 4.x")
+        raise RunError(f"this mlperf-logging has no {name}; install mlhpc again, so that pip picks one that fits")
     module: ModuleType = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     vars(module).update(bindings, logging=SimpleNamespace(info=_ignore, warning=_ignore, error=_note_error))

@@ -106,3 +106,7 @@ def test_a_leaderboard_shows_none_even_from_a_bundle_that_holds_them(launch, tmp
     (root / "bundle.json").write_text((root / "bundle.json").read_text().replace("://", f"://a:{MARK}-8@"))
     cli("leaderboard", root, launch, "--out", tmp_path / "site")
     assert leaks(tmp_path / "site") == []
+
+
+def test_an_error_message_quotes_no_password(tmp_path, cli):
+    assert MARK not in cli("score", tmp_path / f"--password={MARK}-9", status=2).err

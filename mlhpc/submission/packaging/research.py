@@ -31,7 +31,10 @@ from mlhpc.submission.scoring.result import Result
 from mlhpc.submission.scoring.score import score_folder
 from mlhpc.submission.scoring.summary import ResultSummary
 from mlhpc.utils import files
+from mlhpc.utils.text import byte_size
 
+LARGEST, MOST_FILES = 500 * 10**6, 20_000
+LIMITS = f"{byte_size(LARGEST)} in {MOST_FILES:,} files"
 _WRITE_UP, _RESULTS, _IMAGES = "README.md", "results", "images"
 
 
@@ -193,6 +196,7 @@ def package(
         file = write_up.locate(metadata_file.parent, os.path.expanduser(said.write_up))
         text = write_up.read(file)
         images = write_up.local_images(text, file.parent)
+        write_up.check_size(text, images)
         for path in images.values():
             write_up.read_file(path, write_up.LARGEST_IMAGE)
     except InputError as error:
@@ -207,6 +211,7 @@ def package(
     with packaging.aside(root) as draft:
         _write(draft, said, text, images, members)
         launches = Redactor.of_folders(*(member.result.folder.path for member in members))
+        _check_files(draft)
         withheld = withhold.clean(draft, launches)
     return dataclasses.replace(read(root), withheld=withheld), notes
 
@@ -217,34 +222,44 @@ def _inside(root: Path, name: Any) -> Path:
     return root / name
 
 
-def _refuse_links(root: Path) -> None:
-    """Refuse links that lead out of the bundle. It is someone else's, and their targets would be published."""
+def _check_files(root: Path) -> None:
+    """Refuse a bundle that is too large, or has a link that leads out of it: the link's target would be published."""
+    count = size = 0
     for parent, inner, names in os.walk(root):
         for path in (Path(parent, name) for name in inner + names):
-            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
-                raise InputError(f"{path}: this link leads out of the bundle; put the file itself there")
+            if path.is_symlink() and not (path.is_file() and path.resolve().is_relative_to(root.resolve())):
+                raise InputError(f"{path}: this link leads out of the bundle, or to no file; put the file itself there")
+            count, size = count + 1, size + path.stat().st_size
+            if count > MOST_FILES or size > LARGEST:
+                raise InputError(f"{root}: a bundle may hold {LIMITS}, and this one has more; leave some results out")
 
 
-def _member(root: Path, listed: Any) -> NamedResult:
+def _member(root: Path, listed: Any, seen: set[Path]) -> NamedResult:
     try:
         name, place, packaged = str(listed["name"]), listed["folder"], listed["outcome"]
         rule_set, base = str(packaged["rules"]), str(packaged["benchmark"])
     except (KeyError, TypeError):
         raise InputError(f"{root / BUNDLE_FILE}: a result is not described in full; package the entry again") from None
-    result = _scored(_inside(root, place), rule_set)
+    if (folder := _inside(root, place)).resolve() in seen:
+        raise InputError(f"{root / BUNDLE_FILE}: {place!r} is listed twice; package the entry again")
+    seen.add(folder.resolve())
+    result = _scored(folder, rule_set)
     return NamedResult(name, result, summary.of(result, base))
 
 
 def read(root: Path) -> Bundle:
     """Open a bundle. The metadata is checked again, and the figures come from the logs."""
-    _refuse_links(root)
+    _check_files(root)
     file = root / BUNDLE_FILE
     document = versions.BUNDLE.read(file)
     described, pictures, listed = (document.get(key) for key in ("metadata", "images", "results"))
     if not (isinstance(described, dict) and isinstance(pictures, dict) and isinstance(listed, list)):
         raise InputError(f"{file}: metadata, images or results is missing; package the entry again")
     said = metadata.checked(described, bool(listed), file)
-    members = [_member(root, entry) for entry in listed]
+    seen: set[Path] = set()
+    members = [_member(root, entry, seen) for entry in listed]
     _check_fit(said, members, file)
     images = {address: _inside(root, name) for address, name in pictures.items()}
-    return Bundle(root, said, write_up.read(_inside(root, said.write_up)), images, members)
+    text = write_up.read(_inside(root, said.write_up))
+    write_up.check_size(text, images)
+    return Bundle(root, said, text, images, members)

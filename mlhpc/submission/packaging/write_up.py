@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -21,7 +21,7 @@ IMAGE_TYPES = {
     ".webp": "image/webp",
     ".svg": "image/svg+xml",
 }
-LARGEST_TEXT, LARGEST_IMAGE = 10**6, 5 * 10**6
+LARGEST_TEXT, LARGEST_IMAGE, LARGEST_PAGE = 10**6, 5 * 10**6, 50 * 10**6
 
 
 def parser() -> MarkdownIt:
@@ -60,18 +60,26 @@ def read(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def _images(tokens: list[Token]) -> Iterator[str]:
+def _tokens(tokens: list[Token]) -> Iterator[Token]:
     for token in tokens:
-        if token.type == "image":
-            yield str(token.attrs["src"])
-        else:
-            yield from _images(token.children or [])
+        yield token
+        if token.type != "image":
+            yield from _tokens(token.children or [])
+
+
+def check_size(text: str, images: Mapping[str, Path]) -> None:
+    """Refuse a write-up whose page would be huge. A link or an image counts each time that it is used."""
+    sizes = {address: path.stat().st_size for address, path in images.items() if path.is_file()}
+    uses = (str(value) for token in _tokens(parser().parse(text)) for value in token.attrs.values())
+    if sum(len(value) + sizes.get(value, 0) for value in uses) > LARGEST_PAGE:
+        raise InputError(f"the write-up's images and links add up to over {byte_size(LARGEST_PAGE)}; use fewer")
 
 
 def local_images(text: str, folder: Path) -> dict[str, Path]:
     """Map the address of each local image in a write-up to its file. The write-up lies in `folder`."""
     found = {}
-    for address in _images(parser().parse(text)):
+    shown = (str(token.attrs["src"]) for token in _tokens(parser().parse(text)) if token.type == "image")
+    for address in dict.fromkeys(shown):
         if re.match(r"(?i)[a-z]:[/\\]", unquote(address)):
             raise InputError(f"the image {unquote(address)} is on a Windows drive; give its path from the write-up")
         if address and not re.match(r"(?i)[a-z][a-z0-9+.-]*:|//", address):

@@ -14,6 +14,7 @@ MEASUREMENTS = {
     "convergence": "the default runs over several seeds",
     "scoring": "`mlhpc score` beside MLCommons' tools",
     "pruning": "what pruning would gain on published results",
+    "pace": "the bands of convergence, from published logs",
     "launch": "the start gate and the supervisor, with many instances",
     "meters": "what measuring energy and memory costs a step",
     "faults": "whether `mlhpc assess` names planted faults first",

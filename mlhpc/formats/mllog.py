@@ -58,7 +58,7 @@ class RunLog:
         for key, value in records.items():
             self._write("event", key, value, None, metadata)
 
-    def standing(self, deviations: Sequence[Reason], plug_in: BenchmarkRules | None = None) -> None:
+    def eligibility(self, deviations: Sequence[Reason], plug_in: BenchmarkRules | None = None) -> None:
         """Say whether the run is official, and why not. With its rules, a plug-in's log can be scored anywhere."""
         value = versions.RUN_RECORD.stamped({"version": __version__, "official": not deviations})
         value |= {"reasons": reasons.texts(deviations), "deviations": reasons.documents(deviations)}

@@ -48,14 +48,16 @@ class Progress:
         elif time.monotonic() - self._spoke > _LINE_SECONDS:
             self.say(f"{task}  {done}/{total}  {note}".rstrip())
 
-    def epoch(self, line: Mapping[str, Any], metric: str, training_seconds: float) -> None:
+    def epoch(self, line: Mapping[str, Any], metric: str, training_seconds: float, pace: str | None) -> None:
         waiting = line["data_wait_seconds"] / training_seconds
-        self.say(
+        text = (
             f"epoch {line['epoch']}  train loss {line['train_loss']:.4g}  eval loss {line['eval_loss']:.4g}  "
             f"{metric} {line['eval_metric']:.4g}  {line['samples_per_second']:.4g} samples/s  "
             f"{waiting:.0%} waiting for data"
-            + (f"  load balance {line['load_balance']:.0%}" if line["load_balance"] < 0.995 else "")
         )
+        if line["load_balance"] < 0.995:
+            text += f"  load balance {line['load_balance']:.0%}"
+        self.say(f"{text}  {pace}" if pace else text)
 
     def close(self) -> None:
         if self._bar is not None:

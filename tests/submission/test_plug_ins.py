@@ -24,7 +24,7 @@ def write_logs(folder, qualities, stated=RULES, whole=True):
             log, header = RunLog(stream), {"submission_benchmark": "waves", "submission_division": "open"}
             for key, value in {**header, "seed": index, "number_of_nodes": 1, "accelerators_per_node": 0}.items():
                 log.event(key, value, time_ms=ORIGIN_MS)
-            log.standing([], stated)
+            log.eligibility([], stated)
             log.start("run_start", time_ms=ORIGIN_MS)
             log.event("eval_skill", quality, time_ms=ORIGIN_MS + 1, epoch_num=1)
             if whole:

@@ -39,12 +39,12 @@ def write_run(
     logged = {"benchmark": "cosmoflow", **CPU, "train_samples": 128, "eval_samples": 32, **logged}
     if target != 0.124:
         reasons = [*reasons, f"the target is {target:g}, not 0.124"]
-    standing = io.StringIO()  # of two such records, the first counts
+    first = io.StringIO()  # of two such records, the first counts
     coded = versions.RUN_RECORD.upgraded({"reasons": list(reasons)}, folder)["deviations"]
-    RunLog(standing).standing(read_all(coded), plug_in)
+    RunLog(first).eligibility(read_all(coded), plug_in)
     folder.mkdir(parents=True)
     log = log_text(seed=seed, reasons=reasons, **logged)
-    (folder / "mllog.txt").write_text(standing.getvalue() + log + usage_text(*used))
+    (folder / "mllog.txt").write_text(first.getvalue() + log + usage_text(*used))
     data = {"dir": None, "generate": {"train": 128, "validation": 32, "seed": 0, "side": 32}, **(data or {})}
     (folder / "config.yaml").write_text(yaml.safe_dump({"format": 1, "data": data}))
     result = {"format": 1, "seed": seed, "target": target, "hardware": {"processor": "Some CPU"}}

@@ -4,6 +4,7 @@ from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data.source import Data
 from mlhpc.formats.reasons import Deviation, Reason
+from mlhpc.rules.pace import Band, band_of
 
 
 def model_deviations(settings: Settings) -> list[Reason]:
@@ -38,3 +39,8 @@ def data_deviations(description: Description, data: Data) -> list[Reason]:
             text = f"{source.count:,} {name} samples, not {count:,}"
             found.append(Reason(Deviation.SAMPLE_COUNT, text, source.count))
     return found
+
+
+def band(description: Description, data: Data, batch: int) -> Band | None:
+    """Return the published runs' band to judge a run's pace by. Only a run on the official data has one."""
+    return None if data_deviations(description, data) else band_of(description.base or description.name, batch)

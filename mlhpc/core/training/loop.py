@@ -16,7 +16,7 @@ from mlhpc.core.data.sampler import Remainder
 from mlhpc.core.metrics.meters import Meters
 from mlhpc.core.metrics.profiler import Tracer
 from mlhpc.core.step.train_step import Report, TrainStep
-from mlhpc.core.training import checkpoint
+from mlhpc.core.training import checkpoint, eligibility
 from mlhpc.core.training.setup import Setup
 from mlhpc.core.training.validation import Quality, validate
 from mlhpc.errors import RunError
@@ -87,6 +87,7 @@ class Loop:
         self._train, self._batching = setup.data.train, setup.benchmark.batching
         self._steps_per_epoch = self._benchmark.sampler.steps(self._train.count, self._batching)
         self._carries = self._benchmark.sampler.remainder is Remainder.CARRY
+        self._band = eligibility.band(setup.description, setup.data, self._batching.effective)
         self._zero_ms: int | None = None  # when the clock would have started, had there been no break
         self._save_asked = time.monotonic()
         self._loss: float | None = None
@@ -241,11 +242,14 @@ class Loop:
             "skipped_updates": meters.skipped_updates,
         }
         position.history[position.epochs :] = [line]  # replaces that of an epoch which max_steps had cut short
+        pace = None
         if meters.batches == self._steps_per_epoch:
             position.epochs, position.epoch = position.epochs + 1, EpochMeters()
+            if self._band:
+                pace = self._band.judge([(past["epoch"], past["eval_metric"]) for past in position.history])
         if self._world.is_root:
             self.folder.write_metrics(position.history)
-        self.progress.epoch(line, self.setup.target.metric, meters.seconds)
+        self.progress.epoch(line, self.setup.target.metric, meters.seconds, pace)
 
     def _time_to_save(self) -> bool:
         interval = self._settings.checkpoint.seconds

@@ -5,18 +5,18 @@ import gc
 import itertools
 import os
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlhpc.cluster import rank_env
-from mlhpc.core.config import loader as configuration
-from mlhpc.core.config import registry
+from mlhpc.core.config import loader, merging, registry
 from mlhpc.core.config.registry import Description
 from mlhpc.errors import InputError
 from mlhpc.formats.reasons import StopReason
 from mlhpc.utils.signals import STOP_SIGNALS
 
+_PathLike = str | os.PathLike[str]
 _ATTEMPT = "TORCHELASTIC_RESTART_COUNT"
 _runs = itertools.count()
 
@@ -67,13 +67,14 @@ def train(
     benchmark: str | Description,
     settings: Mapping[str, Any] | None = None,
     *,
-    config: str | os.PathLike[str] | None = None,
+    config: _PathLike | Sequence[_PathLike] | None = None,
     **more: Any,
 ) -> dict[str, Any]:
     """Make one run in this process, as `mlhpc train` does, and return the content of its `result.json`.
 
-    The file `config`, then `settings`, then the keyword arguments apply over the preset. Keys are those of the command
-    line, dotted or nested. Under a launcher, every rank calls this alike.
+    The file or files `config`, then `settings`, then the keyword arguments apply over the preset. `settings` is a
+    dictionary or a `DictConfig`. Keys are those of the command line, dotted or nested. Under a launcher, every rank
+    calls this alike.
 
     Raises `InputError` for bad input and `RunError` for a failure. A stop signal, such as Ctrl-C, saves a checkpoint
     and then raises `KeyboardInterrupt`, so that a loop over runs ends too.
@@ -83,8 +84,9 @@ def train(
     if not isinstance(settings, Mapping | None):
         raise InputError(f"settings must be a dictionary, such as {{'max_epochs': 2}}, not {settings!r}")
     description = registry.find(benchmark) if isinstance(benchmark, str) else benchmark
-    file = None if config is None else _path(config, "config")
-    chosen = configuration.load(description, file, values=[settings or {}, more])
+    files = config if isinstance(config, list | tuple | None) else [config]
+    values = [merging.from_program(settings or {}), merging.from_program(more)]
+    chosen = loader.load(description, [_path(file, "config") for file in files or ()], values=values)
 
     from mlhpc.core.training import run as training
 

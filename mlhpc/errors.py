@@ -22,10 +22,15 @@ class RunError(MlhpcError):
     """A failure while running: a lost rank, a diverged loss, a full disk."""
 
 
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the known word that is spelt most like this one, whatever the case, or None if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in known}
+    matches = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: its nearest match, or else every choice."""
+    """Return the end of a message about an unknown word: its nearest match, or else every choice."""
     choices = list(known)
-    nearest = difflib.get_close_matches(word.lower(), [choice.lower() for choice in choices], n=1)
-    if nearest:
-        return f"did you mean {next(choice for choice in choices if choice.lower() == nearest[0])}?"
-    return f"choose from {', '.join(choices)}"
+    meant = nearest(word, choices)
+    return f"did you mean {meant}?" if meant else f"choose from {', '.join(choices)}"

@@ -3,22 +3,63 @@
 The schema decides, so `hparams.betas=[0.9,0.99]` is one value and `hparams.betas=[[0.9,0.99],[0.8,0.9]]` are two.
 """
 
+import dataclasses
 import itertools
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_origin
 
-import yaml
-
-from mlhpc.core.config import loader, schema, yaml_text
+from mlhpc.core.config import merging, overrides, schema, yaml_text
+from mlhpc.core.config.layers import Layer
 from mlhpc.errors import InputError
 
 Axes = dict[str, list[Any]]  # by dotted key
 SEED = "seed"
+MAX_POINTS, MAX_RUNS = 1000, 20_000
 # What the launch itself goes by, and so all its points share.
 _SHARED = re.compile(r"(out|resume|device|rules|launch|site|timeout|submission|cache)(\.|$)")
+_HYDRA_SWEEP = re.compile(r"\s*(range|choice)\(")
+
+
+def _hydra_sweep(key: str, text: str) -> list[Any]:
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.core.override_parser.types import QuotedString
+    from hydra.errors import HydraException
+
+    try:
+        sweep = OverridesParser.create().parse_override(f"key={text}")
+        values = list(itertools.islice(sweep.sweep_iterator(), MAX_RUNS + 1))
+    except (HydraException, ArithmeticError, RecursionError, TypeError, ValueError):
+        raise InputError(f"cannot read {key}={text}; write range(START,STOP,STEP) or choice(a,b)") from None
+
+    def plain(place: merging.Place, leaf: Any) -> Any:
+        if isinstance(leaf, float) and sweep.is_range_sweep():  # steps of 0.1 lead to 0.30000000000000004
+            return float(f"{leaf:.15g}")
+        return leaf.text if isinstance(leaf, QuotedString) else leaf
+
+    return merging.mapped(values, plain)
+
+
+def parse_value(kind: Any, key: str, text: str) -> Any:
+    """Parse the text of a `KEY=VALUE` word, which in a sweep may give several values."""
+    takes = schema.kind_of(kind, key)
+    if _HYDRA_SWEEP.match(text) and (key == "launch.ranks" or not _SHARED.match(key)):
+        return _hydra_sweep(key, text)
+    if _SHARED.match(key):
+        return overrides.parse_value(kind, key, text)
+    is_compound = get_origin(takes) is not None or dataclasses.is_dataclass(takes)
+    if is_compound and text.startswith(("[", "{")):  # Hydra's way to give several is [1,2],[3,4]
+        values = yaml_text.parse_value(f"[{text}]", key)
+        return values if len(values) > 1 else overrides.parse_value(kind, key, text)
+    if text.startswith("["):
+        return yaml_text.parse_value(text, key, colons_are_text=True)
+    parts = re.split(r",(?![^{]*\})", text)  # a comma within ${...} separates nothing
+    if is_compound or takes is Path or len(parts) == 1:
+        return overrides.parse_value(kind, key, text)
+    if takes is not str and re.search(r",0[0-9]", text):
+        raise InputError(f"{key}={text} could be one number or several; write 0.01 with a point, or a list [a,b]")
+    return [overrides.parse_value(kind, key, part.strip()) for part in parts if part.strip()]
 
 
 def _is_axis(kind: Any, key: str, value: Any) -> bool:
@@ -27,85 +68,59 @@ def _is_axis(kind: Any, key: str, value: Any) -> bool:
     return get_origin(schema.kind_of(kind, key)) is not list or any(isinstance(item, list) for item in value)
 
 
-def _checked(kind: Any, key: str, items: list[Any]) -> list[Any]:
-    values = []
-    for item in items:
-        value: Any = schema.checked(kind, loader.nested({key: item}))
-        for _ in key.split("."):
-            (value,) = value.values()
-        values.append(json.loads(json.dumps(value, default=str)))
-    if not values:
-        raise InputError(f"{key} has an empty list of values to try; give some, or leave it out")
-    if key == SEED and None in values:
-        raise InputError("each seed in a list must be a whole number; launch.runs=N gives N random ones")
-    if twice := [value for place, value in enumerate(values) if value in values[:place]]:
-        raise InputError(f"{key} has {shown(twice[0])} twice; take one out, and repeat a point with launch.runs")
-    return values
-
-
-def from_file(kind: Any, values: Mapping[Any, Any], axes: Axes, prefix: str = "") -> dict[Any, Any]:
-    """Move the axes among a file's values into `axes`, and return the rest."""
+def _without_axes(kind: Any, values: Mapping[Any, Any], axes: Axes, prefix: str = "") -> dict[Any, Any]:
     rest = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
         if _is_axis(kind, key, value):
             if key in axes:
                 raise InputError(f"{key} is given twice")
-            axes[key] = _checked(kind, key, value)
+            if len(value) > (limit := MAX_RUNS if key == SEED else MAX_POINTS):
+                raise InputError(f"{key} has more than {limit:,} values to try; shorten its list")
+            axes[key] = value
         elif isinstance(value, Mapping) and value:
-            if inner := from_file(kind, value, axes, f"{key}."):
+            if inner := _without_axes(kind, value, axes, f"{key}."):
                 rest[name] = inner
         else:
             rest[name] = value
     return rest
 
 
-def _parsed(kind: Any, key: str, text: str) -> Any:
-    takes = schema.kind_of(kind, key)
-    if takes in (str, Path) and text.startswith("["):
-        try:  # a colon is text here
-            return [None if item == "null" else item for item in yaml.load(text, yaml.BaseLoader)]
-        except (yaml.YAMLError, RecursionError):
-            raise InputError(f"cannot read {key}={text}; write a list as [a,b], with odd words in quotes") from None
-    if text.startswith("["):
-        return yaml_text.parse_value(text, key)
-    if takes in (str, int, float, bool) and "," in text:
-        if takes is not str and re.search(r",0[0-9]", text):
-            raise InputError(f"{key}={text} could be one number or several; write 0.01 with a point, or a list [a,b]")
-        return yaml_text.parse_value(f"[{text}]", key)
-    return text
+def split(kind: Any, layer: Layer) -> tuple[Layer, Axes]:
+    """Return a layer without its axes, and those with their values checked."""
+    axes = Axes()
+    with layer.naming_origin():
+        rest = _without_axes(kind, layer.values, axes)
+    for key, tried in axes.items():
+        checked = (layer.with_values({key: value}).checked(kind) for value in tried)
+        axes[key] = [merging.item_at(values, key.split(".")) for values in checked]
+    return layer.with_values(rest), axes
 
 
-def from_pairs(kind: Any, pairs: Sequence[str], axes: Axes) -> list[str]:
-    """The same for `KEY=VALUE` words, where plain values may go without brackets. The later of two words counts."""
-    rest = []
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        axes.pop(key, None)
-        if equals and not _SHARED.match(key) and _is_axis(kind, key, value := _parsed(kind, key, text)):
-            axes[key] = _checked(kind, key, value)
-        else:
-            rest.append(pair)
-    return rest
+def check(key: str, tried: list[Any]) -> None:
+    if not tried:
+        raise InputError(f"{key} has an empty list of values to try; give some, or leave it out")
+    if key == SEED and None in tried:
+        raise InputError("each seed in a list must be a whole number; launch.runs=N gives N random ones")
+    seen = set()
+    for text in map(overrides.shown, tried):
+        if text in seen:
+            raise InputError(f"{key} has {text} twice; take one out, and repeat a point with launch.runs")
+        seen.add(text)
 
 
-def overridden(key: str, layer: Mapping[str, Any]) -> bool:
-    """Whether a layer of plain settings gives the key one value."""
+def is_given_by(layer: Mapping[str, Any], key: str) -> bool:
+    """Tell whether nested settings give the key a value."""
     name, _, rest = key.partition(".")
-    value = next((value for own, value in layer.items() if str(own) == name), layer)
-    return value is not layer and (not rest or (isinstance(value, Mapping) and overridden(rest, value)))
+    if name not in layer:
+        return False
+    return not rest or (isinstance(layer[name], Mapping) and is_given_by(layer[name], rest))
 
 
 def points(axes: Axes) -> list[dict[str, Any]]:
-    """Every combination, with the last axis running fastest. Seeds make runs, not points."""
+    """Return every combination, with the last axis running fastest. Seeds make runs, not points."""
     keys = [key for key in axes if key != SEED]
     return [dict(zip(keys, values, strict=True)) for values in itertools.product(*(axes[key] for key in keys))]
 
 
-def shown(value: Any) -> str:
-    """As it would be typed after `KEY=`."""
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
-
-
-def words(point: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={shown(value)}" for key, value in point.items()]
+shown, words = overrides.shown, overrides.words

@@ -1,34 +1,31 @@
-"""What the user asked for: preset, site, file and command line, checked and merged."""
+"""What the user asked for: preset, site, files and command line, checked and merged."""
 
-import contextlib
 import dataclasses
-import difflib
-import functools
 import math
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from mlhpc import configs
-from mlhpc.core.config import loader, schema, yaml_text
+from mlhpc.core.config import layers, loader, merging, overrides, schema
+from mlhpc.core.config.layers import Layer
+from mlhpc.core.config.merging import Values
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data import packed
 from mlhpc.errors import InputError, suggest
 from mlhpc.launch.config import axes as grids
-from mlhpc.launch.config.axes import SEED, Axes
+from mlhpc.launch.config.axes import MAX_POINTS, MAX_RUNS, SEED, Axes
 from mlhpc.launch.config.settings import COMMAND_WORDS, KINDS, SWEEP, THROUGHPUT, TTS, Launch, Site
+from mlhpc.utils.files import nearest_path
 
-Values = dict[str, Any]
-_SITES = configs.FOLDER / "sites"
+_SITES = {path.stem: path for path in sorted((configs.FOLDER / "sites").glob("*.yaml"))}
 _OURS = {"launch": Launch, "site": Site}
-_MOST_POINTS, _MOST_GRID_RUNS = 1000, 20_000
+_SITE_KEYS = [entry.name for entry in dataclasses.fields(Site)]
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -49,7 +46,7 @@ class Request:
 
     @property
     def count(self) -> int:
-        """Of runs or instances."""
+        """Return the number of runs or instances."""
         if self.axes:
             return math.prod(map(len, self.axes.values())) * (self.launch.runs or 1)
         return self.launch.runs or self.launch.instances or self.description.rules.runs
@@ -59,39 +56,40 @@ class Request:
         return self.count if self.metric in (THROUGHPUT, SWEEP) else 1
 
     def with_values(self, **changes: Any) -> "Request":
-        values = _merged(_schema(self.description), self.values, changes)
+        values = merging.merged(_schema(self.description), self.values, changes)
         return _built(self.description, self.metric, values, self.axes)
 
     def at(self, point: Values, out: Path) -> "Request":
-        """One point of a grid, as a time to solution."""
+        """Return one point of a grid, as a time to solution."""
         values = _at(self.description, self.values, {**point, "out": str(out)})
         return _built(self.description, TTS, values, {})
 
     def identity(self) -> Values:
-        """What runs must have in common to belong to one result."""
+        """Return what runs must have in common to belong to one result."""
         values = {**schema.flat(self.settings), "launch.ranks": self.launch.ranks, "benchmark": self.description.name}
         return {key: value for key, value in values.items() if not re.match(r"(out|seed|resume)$|timeout\.", key)}
 
 
-@functools.cache
 def _schema(description: Description) -> Any:
-    sections = [(name, kind, field(default_factory=kind)) for name, kind in _OURS.items()]
-    return dataclasses.make_dataclass("LaunchSettings", sections, bases=(description.settings,))
+    return loader.extended(description, **_OURS)
 
 
-def _plain(value: Any, key: str = "") -> Any:
-    """Paths as text. Text that would break a line of a script is refused."""
-    if isinstance(value, Mapping):
-        return {name: _plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item, key) for item in value]
-    if isinstance(value, str | Path) and _UNPRINTABLE.search(str(value)):
-        raise InputError(f"{key} holds a line break or another unprintable character, in {str(value)!r}; take it out")
-    return str(value) if isinstance(value, Path) else value
+def _plain(values: Any, key: str = "") -> Any:
+    """Return values with paths as text. Text that would break a line of a script is refused."""
+
+    def plain(place: merging.Place, leaf: Any) -> Any:
+        if isinstance(leaf, str | Path) and _UNPRINTABLE.search(str(leaf)):
+            name = merging.dotted((key, *place))
+            raise InputError(
+                f"{name} holds a line break or another unprintable character, in {str(leaf)!r}; take it out"
+            )
+        return schema.plain(leaf)
+
+    return merging.mapped(values, plain)
 
 
 def _split(section: Values, name: str, key: str, lines: bool = False) -> None:
-    """A list may be written as one text: arguments as in a shell, and shell code by lines."""
+    """Split a list that is written as one text: arguments as in a shell, and shell code by lines."""
     if isinstance(text := section.get(name), str):
         try:
             section[name] = list(filter(str.strip, text.splitlines())) if lines else shlex.split(_plain(text, key))
@@ -99,89 +97,67 @@ def _split(section: Values, name: str, key: str, lines: bool = False) -> None:
             raise InputError(f"cannot split {key} into words: {str(error).lower()} in {text!r}") from None
 
 
-def _checked(kind: Any, values: Values) -> Values:
-    """The site's name or file, which shares the key `site` with the section, is kept as `site_name`."""
+def _without_site_name(layer: Layer) -> tuple[Layer, str | None]:
+    """Take out the site's name or file, which shares the key `site` with the section, and split the site's lists."""
+    values = dict(layer.values)
     name = values.pop("site") if isinstance(values.get("site"), str) else None
-    values = loader.nested(values)
-    if isinstance(site := values.get("site"), dict):
-        for key in (*COMMAND_WORDS, "setup"):
-            _split(site, key, f"site.{key}", lines=key == "setup")
-        if isinstance(site.get("container"), dict):
-            _split(site["container"], "args", "site.container.args")
-            _split(site["container"], "mounts", "site.container.mounts")
-        _plain({key: site[key] for key in ("modules", "exclude") if key in site}, "site")  # before they are split
-    return {**_plain(schema.checked(kind, values)), **({} if name is None else {"site_name": name})}
+    with layer.naming_origin():
+        values = schema.nested(values)
+        if isinstance(site := values.get("site"), dict):
+            for key in (*COMMAND_WORDS, "setup"):
+                _split(site, key, f"site.{key}", lines=key == "setup")
+            if isinstance(site.get("container"), dict):
+                _split(site["container"], "args", "site.container.args")
+                _split(site["container"], "mounts", "site.container.mounts")
+            _plain({key: site[key] for key in ("modules", "exclude") if key in site}, "site")  # before they are split
+    return layer.with_values(values), name
 
 
-def _site_value(kind: Any, key: str, text: str) -> Any:
-    if schema.kind_of(kind, key) in (str, Path) or not text.startswith(("[", "{")):
-        return None if text == "null" else text
-    try:  # in a list a colon is text, as in [--gres=gpu:4]
-        return yaml.load(text, yaml.BaseLoader) if text.startswith("[") else yaml_text.parse_value(text, key)
-    except (yaml.YAMLError, RecursionError):
-        raise InputError(f"cannot read {key}={text}; write a list as [a,b], with odd words in quotes") from None
+def _site_hint(name: str, named_in: Path | None) -> str:
+    """Suggest a site. A file's name may lack its suffix, be misspelt, or be meant as beside the file that gives it."""
+    path = Path(os.path.expanduser(name if name.endswith((".yaml", ".yml")) else f"{name}.yaml"))
+    for file in [path, named_in.parent / path] if named_in else [path]:
+        if (meant := nearest_path(file)) not in (None, named_in):
+            return f"did you mean {meant}?"
+    return suggest(name, _SITES)
 
 
-def _read_pairs(kind: Any, pairs: Sequence[str]) -> Values:
-    site: Values = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        if equals and key.partition(".")[0] == "site":
-            site[key] = text if key == "site" else _site_value(kind, key, text)
-    rest = [pair for pair in pairs if "=" not in pair or pair.partition("=")[0] not in site]
-    return {**_plain(loader.read_pairs(kind, rest)), **_checked(kind, site)}
+def _site_file(name: str, named_in: Path | None) -> Path:
+    path = _SITES.get(name) or Path(os.path.expanduser(name))
+    if not os.path.isfile(path):
+        raise InputError(f"site {name!r} is neither a file nor a known site; {_site_hint(name, named_in)}")
+    return path
 
 
-def _site_hint(name: str, shipped: Iterable[str], config_file: Path | None) -> str:
-    """A file's name may lack its suffix, be misspelt, or be meant as beside the file that gives it."""
-    path = Path(os.path.expanduser(name))
-    for folder in (path.parent, *([config_file.parent / path.parent] if config_file else [])):
-        with contextlib.suppress(OSError):
-            stems = {file.stem: file for file in sorted(folder.glob("*.y*ml")) if file != config_file}
-            for stem in difflib.get_close_matches(path.stem, stems, n=1, cutoff=0.8):
-                return f"did you mean {stems[stem]}?"
-    return suggest(name, shipped)
-
-
-def _read_site(description: Description, name: str, config_file: Path | None) -> Values:
-    """A site's own keys stand at the top of its file, beside any other settings."""
-    shipped = {path.stem: path for path in sorted(_SITES.glob("*.yaml"))}
-    path = shipped.get(name) or Path(os.path.expanduser(name))
-    if not path.is_file():
-        raise InputError(f"site {name!r} is neither a file nor a known site; {_site_hint(name, shipped, config_file)}")
-    own = {entry.name for entry in dataclasses.fields(Site)}
-    known = own | {entry.name for entry in dataclasses.fields(_schema(description))}
-
-    def check(values: Values) -> Values:
-        if not values:
-            raise InputError("it holds no settings; write some, or give site=slurm")
-        heads = {key: str(key).partition(".")[0] for key in values}
-        if odd := [head for head in heads.values() if head not in known]:
-            raise InputError(f"unknown setting {odd[0]!r}; {suggest(odd[0], sorted(known))}")
-        layer = _checked(
-            _schema(description), {f"site.{key}" if heads[key] in own else key: value for key, value in values.items()}
-        )
-        site = layer.setdefault("site", {})
-        if (other := layer.get("site_name")) and (other in shipped or os.path.isfile(other)) and other not in KINDS:
-            raise InputError(f"it names the site {other}, so it is no site file itself; give it as --config {name}")
-        usual = "mpi" if site.get("hosts") or site.get("hostfile") else "slurm"
-        site.setdefault("kind", layer.pop("site_name", usual))
-        return schema.checked(_schema(description), layer)
-
-    return _plain(loader.read_file(description, path, check))
-
-
-def _merged(kind: Any, base: Values, layer: Values) -> Values:
-    values = schema.merged(kind, base, layer)
-    if variables := (layer.get("site") or {}).get("env"):
-        values["site"] = {**values["site"], "env": {**base.get("site", {}).get("env", {}), **variables}}
-    return values
+def _read_site(description: Description, path: Path) -> list[Layer]:
+    """Read a site's file, which has the site's own keys at its top, beside any other settings."""
+    kind, found, site_kind = _schema(description), [], "slurm"
+    known = sorted({*_SITE_KEYS, *(entry.name for entry in dataclasses.fields(kind))})
+    for written in layers.read_file(description, kind, path):
+        values = {}
+        for key, value in written.values.items():
+            head = str(key).partition(".")[0]
+            if head not in known:
+                raise InputError(f"{written.origin}: unknown setting {head!r}; {suggest(head, known)}")
+            values[f"site.{key}" if head in _SITE_KEYS else key] = value
+        layer, other = _without_site_name(written.with_values(values))
+        if other not in (None, *KINDS) and (other in _SITES or os.path.isfile(other)):
+            raise InputError(
+                f"{path}: it names the site {other}, so it is no site file itself; give it as --config {path}"
+            )
+        site = layer.values.get("site")
+        if isinstance(site, dict) and (site.get("hosts") or site.get("hostfile")):
+            site_kind = "mpi"
+        site_kind = other or site_kind
+        found.append(layer)
+    if not any(layer.values for layer in found) and other is None:
+        raise InputError(f"{path}: it holds no settings; write some, or give site=slurm")
+    return [Layer({"site.kind": site_kind}, path), *found]
 
 
 def _at(description: Description, values: Values, point: Values) -> Values:
-    for key in sorted(point, key=len):  # a section before the keys in it
-        values = _merged(_schema(description), values, loader.nested({key: point[key]}))
-    return values
+    keys = sorted(point, key=len)  # a section before the keys in it
+    return merging.merged(_schema(description), values, *(schema.nested({key: point[key]}) for key in keys))
 
 
 def _built(description: Description, metric: str, values: Values, axes: Axes) -> Request:
@@ -201,10 +177,10 @@ def _refuse_misfits_of_grid(request: Request) -> None:
         raise InputError(f"a grid takes no launch.{key}: it is one job, and site.nodes limits its runs at a time")
     if launch.runs is not None and SEED in request.axes:
         raise InputError("a list of seeds and launch.runs both say how often to run a point; give one of them")
-    if points > _MOST_POINTS or request.count > _MOST_GRID_RUNS:
+    if points > MAX_POINTS or request.count > MAX_RUNS:
         raise InputError(
-            f"this grid has {points:,} points and {request.count:,} runs, and the most are {_MOST_POINTS:,} and "
-            f"{_MOST_GRID_RUNS:,}; shorten its lists"
+            f"this grid has {points:,} points and {request.count:,} runs, and the most are {MAX_POINTS:,} and "
+            f"{MAX_RUNS:,}; shorten its lists"
         )
 
 
@@ -236,33 +212,59 @@ def _refuse_misfits(request: Request) -> None:
 
 
 def _read_layers(
-    description: Description, file: Path | None, pairs: Sequence[str], is_sweep: bool
-) -> tuple[list[Values], Axes]:
-    """The file's settings and the command line's, apart from the axes that they give a sweep."""
-    kind, filed, typed = _schema(description), Axes(), Axes()
+    description: Description, files: loader.Files, words: Sequence[str], is_sweep: bool
+) -> tuple[list[Layer], Axes]:
+    """Return the site's settings, the files' and the command line's, apart from the axes that they give a sweep."""
+    kind, found, axes = _schema(description), [], Axes()
+    site_name, named_in = "local", None
+    site_only = set(_SITE_KEYS) - {entry.name for entry in dataclasses.fields(kind)}
+    value_of = grids.parse_value if is_sweep else overrides.parse_value
+    for layer in loader.read_layers(description, kind, files, words, value_of):
+        if misplaced := [key for key in layer.values if key in site_only]:
+            file, key = layer.origin, misplaced[0]
+            raise InputError(f"{file}: {key} is a site's setting; give this file as site={file}, or write site.{key}")
+        layer, own_axes = grids.split(kind, layer) if is_sweep else (layer, {})
+        layer, name = _without_site_name(layer)
+        axes = {key: tried for key, tried in axes.items() if not grids.is_given_by(layer.values, key)} | own_axes
+        if name is not None:
+            site_name, named_in = name, layer.origin
+        found.append(layer)
+    return [*_read_site(description, _site_file(site_name, named_in)), *found], axes
 
-    def check(values: Values) -> Values:
-        usual = {entry.name for entry in dataclasses.fields(kind)}
-        if keys := [entry.name for entry in dataclasses.fields(Site) if entry.name in values.keys() - usual]:
-            raise InputError(f"{keys[0]} is a site's setting; give this file as site={file}, or write site.{keys[0]}")
-        return _checked(kind, grids.from_file(kind, values, filed) if is_sweep else values)
 
-    layers = [loader.read_file(description, file, check)] if file else []
-    layers.append(_read_pairs(kind, grids.from_pairs(kind, pairs, typed) if is_sweep else pairs))
-    kept = {key: tried for key, tried in filed.items() if not grids.overridden(key, layers[-1])}
-    return layers, _plain(kept | typed)
-
-
-def load(description: Description, metric: str, file: Path | None, pairs: Sequence[str]) -> Request:
+def _resolve(description: Description, given: Values, axes: Axes) -> tuple[Values, Axes]:
+    """Resolve interpolations once for all runs, since a job gets its settings as stored text."""
     kind = _schema(description)
-    layers, axes = _read_layers(description, file, pairs, metric == SWEEP)
-    names = [layer.pop("site_name") for layer in layers if "site_name" in layer]
-    layers.insert(0, _read_site(description, names[-1] if names else "local", file))
+    if not merging.expressions_in({"given": given, "axes": axes}):
+        return given, axes
+    given = schema.nested({key: value for key, value in schema.flattened(kind, given).items() if key not in axes})
+    given = loader.resolve(description, kind, given, varied=axes)
+
+    def resolved(key: str, value: Any) -> Any:
+        if not merging.expressions_in({key: value}):
+            return value
+        values = loader.resolve(description, kind, _at(description, given, {key: value}), varied=axes.keys() - {key})
+        return merging.item_at(values, key.split("."))
+
+    return given, {key: [resolved(key, value) for value in tried] for key, tried in axes.items()}
+
+
+def load(
+    description: Description, metric: str, files: loader.Files, words: Sequence[str], always_grid: bool = False
+) -> Request:
+    """Read a launch's settings. With `always_grid`, a sweep that varies nothing is a grid of one point."""
+    kind = _schema(description)
+    written, axes = _read_layers(description, files, words, metric == SWEEP)
+    values, axes = map(_plain, _resolve(description, loader.merge(kind, written), axes))
+    for key, tried in axes.items():
+        grids.check(key, tried)
+    if always_grid and not axes and len(values.get("launch", {}).get("ranks", [])) < 2:
+        axes = {"preset": [_built(description, metric, values, {}).settings.preset]}
+    defaults: Values = {"checkpoint": {"every": "30min" if values.get("launch", {}).get("requeues") else "never"}}
     if axes:  # never an entry, and one run's flush would slow the others
-        layers = [{"cache": {"flush": False}}, *layers, {"submission": {"division": "open"}}]
-    values: Values = functools.reduce(functools.partial(_merged, kind), layers, {})
-    every = "30min" if values.get("launch", {}).get("requeues") else "never"
-    values = _merged(kind, {"checkpoint": {"every": every}}, values)
+        defaults["cache"] = {"flush": False}
+        values = merging.merged(kind, values, {"submission": {"division": "open"}})
+    values = merging.merged(kind, defaults, values)
     request = _built(description, TTS if metric == SWEEP and not axes else metric, values, axes)
     _refuse_misfits(request)
     if request.settings.out is not None:
@@ -271,3 +273,12 @@ def load(description: Description, metric: str, file: Path | None, pairs: Sequen
     identity = [request.identity(), request.site.kind, *sorted(pair for pair in axes.items() if pair[0] != SEED)]
     name = f"{description.name}-{request.metric}-{packed.digest(identity)[:6]}"
     return request.with_values(out=_plain(Path("runs", name).absolute(), "out"))
+
+
+def all_settings(request: Request) -> Values:
+    """Return every setting of a launch as resolved, with a list for each axis."""
+    everything = {**schema.plain(request.settings), **{name: schema.plain(getattr(request, name)) for name in _OURS}}
+    for key, tried in sorted(request.axes.items(), reverse=True):  # the keys in a section before the section
+        *sections, name = key.split(".")
+        merging.item_at(everything, sections)[name] = tried
+    return everything

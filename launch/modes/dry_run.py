@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mlhpc.cluster import slurm
+from mlhpc.core.config import overrides
 from mlhpc.formats import launch_record, reasons, versions
 from mlhpc.formats.control import SPEC_FILE, control_folder, run_files
 from mlhpc.formats.launch_record import Document
 from mlhpc.launch import backends
-from mlhpc.launch.config import axes
 from mlhpc.launch.config.request import Request
 from mlhpc.launch.modes.base import Mode
 from mlhpc.launch.modes.stage import Stage
@@ -31,7 +31,7 @@ def _settings(request: Request, index: int, seed: int | None) -> list[str]:
     """Return a run's settings as words. The launch itself hands them over in a file."""
     given = {key: value for key, value in request.values.items() if key not in ("site", "launch", "out", "seed")}
     values = dict(_flat(given)) | {"out": str(run_files(campaign.next_folder(request), index).folder)}
-    return axes.words(values if seed is None else {**values, "seed": seed})
+    return overrides.words(values if seed is None else {**values, "seed": seed})
 
 
 def _commands(stage: Stage) -> str:

@@ -4,13 +4,22 @@ import argparse
 
 from mlhpc.cli import options
 from mlhpc.cli.output import Output
+from mlhpc.core.config import loader, registry, schema
+from mlhpc.core.config.settings import Settings
 
-EXAMPLE = "mlhpc evaluate oc20 weights=runs/first/checkpoint.pt data.dir=/data/oc20"
-arguments = options.add_settings
+EXAMPLE = "mlhpc evaluate oc20 weights=runs/first data.dir=/data/oc20"
+
+
+def _read_settings(args: argparse.Namespace) -> Settings:
+    return loader.load_for_evaluation(registry.find(args.benchmark), args.config, args.pairs)
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_settings(parser, lambda args: schema.plain(_read_settings(args)))
 
 
 def run(args: argparse.Namespace, output: Output) -> int:
-    description, settings = options.read_settings(args)
+    description, settings = registry.find(args.benchmark), _read_settings(args)
     from mlhpc.core.training.evaluate import evaluate
 
     figures = evaluate(description, settings)

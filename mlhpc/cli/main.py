@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import os
 import sys
 import traceback
@@ -63,12 +64,21 @@ def load(name: str) -> tuple[ModuleType, argparse.ArgumentParser]:
     return module, parser
 
 
+def _without_hydra_extras(words: list[str]) -> list[str]:
+    """Read Hydra's `--cfg job --resolve` as `--cfg`."""
+    words = ["--cfg" if word == "--cfg=job" else word for word in words]
+    if "--cfg" not in words:
+        return words
+    pairs = itertools.pairwise(["", *words])
+    return [word for before, word in pairs if word != "--resolve" and (before, word) != ("--cfg", "job")]
+
+
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """Parse a command's words. If its parser has a default for `foreign`, the words after `--` go there untouched."""
     if parser.get_default("foreign") is not None and "--" in words:
         parser.set_defaults(foreign=words[words.index("--") + 1 :])
         words = words[: words.index("--")]
-    args, unknown = parser.parse_known_intermixed_args(words)
+    args, unknown = parser.parse_known_intermixed_args(_without_hydra_extras(words))
     if unknown:
         hint = "; settings are written KEY=VALUE, without dashes" if hasattr(args, "pairs") else ""
         hint = "; put the reference's arguments after --" if hasattr(args, "foreign") else hint
@@ -94,10 +104,12 @@ def _dispatch(words: list[str], output: Output) -> int:
             raise InputError(f"the benchmark comes after the command, as in `mlhpc {misplaced[0]} {words[1]}`")
         raise InputError(f"unknown command {name!r}; {suggest(name, choices)}")
 
+    if name == "train" and not {"-m", "--multirun"}.isdisjoint(rest):
+        name, rest = "launch sweep", [word for word in rest if word not in ("-m", "--multirun")]
     module, parser = load(name)
     args = _parse(parser, rest)
     with output.reserved(args.json):
-        return module.run(args, output)
+        return (getattr(args, "instead", None) or module.run)(args, output)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

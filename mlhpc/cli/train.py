@@ -5,11 +5,17 @@ import shlex
 
 from mlhpc.cli import options
 from mlhpc.cli.output import Output
+from mlhpc.core.config import overrides
 from mlhpc.formats.reasons import StopReason
 from mlhpc.formats.run_result import RunResult
 
 EXAMPLE = "mpiexec -n 8 mlhpc train cosmoflow preset=rcp-64 data.dir=/data/cosmoflow out=runs/first"
-arguments = options.add_settings
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_settings(parser)
+    # Only for the help: with this flag, `main` hands the words to the other command.
+    parser.add_argument("-m", "--multirun", action="store_true", help="start a sweep, as `mlhpc launch sweep` does")
 
 
 def _summary(result: RunResult, metric: str) -> str:
@@ -22,7 +28,9 @@ def _summary(result: RunResult, metric: str) -> str:
     ]
     if result.stop_reason is StopReason.SIGNAL:
         ranks = f" on {result.ranks} ranks" if result.ranks > 1 else ""
-        command = shlex.join(["mlhpc", "train", result.benchmark, f"out={result.out}", "resume=true"])
+        command = shlex.join(
+            ["mlhpc", "train", result.benchmark, *overrides.words({"out": result.out, "resume": True})]
+        )
         lines.append(f"to continue{ranks}: {command}")
     return "\n".join(lines)
 

@@ -5,10 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from mlhpc.cli.output import Output
-from mlhpc.core.config import registry
+from mlhpc.core.config import registry, yaml_text
 from mlhpc.core.translate.from_log import Log
 from mlhpc.core.translate.tables import Translation, Translator
 from mlhpc.errors import InputError
@@ -27,13 +25,6 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--from-log", metavar="FILE", type=Path, help="take the hyperparameters of anyone's MLLOG")
     parser.set_defaults(foreign=[])
-
-
-class _Dumper(yaml.SafeDumper):
-    """Sections as blocks, and lists on one line."""
-
-
-_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True))
 
 
 def _begin(name: str) -> tuple[Translation, Translator]:
@@ -101,6 +92,5 @@ def run(args: argparse.Namespace, output: Output) -> int:
     }
     for note in _notes(translation):
         print(note, file=sys.stderr)
-    # In ASCII, with escapes, the file is the same whatever the terminal's encoding.
-    output.answer(document, yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=10**6).rstrip())
+    output.answer(document, yaml_text.dump(config, in_ascii=True).rstrip())
     return 0

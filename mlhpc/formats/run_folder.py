@@ -129,9 +129,9 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         """Return a line for each epoch so far, or none if the file is absent or damaged."""
         try:
-            lines = self.metrics.read_bytes().splitlines()
+            lines = files.read_json_bytes(self.metrics).splitlines()
             return [versions.METRICS.upgraded(json.loads(line), self.metrics) for line in lines]
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError, TypeError, RecursionError):
             return []
 
     def write_result(self, result: RunResult) -> None:

@@ -1,7 +1,6 @@
 """Stored files: writing them so that a crash leaves the old content or the new, and reading them back."""
 
 import contextlib
-import difflib
 import fcntl
 import json
 import os
@@ -13,8 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from mlhpc.errors import InputError
+from mlhpc.errors import InputError, nearest
 from mlhpc.utils.text import byte_size
+
+_MAX_JSON_BYTES, _MAX_JSON_VALUES = 100_000_000, 5_000_000
 
 
 @contextlib.contextmanager
@@ -48,12 +49,22 @@ def write_json(path: Path, document: Any) -> None:
     write_text(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
 
 
+def read_json_bytes(path: Path) -> bytes:
+    """Return a JSON file's content, unless parsing it could take more than about 1 GB of memory."""
+    if path.stat().st_size <= _MAX_JSON_BYTES:
+        content = path.read_bytes()
+        if sum(map(content.count, b",[{")) <= _MAX_JSON_VALUES:
+            return content
+    limit = f"{byte_size(_MAX_JSON_BYTES)} and {_MAX_JSON_VALUES:,} values"
+    raise InputError(f"{path}: it is too large; the limit for a JSON file is {limit}")
+
+
 def read_json(path: Path, remedy: str = "restore it, or make its folder again") -> dict[str, Any]:
     """A file that holds one object. Every message starts with the path and a colon."""
     try:
         if not path.is_file():  # a pipe would block for ever
             raise InputError(f"{path}: there is no such file")
-        document = json.loads(path.read_bytes(), parse_constant=str)
+        document = json.loads(read_json_bytes(path), parse_constant=str)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -63,19 +74,24 @@ def read_json(path: Path, remedy: str = "restore it, or make its folder again") 
     return document
 
 
-def hint_for_absent(path: Path) -> str:
-    """What may have been meant by a path that does not exist."""
-    if option := re.match(r"(out|title|metadata|division|metric|rules)=(.+)", str(path)):
-        return f"this command takes --{option[1]} {shlex.quote(option[2])}"
+def nearest_path(path: Path) -> Path | None:
+    """Return the existing path that is spelt most like this one, part by part, or None if none is near."""
     near = Path(path.anchor)
-    with contextlib.suppress(OSError, IndexError, ValueError):
+    with contextlib.suppress(OSError, ValueError):
         for part in Path(str(path).replace("\\", "/")).parts[bool(path.anchor) :]:
             if not (near / part).exists():
-                names = {name.lower(): name for name in os.listdir(near)}
-                part = names[difflib.get_close_matches(part.lower(), names, n=1, cutoff=0.8)[0]]
+                part = nearest(part, os.listdir(near), cutoff=0.8) or part
             near /= part
-        if near != path:
-            return f"did you mean {near}?"
+        return near if near.exists() else None
+    return None
+
+
+def hint_for_absent(path: Path) -> str:
+    """Say what may have been meant by a path that does not exist."""
+    if option := re.match(r"(out|title|metadata|division|metric|rules)=(.+)", str(path)):
+        return f"this command takes --{option[1]} {shlex.quote(option[2])}"
+    if (meant := nearest_path(path)) not in (None, path):
+        return f"did you mean {meant}?"
     return "" if path.is_absolute() else f"the path starts at {Path.cwd()}"
 
 

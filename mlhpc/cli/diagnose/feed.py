@@ -7,7 +7,7 @@ from typing import Any
 
 from mlhpc.cli import options
 from mlhpc.cli.output import Output
-from mlhpc.core.config import registry
+from mlhpc.core.config import registry, schema
 from mlhpc.diagnose.feed import settings
 from mlhpc.utils.text import byte_size
 
@@ -21,8 +21,13 @@ _LIMITS = {
 }
 
 
+def _all_settings(args: argparse.Namespace) -> dict[str, Any]:
+    run_settings, feed, _ = settings.load(registry.find(args.benchmark), args.config, args.pairs)
+    return {**schema.plain(run_settings), "feed": schema.plain(feed)}
+
+
 def arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_settings(parser)
+    options.add_settings(parser, _all_settings)
     rows = (f"  {f'feed.{field.name}':<25}{field.metadata['text']}" for field in dataclasses.fields(settings.Feed))
     parser.epilog = "settings, beside the benchmark's:\n" + "\n".join(rows) + f"\n\n{parser.epilog}"
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlhpc.launch.config import axes
+from mlhpc.core.config import overrides
 from mlhpc.launch.modes import estimate
 from mlhpc.utils.text import byte_size, counted, duration, printable, table
 
@@ -21,7 +21,7 @@ def _size(count: int | None) -> str:
 
 
 def _cells(part: dict[str, Any]) -> list[Any]:
-    name = " ".join([counted(part["ranks"], "rank"), *axes.words(part["settings"])])
+    name = " ".join([counted(part["ranks"], "rank"), *overrides.words(part["settings"])])
     if not part["rehearsed"]:
         return [name, *[None] * 6]
     times = (duration(part[key]) for key in ("start_up_seconds", "epoch_seconds", "run_seconds"))

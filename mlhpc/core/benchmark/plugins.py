@@ -36,7 +36,7 @@ class _Settings(Settings):
 
 
 def _resolved(name: str, part: Any) -> Any:
-    """The thing itself, which may be given as "module:name" to put off its import."""
+    """Return the object itself, which may be given as "module:name" to put off its import."""
     if not isinstance(part, str):
         return part
     try:
@@ -84,6 +84,10 @@ def _with_hyperparameters(name: str, settings: type[Settings], own: type | None)
     return dataclasses.make_dataclass("Settings", [section], bases=(settings,))
 
 
+def _added_hparams(settings: type[Settings], base: type[Settings]) -> tuple[str, ...]:
+    return tuple(name for name in vars(settings().hparams) if name not in vars(base().hparams))
+
+
 def _check_name(name: str) -> None:
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name)):
         raise InputError(f"{name!r} cannot name a benchmark, as it goes into paths; use letters, digits, - and _")
@@ -113,11 +117,11 @@ def define(
     batch_size: int = 16,
     runs: int = 5,
 ) -> Description:
-    """A new benchmark. `benchmark`, `generate` and `read` may be given as "module:name", to be imported late.
+    """Describe a new benchmark. `benchmark`, `generate` and `read` may be given as "module:name", to be imported late.
 
     A run has converged once `metric`, the mean of what `benchmark.score` sums, reaches `target`. The data has a file
-    per sample, which `read(path)` turns into a dictionary of arrays; `generate(random)` makes one up. The fields of
-    `hparams` become settings, beside `hparams.learning_rate`. A time to solution takes `runs` runs.
+    per sample, which `read(path)` turns into a dictionary of arrays; `generate(random)` makes a synthetic one. The
+    fields of `hparams` become settings, beside `hparams.learning_rate`. A time to solution takes `runs` runs.
     """
     _check_name(name)
     if not (isinstance(target, int | float) and 0 <= target < math.inf):
@@ -138,11 +142,13 @@ def define(
         return npz.data_format(name, suffix, _resolved(name, read), _resolved(name, generate))
 
     key = "eval_accuracy" if higher_is_better else "eval_error"
+    settings = _with_hyperparameters(name, _Settings, hparams)
     return Description(
         name=name,
         summary=summary,
         rules=rules.BenchmarkRules(rules.Target(key, metric, float(target), bool(higher_is_better)), runs),
-        settings=_with_hyperparameters(name, _Settings, hparams),
+        settings=settings,
+        own_hparams=_added_hparams(settings, _Settings),
         presets=_folder(name, presets),
         batch_size=batch_size,
         tunable=(),
@@ -160,18 +166,20 @@ def derive(
     hparams: type | None = None,
     presets: str | os.PathLike[str] | None = None,
 ) -> Description:
-    """A changed form of the benchmark `base`, with its data, target, settings and, unless given others, presets.
+    """Describe a changed form of `base`, with that benchmark's data, target, settings and, by default, presets.
 
     `benchmark` is a subclass of `find(base).benchmark()`, or its "module:name". `hparams` adds settings.
     """
     _check_name(name)
     original = registry.find(base)
+    settings = _with_hyperparameters(name, original.settings, hparams)
     return dataclasses.replace(
         original,
         name=name,
         summary=summary,
         base=original.base or original.name,
-        settings=_with_hyperparameters(name, original.settings, hparams),
+        settings=settings,
+        own_hparams=original.own_hparams + _added_hparams(settings, original.settings),
         presets=_folder(name, presets) or original.presets,
         tunable=(),
         rates=None,

@@ -1,21 +1,32 @@
-"""From preset, file and command line to one checked `Settings`, and back to `config.yaml`."""
+"""From preset, files and command line to one checked `Settings`, and back to `config.yaml`.
 
-import shlex
-from collections.abc import Callable, Mapping, Sequence
+Every command reads its settings in the same three steps: `read_layers`, `resolve` and `combine`. A command with
+settings of its own passes an `extended` schema.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from mlhpc.core.config import schema, yaml_text
+from mlhpc.core.config import layers, merging, overrides, schema, trained, yaml_text
+from mlhpc.core.config.layers import Layer
+from mlhpc.core.config.merging import Values
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
-from mlhpc.errors import InputError, suggest
-from mlhpc.formats import versions
-from mlhpc.formats.run_folder import CONFIG_FILE
+from mlhpc.errors import InputError
+from mlhpc.formats import reasons, versions
+from mlhpc.formats.reasons import Deviation
+from mlhpc.formats.run_folder import CONFIG_FILE, RunFolder
 
+Files = Sequence[Path] | Path | None
+REFERENCE_PRESET = "reference"
 # What a resumed run must keep, or it would not be the same run.
 _FIXED_ON_RESUME = (
+    "preset",
     "seed",
     "batch_size",
     "global_batch_size",
@@ -25,104 +36,106 @@ _FIXED_ON_RESUME = (
     "rules",
     "submission.",
 )
+_DECIDING = {"preset", "weights", "data.dir"}  # the keys that choose what lies beneath the given settings
+# What the user's own files and words may leave to chance or to the ranks, and a run has settled since.
+_SETTLED_BY_THE_RUN = ("seed", "batch_size", "hparams.gradient_accumulation_frequency")
 
 
-def nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Turn dotted keys into sections."""
-    result: dict[str, Any] = {}
-    for dotted, value in values.items():
-        name, _, rest = str(dotted).partition(".")
-        if rest:
-            value = {rest: value}
-        if name in result:
-            if not (isinstance(result[name], Mapping) and isinstance(value, Mapping)):
-                raise InputError(f"{prefix}{name} is given twice")
-            value = {**result[name], **value}
-        result[name] = value
-    return {
-        name: nested(value, f"{prefix}{name}.") if isinstance(value, Mapping) else value
-        for name, value in result.items()
-    }
+@functools.cache
+def extended(description: Description, **sections: type) -> Any:
+    """Return a benchmark's schema with further sections."""
+    fields = [(name, kind, dataclasses.field(default_factory=kind)) for name, kind in sections.items()]
+    return dataclasses.make_dataclass("ExtendedSettings", fields, bases=(description.settings,))
 
 
-def read_pairs(kind: Any, pairs: Sequence[str]) -> dict[str, Any]:
-    """`KEY=VALUE` words, checked against a schema. Of two for one key, the later counts."""
-    values: dict[str, Any] = {}
-    for place, pair in enumerate(pairs):
-        key, equals, text = pair.partition("=")
-        if not equals:
-            hint = "write KEY=VALUE, with no space around the =" + ", and quote a value that has spaces" * (place > 0)
-            if pair.endswith((".yaml", ".yml")):
-                hint = f"give a file as --config {shlex.quote(pair)}"
-            raise InputError(f"{pair!r} is not a setting; {hint}")
-        if schema.kind_of(kind, key) in (str, Path, int, float, bool):
-            values[key] = None if text == "null" else text
-        else:
-            values[key] = yaml_text.parse_value(text, key)
-    return schema.checked(kind, nested(values))
+def _chooses_file(kind: Any, word: str, beside: Path) -> bool:
+    """Tell whether a word such as `hparams=fast` or `+experiment=big` names a file of a config group."""
+    group, name = overrides.key_of(word), word.partition("=")[2]
+    settings = [key for key, own, _ in schema.walk(kind) if not dataclasses.is_dataclass(own)]
+    files = (beside.parent / group / f"{name}{suffix}" for suffix in (".yaml", ".yml"))
+    return group not in (*settings, "site") and any(map(os.path.isfile, files))
 
 
-def read_file(
-    description: Description, path: Path, check: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-) -> dict[str, Any]:
-    """A file of settings. `check` stands in for the benchmark's schema where the file may hold more."""
-    values = versions.CONFIG.upgraded(yaml_text.read_mapping(path), path)
-    del values["format"]
-    try:
-        benchmark = values.pop("benchmark", description.name)
-        if benchmark not in (description.name, description.base or description.name):
-            raise InputError(f"it is for {benchmark}, not for {description.name}")
-        return check(values) if check else schema.checked(description.settings, nested(values))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except RecursionError:
-        raise InputError(f"{path}: an alias refers to itself") from None
+def read_layers(
+    description: Description,
+    kind: Any,
+    files: Files,
+    words: Sequence[str],
+    value_of: overrides.ParseValue = overrides.parse_value,
+) -> list[Layer]:
+    """Return the files, each with its `defaults`, and then the `KEY=VALUE` words."""
+    found = []
+    for file in [files] if isinstance(files, Path) else files or ():
+        choices = [word for word in words if _chooses_file(kind, word, file)]
+        words = [word for word in words if word not in choices]
+        found += layers.read_file(description, kind, file, choices)
+    return [*found, Layer(overrides.parse(kind, words, value_of))]
 
 
-def _composed(path: Path) -> Mapping[Any, Any]:
-    """A preset that builds on others."""
-    from hydra import compose, initialize_config_dir
-    from hydra.core.global_hydra import GlobalHydra
-    from hydra.errors import HydraException
-    from omegaconf import OmegaConf
-
-    theirs = GlobalHydra.instance().hydra  # the caller may be a Hydra application, and there can be only one
-    GlobalHydra.instance().clear()
-    try:
-        with initialize_config_dir(str(path.parent), version_base="1.3"):
-            values = OmegaConf.to_container(compose(path.name))
-    except (HydraException, yaml.YAMLError, OSError, ValueError, RecursionError) as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(f"its defaults cannot be composed ({reason}); they must name UTF-8 files beside it") from None
-    finally:
-        GlobalHydra.instance().hydra = theirs
-    assert isinstance(values, dict)
-    return values
+def read_pairs(kind: Any, words: Sequence[str]) -> Values:
+    """Return `KEY=VALUE` words as checked values, for a command that has no benchmark."""
+    return merging.resolved(kind, Layer(overrides.parse(kind, words)).checked(kind))
 
 
-def _read_preset(description: Description, name: str) -> dict[str, Any]:
-    if name not in description.preset_names:
-        raise InputError(f"{description.name} has no preset {name!r}; {suggest(name, description.preset_names)}")
-    if description.presets is None or not (path := description.presets / f"{name}.yaml").exists():
-        return {}
-    values = yaml_text.read_mapping(path)
-    try:
-        # Starting Hydra takes longer than all else that a command does before it imports torch.
-        values = schema.checked(description.settings, nested(_composed(path) if "defaults" in values else values))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    if not description.official:  # a changed model may have the presets of a closed entry
-        values.get("submission", {}).pop("division", None)
-    return values
+def _data_folders(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    names = (name for name in values.get("data", {}) if name != "stage_dir")
+    return {name: values["data"][name] for name in names if schema.kind_of(kind, f"data.{name}") is Path}
 
 
-def combine(description: Description, layers: Sequence[Mapping[str, Any]]) -> Settings:
-    """Checked values, each layer over the one before, and all over the preset that they choose."""
-    preset = next((layer["preset"] for layer in reversed(layers) if "preset" in layer), Settings.preset)
-    values = _read_preset(description, preset)
-    for layer in layers:
-        values = schema.merged(description.settings, values, layer)
-    settings = schema.built(description.settings, values)
+def _is_generated(folder: Path) -> bool:
+    """Tell whether a data set's root, or one of its splits, is marked as generated."""
+    with contextlib.suppress(InputError):
+        manifest = versions.PACKED_MANIFEST.read(folder / versions.PACKED_MANIFEST.name)
+        return reasons.find(reasons.read_all(manifest.get("deviations")), Deviation.GENERATED_DATA) is not None
+    return any(os.path.exists(root / versions.GENERATED.name) for root in (folder, folder.parent))
+
+
+def _beneath(description: Description, kind: Any, given: Values) -> list[Values]:
+    """Return what the given values apply over: the preset, and the model's settings from `weights`."""
+    deciding: Values = {key: given[key] for key in ("preset", "weights") if key in given}
+    named = {"benchmark": description.name}
+    deciding = merging.resolved(kind, {**deciding, "data": _data_folders(kind, given)}, named, given)
+    preset = deciding.get("preset")
+    if preset is None:  # the recipe of `mini` suits only generated samples
+        is_real = not all(map(_is_generated, filter(None, deciding["data"].values())))
+        preset = REFERENCE_PRESET if is_real and REFERENCE_PRESET in description.preset_names else Settings.preset
+    found = [layers.read_preset(description, preset), {"preset": preset}]
+    if deciding.get("weights"):
+        found.append(trained.for_training(description, _checkpoint_of(deciding["weights"])))
+    return found
+
+
+def _checkpoint_of(weights: Path) -> Path:
+    return RunFolder(weights).checkpoint if os.path.isdir(weights) else weights
+
+
+def merge(kind: Any, written: Sequence[Layer]) -> Values:
+    """Check and merge layers. Naming a preset by its key replaces those that `defaults` lists have named before."""
+    kept: list[Layer] = []
+    for layer in written:
+        if "preset" in layer.values and not layer.is_preset:
+            kept = [earlier for earlier in kept if not earlier.is_preset]
+        kept.append(layer)
+    return merging.merged(kind, *(layer.checked(kind) for layer in kept))
+
+
+def resolve(description: Description, kind: Any, given: Values, varied: Collection[str] = ()) -> Values:
+    """Return merged values with every interpolation resolved. They are plain data from here on."""
+    if not merging.expressions_in(given):
+        return given
+    if not _DECIDING.isdisjoint(varied):  # then any setting that is not given may vary
+        varied = {*varied, *(schema.flat(kind()).keys() - schema.flattened(kind, given).keys())}
+    beneath = _beneath(description, kind, given)
+    return merging.resolved(kind, given, {"benchmark": description.name}, *beneath, varied=varied)
+
+
+def combine(description: Description, checked: Sequence[Mapping[str, Any]]) -> Settings:
+    """Build the settings from checked values, each over the one before, and all over their preset."""
+    kind = description.settings
+    given = merging.merged(kind, *checked)
+    values = merging.merged(kind, *_beneath(description, kind, given), given)
+    settings = schema.built(kind, merging.resolved(kind, values, {"benchmark": description.name}))
+    settings.weights = settings.weights and _checkpoint_of(settings.weights)
     if settings.submission.division == "closed" and not description.official:
         raise InputError(
             f"{description.name} is not an MLPerf HPC benchmark, so it has no closed division; "
@@ -131,45 +144,64 @@ def combine(description: Description, layers: Sequence[Mapping[str, Any]]) -> Se
     return settings
 
 
-def _resumed(description: Description, out: Path | None, layers: Sequence[Mapping[str, Any]]) -> Settings:
+def read_stored(description: Description, folder: Path) -> Values:
+    """Return the checked content of a run's `config.yaml`."""
+    path = folder / CONFIG_FILE
+    layer = layers.from_document(description, yaml_text.read_mapping(path), path)
+    return dataclasses.replace(layer, is_stored=True).checked(description.settings)
+
+
+def _resumed(description: Description, given: Values) -> Settings:
+    out = given.get("out")
     if out is None:
         raise InputError("resume=true needs out=FOLDER, the run to continue")
     if not (out / CONFIG_FILE).is_file():
         raise InputError(f"{out} holds no run to resume; check out, or leave resume out to start one")
-    saved = read_file(description, out / CONFIG_FILE)
-    # The user's own files and words may leave to chance or to the ranks what the run has settled since.
-    settled: dict[str, Any] = {key: saved.get(key) for key in ("seed", "batch_size")}
-    settled["hparams"] = {
-        "gradient_accumulation_frequency": saved.get("hparams", {}).get("gradient_accumulation_frequency")
-    }
-    before, settings = schema.flat(combine(description, [saved])), combine(description, [saved, *layers])
-    now = schema.flat(settings)
+    saved = read_stored(description, out)
+    before, now = (schema.flat(combine(description, checked)) for checked in ([saved], [saved, given]))
     for key, value in now.items():
-        left_open = value is None and key.rpartition(".")[2] in (*settled, *settled["hparams"])
-        if key.startswith(("preset", *_FIXED_ON_RESUME)) and value != before.get(key) and not left_open:
+        is_left_open = value is None and key in _SETTLED_BY_THE_RUN
+        if key.startswith(_FIXED_ON_RESUME) and value != before.get(key) and not is_left_open:
             raise InputError(
                 f"the run in {out} has {key}={before.get(key)}, and cannot resume with {value}; "
                 "leave that setting out, or start a new run from its checkpoint with weights="
             )
-    return combine(description, [saved, *layers, settled])
+    return combine(description, [saved, given, schema.nested({key: before[key] for key in _SETTLED_BY_THE_RUN})])
+
+
+def _read_given(description: Description, files: Files, words: Sequence[str], values: Sequence[Mapping]) -> Values:
+    kind = description.settings
+    written = read_layers(description, kind, files, words)
+    written += [layers.from_document(description, document) for document in values]
+    return resolve(description, kind, merge(kind, written))
 
 
 def load(
-    description: Description,
-    file: Path | None = None,
-    pairs: Sequence[str] = (),
-    values: Sequence[Mapping[str, Any]] = (),
+    description: Description, files: Files = None, words: Sequence[str] = (), values: Sequence[Mapping] = ()
 ) -> Settings:
-    """Apply the preset, (to resume) the run's own settings, the file, the command line, and a program's `values`."""
-    layers = [read_file(description, file)] if file else []
-    layers.append(read_pairs(description.settings, pairs))
-    layers += [schema.checked(description.settings, nested(layer)) for layer in values]
-    settings = combine(description, layers)
-    return _resumed(description, settings.out, layers) if settings.resume else settings
+    """Apply the preset, (to resume) the run's own settings, the files, the command line, and a program's `values`."""
+    given = _read_given(description, files, words, values)
+    return _resumed(description, given) if given.get("resume") else combine(description, [given])
+
+
+def load_for_evaluation(
+    description: Description, files: Files = None, words: Sequence[str] = (), values: Sequence[Mapping] = ()
+) -> Settings:
+    """Load settings over those of the run that made `weights`. Where no data is named, that run's data is taken."""
+    given = _read_given(description, files, words, values)
+    if given.get("weights") is None:
+        raise InputError("evaluate needs weights=RUN or weights=FILE, a checkpoint of ours or of the reference")
+    names_data = _data_folders(description.settings, given) or "generate" in given.get("data", {})
+    inherited = trained.for_evaluation(description, _checkpoint_of(given["weights"]), with_data=not names_data)
+    return combine(description, [inherited, given])
+
+
+def document(benchmark: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the content of a file that stores settings. Its `format` keeps it from being interpolated."""
+    return versions.CONFIG.stamped({"benchmark": benchmark, **values})
 
 
 def dump(benchmark: str, settings: Settings) -> str:
-    """The text of `config.yaml`: all that repeats the run in another folder."""
+    """Return the text of `config.yaml`: all that repeats the run in another folder."""
     values = {key: value for key, value in schema.plain(settings).items() if key not in ("out", "resume")}
-    document = versions.CONFIG.stamped({"benchmark": benchmark, **values})
-    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+    return yaml_text.dump(document(benchmark, values))

@@ -38,6 +38,7 @@ class Description:
     translator: Callable[[], "Translator"] | None = None  # of the reference's command lines; imports late too
     base: str | None = None  # the benchmark that this is a changed form of, whose data and config files serve it too
     converter: Callable[[], "Converter"] | None = None  # of its raw data; imports late too
+    own_hparams: tuple[str, ...] = ()  # the names under `hparams` that a plug-in adds
     downloads: tuple[Download, ...] = ()
     rates: Rates | None = None
 
@@ -56,7 +57,7 @@ def names() -> list[str]:
 
 
 def cause(error: BaseException) -> str:
-    """What went wrong in a plug-in's code, and where, on one line."""
+    """Say what went wrong in a plug-in's code, and where, on one line."""
     if isinstance(error, InputError):
         return str(error)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
@@ -84,14 +85,14 @@ def _load(entry: EntryPoint) -> Description:
 
 
 def _claims(name: str) -> tuple[list[EntryPoint], list[EntryPoint]]:
-    """The entries of a name that count, and those that give way to one of ours."""
+    """Return the entries of a name that count, and those that give way to one of ours."""
     entries = list(entry_points(group=GROUP, name=name))
     ours = [entry for entry in entries if entry.value.startswith("mlhpc.")][:1]
     return ours or entries, [entry for entry in entries if ours and entry.value != ours[0].value]
 
 
 def find(name: str) -> Description:
-    """The installed benchmark of that name."""
+    """Return the installed benchmark of that name."""
     entries, _ = _claims(name)
     if not entries:
         raise InputError(f"unknown benchmark {name!r}; {suggest(name, names())}")
@@ -102,7 +103,7 @@ def find(name: str) -> Description:
 
 
 def survey() -> tuple[list[Description], list[tuple[str, str]]]:
-    """The benchmarks that load, and the name and fault of each that does not."""
+    """Return the benchmarks that load, and the name and fault of each that does not."""
     sound, broken = [], []
     for name in names():
         try:

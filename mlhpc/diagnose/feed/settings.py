@@ -1,12 +1,9 @@
 """The settings that `mlhpc feed` adds to a benchmark's, and the accelerator that they describe."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from mlhpc.core.config import loader, schema
+from mlhpc.core.config import loader, overrides, schema
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.schema import setting
 from mlhpc.core.config.settings import Settings
@@ -75,18 +72,15 @@ def _refuse_launch_settings(description: Description, keys: Iterable[object]) ->
             )
 
 
-def load(description: Description, file: Path | None, pairs: Sequence[str]) -> tuple[Settings, Feed, Accelerator]:
-    section = ("feed", Feed, dataclasses.field(default_factory=Feed))
-    kind: Any = dataclasses.make_dataclass("FeedSettings", [section], bases=(description.settings,))
-
-    def check(values: dict[str, Any]) -> dict[str, Any]:
-        _refuse_launch_settings(description, values)
-        return schema.checked(kind, loader.nested(values))
-
-    layers = [loader.read_file(description, file, check)] if file else []
-    _refuse_launch_settings(description, (pair.partition("=")[0] for pair in pairs))
-    layers.append(loader.read_pairs(kind, pairs))
-    feed = schema.built(Feed, {key: value for layer in layers for key, value in layer.pop("feed", {}).items()})
-    settings = loader.combine(description, [{"data": {"generate": {"train": _GENERATED}}}, *layers])
-    batch_is_chosen = any(key in layer for layer in layers for key in ("batch_size", "preset"))
+def load(description: Description, files: loader.Files, words: Sequence[str]) -> tuple[Settings, Feed, Accelerator]:
+    kind = loader.extended(description, feed=Feed)
+    _refuse_launch_settings(description, map(overrides.key_of, words))
+    layers = loader.read_layers(description, kind, files, words)
+    for layer in layers:
+        with layer.naming_origin():
+            _refuse_launch_settings(description, layer.values)
+    given = loader.resolve(description, kind, loader.merge(kind, layers))
+    feed = schema.built(Feed, given.pop("feed", {}))
+    settings = loader.combine(description, [{"data": {"generate": {"train": _GENERATED}}}, given])
+    batch_is_chosen = "batch_size" in given or "preset" in given
     return settings, feed, _accelerator(description, settings, feed, batch_is_chosen)

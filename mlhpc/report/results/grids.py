@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlhpc.launch.config import axes
+from mlhpc.core.config import overrides
 from mlhpc.launch.modes import ranking
 from mlhpc.report.results.entries import ResultView
 from mlhpc.report.results.naming import short_names
@@ -33,7 +33,7 @@ def read(folder: Path, entries: Sequence[ResultView]) -> Grid:
     found = {entry.result.folder.path: entry for entry in entries}
     points = [(row, found.get(folder / row["folder"])) for row in ranking.rows(folder, index)]
     for row, entry in points:
-        row["settings"] = {key: axes.shown(value) for key, value in row["settings"].items()}
+        row["settings"] = {key: overrides.shown(value) for key, value in row["settings"].items()}
         if entry:
             entry.point = " ".join(f"{keys[key]}={value}" for key, value in row["settings"].items()) or row["folder"]
     return Grid(folder, title_of(str(index["benchmark"])), str(index["quality"].get("name", "quality")), keys, points)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from mlhpc import __version__
 from mlhpc.core.config import yaml_text
-from mlhpc.core.config.loader import nested
+from mlhpc.core.config.schema import nested
 from mlhpc.core.data.source import GENERATED_MARK
 from mlhpc.errors import InputError
 from mlhpc.formats import versions

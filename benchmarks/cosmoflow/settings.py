@@ -1,4 +1,4 @@
-"""CosmoFlow's settings, and which of them depart from the reference."""
+"""CosmoFlow's settings, and which of them deviate from the reference."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -25,7 +25,7 @@ class Generate(settings.Generate):
 class DataSettings(settings.DataSettings):
     generate: Generate = field(default_factory=Generate)
     sample_shape: list[int] | None = setting(
-        None, "the files do not store it; by default a cube with 4 channels", at_least=1
+        None, "the files do not store it; by default a cube with 4 channels", at_least=1, shapes_model=True
     )
 
     def __post_init__(self) -> None:
@@ -52,13 +52,13 @@ class Schedule:
             raise InputError("the boundaries of hparams.lr_schedule.decay_schedule are epochs, and cannot be negative")
 
     def scale(self, global_batch: int) -> float:
-        """The peak rate over `base_lr`."""
+        """Return the peak rate over `base_lr`."""
         if self.scaling not in ("linear", "sqrt") or self.base_batch_size is None:
             return 1.0
         return (global_batch / self.base_batch_size) ** (1 if self.scaling == "linear" else 0.5)
 
     def rate(self, global_batch: int, epoch: int) -> float:
-        """The rate of an epoch, counted from 0."""
+        """Return the rate of an epoch, counted from 0."""
         peak = self.base_lr * self.scale(global_batch)
         if epoch < self.n_warmup_epochs:
             return self.base_lr + (peak - self.base_lr) * epoch / self.n_warmup_epochs
@@ -72,12 +72,14 @@ class Hyperparameters(settings.Hyperparameters):
     dropout: float = setting(0.5, "after each hidden dense layer", at_least=0, below=1)
     momentum: float = setting(0.9, "of SGD", at_least=0, below=1)
     lr_schedule: Schedule = field(default_factory=Schedule)
-    apply_log: bool = setting(True, "feed ln(1 + count), and not the count over the sample's mean")
-    conv_size: int = setting(32, "channels of the first convolution; each next one doubles them", at_least=1)
-    kernel_size: int = setting(3, "side of a convolution's kernel", at_least=1)
-    n_conv_layers: int = setting(5, "convolutions, each with its pooling", at_least=1, at_most=10)
-    fc1_size: int = setting(128, "width of the first dense layer", at_least=1)
-    fc2_size: int = setting(64, "width of the second", at_least=1)
+    apply_log: bool = setting(True, "feed ln(1 + count), and not the count over the sample's mean", shapes_model=True)
+    conv_size: int = setting(
+        32, "channels of the first convolution; each next one doubles them", at_least=1, shapes_model=True
+    )
+    kernel_size: int = setting(3, "side of a convolution's kernel", at_least=1, shapes_model=True)
+    n_conv_layers: int = setting(5, "convolutions, each with its pooling", at_least=1, at_most=10, shapes_model=True)
+    fc1_size: int = setting(128, "width of the first dense layer", at_least=1, shapes_model=True)
+    fc2_size: int = setting(64, "width of the second", at_least=1, shapes_model=True)
 
 
 @dataclass
@@ -86,10 +88,7 @@ class Settings(settings.Settings):
     hparams: Hyperparameters = field(default_factory=Hyperparameters)
 
     def model_deviations(self) -> list[str]:
-        names = ("apply_log", "conv_size", "kernel_size", "n_conv_layers", "fc1_size", "fc2_size")
-        return [
-            f"hparams.{name} is not the reference's {usual}" for name, usual in schema.changed(self.hparams, *names)
-        ]
+        return [f"hparams.{name} is not the reference's {usual}" for name, usual in schema.changed_model(self.hparams)]
 
     def closed_deviations(self) -> list[str]:
         demands = [f"fixes hparams.{name} at {usual}" for name, usual in schema.changed(self.hparams, "momentum")]

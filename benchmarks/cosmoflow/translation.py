@@ -80,7 +80,7 @@ KEYS: dict[str, Rule] = {
     "mlperf.platform": OWN,
     "mlperf.division": To("submission.division"),
     "mlperf.status": To("submission.status"),
-    "data.name": Only(("cosmo",), "made-up data comes from leaving data.dir out"),
+    "data.name": Only(("cosmo",), "synthetic data comes from leaving data.dir out"),
     "data.data_dir": OWN,
     "data.stage_dir": OWN,
     "data.compression": NoEffect("each file's first bytes tell"),
@@ -136,7 +136,7 @@ RECORDS: dict[str, Rule] = {
 
 
 def _read_file(translation: Translation, rest: list[str]) -> set[str]:
-    """The first word that belongs to no flag names the file. Returns the file's sections."""
+    """Read the file that the first word beside the flags names, and return its sections."""
     path = Path(rest.pop(0)) if rest and not rest[0].startswith("-") else None
     refuse_words(translation, rest, FLAGS)
     if path is None and _USUAL_FILE.is_file():
@@ -153,7 +153,7 @@ def _read_file(translation: Translation, rest: list[str]) -> set[str]:
 
 
 def _schedule(translation: Translation, sections: set[str]) -> None:
-    """What a file's sections leave out is not the shipped file's value, but nothing: no momentum, scaling or decay."""
+    """Set the rates. As in the reference, a section that leaves out momentum, scaling or decay has none."""
     plain: dict[str, Any] = {"scaling": "none", "n_warmup_epochs": 0, "decay_schedule": {}}
     rates: list[str] = [name for name in ("optimizer.lr", "optimizer.learning_rate") if name in translation.given]
     if "optimizer" in sections and "optimizer.momentum" not in translation.given:
@@ -190,7 +190,7 @@ def _folders(translation: Translation) -> None:
 
 
 def _resume(translation: Translation) -> None:
-    """As the reference does, look into the output folder."""
+    """Look for a checkpoint in the output folder, as the reference does."""
     out = translation.values.get("out")
     saved = {
         int(match[1]): path
@@ -211,6 +211,8 @@ def _resume(translation: Translation) -> None:
 def _command(translation: Translation, words: Sequence[str]) -> None:
     sections = _read_file(translation, read_flags(translation, words, FLAGS))
     translation.values |= {"seed": 0, "checkpoint.every": 1}
+    if is_among(translation.value("lr_schedule.scaling"), None, False) and "lr_schedule" in sections:
+        translation.ignore("lr_schedule.base_batch_size", "the rate is not scaled")
     apply_tables(translation, by_name(FLAGS) | KEYS)
     _schedule(translation, sections)
     _folders(translation)
@@ -232,7 +234,7 @@ def _command(translation: Translation, words: Sequence[str]) -> None:
 
 
 def _borrow_rates(translation: Translation, log: Log, batch: float) -> None:
-    """A log gives the peak and its ratio to the start. Here that ratio comes from a whole base_batch_size."""
+    """Turn the logged peak, and its ratio to the first rate, into a base_lr and a whole base_batch_size."""
     peak = log.number("opt_base_learning_rate")
     warms_up = translation.values.get(f"{_SCHEDULE}.n_warmup_epochs")
     ratio = log.number("opt_learning_rate_warmup_factor") if warms_up else 1.0
@@ -248,7 +250,7 @@ def _borrow_rates(translation: Translation, log: Log, batch: float) -> None:
 
 
 def _factors(translation: Translation, boundaries: list[int], logged: Any) -> list[Any]:
-    """The reference logs only the largest factor. The others are those of the like convergence point, or halve."""
+    """Return the decay factors. The reference logs only the largest, so the others come from a preset, or halve."""
     factors = logged if isinstance(logged, list) else [logged]
     if len(factors) != 1 or len(boundaries) <= 1:
         return factors if boundaries else []
@@ -273,7 +275,7 @@ def _rate_at_start(log: Log, epoch: int) -> float | None:
 
 
 def _log(translation: Translation, log: Log) -> None:
-    log.demand("global_batch_size", *(key for key in RECORDS if "learning_rate" in key))
+    log.require("global_batch_size", *(key for key in RECORDS if "learning_rate" in key))
     batch = log.number("global_batch_size")
     borrow(translation, log, RECORDS, batch)
     warn_of_unlogged(translation, log, RECORDS, ("dropout", "opt_weight_decay"))

@@ -1,4 +1,4 @@
-"""DeepCAM's settings, and which of them depart from the reference."""
+"""DeepCAM's settings, and which of them deviate from the reference."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -62,15 +62,15 @@ class Hyperparameters(settings.Hyperparameters):
     weight_decay: float = setting(1e-6, "on every parameter", at_least=0)
     lr_schedule: Schedule | None = None
     lr_warmup_steps: int = setting(0, "updates of warm-up; needs a schedule", at_least=0)
-    lr_warmup_factor: float = setting(
-        1.0, "1: ramp from 0 to start_lr; above: from start_lr to this multiple", at_least=1
-    )
+    lr_warmup_factor: float = setting(1.0, "1: ramp from 0 to start_lr; above: from start_lr to this multiple")
     batchnorm_group_size: int = setting(1, "consecutive ranks that pool their batch statistics", at_least=1)
-    channels: list[int] = setting(list(range(16)), "the input channels to use", at_least=0)
+    channels: list[int] = setting(list(range(16)), "the input channels to use", at_least=0, shapes_model=True)
 
     def __post_init__(self) -> None:
         if len(self.optimizer_betas) != 2:
             raise InputError(f"hparams.optimizer_betas takes two numbers, not {self.optimizer_betas}")
+        if self.lr_warmup_factor < 1 and self.lr_warmup_steps and self.lr_schedule is not None:
+            raise InputError(f"hparams.lr_warmup_factor must be at least 1, not {self.lr_warmup_factor}")
         if not self.channels:
             raise InputError("hparams.channels is empty; name at least one")
 
@@ -91,6 +91,10 @@ class Settings(settings.Settings):
             demands.append("wants hparams.lr_schedule.decay_rate at 1 or below")
         if self.hparams.start_lr == 0:
             demands.append("wants hparams.start_lr above 0")
+        if self.hparams.lr_warmup_factor < 1:
+            demands.append("wants hparams.lr_warmup_factor at 1 or above")
+        if self.seed == 0:
+            demands.append("wants a seed above 0")
         return demands
 
     def review(self, batching: settings.Batching) -> list[str]:

@@ -16,12 +16,14 @@ from mlhpc.core.translate.tables import (
     Translation,
     Translator,
     apply_tables,
+    is_among,
 )
 from mlhpc.errors import suggest
 
 _SEED = 333
 _EPS = 1e-6
 _SCHEDULE_KEYS = {"multistep": ("milestones", "decay_rate"), "cosine_annealing": ("t_max", "eta_min")}
+_NO_WARMUP = NoEffect("there are no warm-up steps")
 _UNUSED = NoEffect("it has none in the reference either")
 
 FLAGS: dict[str, Rule] = {
@@ -74,6 +76,8 @@ RECORDS: dict[str, Rule] = {
 
 
 def _schedule(translation: Translation) -> None:
+    if is_among(translation.value("--lr_warmup_steps", 0), 0):
+        translation.ignore("--lr_warmup_factor", _NO_WARMUP.reason)
     warmup = [name for name in ("--lr_warmup_steps", "--lr_warmup_factor") if name in translation.given]
     if "--lr_schedule" not in translation.given:
         translation.no_effect |= dict.fromkeys(warmup, "as in the reference, there is no warm-up without --lr_schedule")
@@ -128,10 +132,11 @@ def _command(translation: Translation, words: Sequence[str]) -> None:
 
 
 def _log(translation: Translation, log: Log) -> None:
-    log.demand("global_batch_size", "opt_name", "opt_lr")
+    log.require("global_batch_size", "opt_name", "opt_lr")
     # The logged batch leaves accumulation out.
     per_step, accumulation = log.number("global_batch_size"), log.number("gradient_accumulation_frequency", 1)
-    borrow(translation, log, RECORDS, per_step * accumulation)
+    idle = {"scheduler_lr_warmup_factor": _NO_WARMUP} if is_among(log.get("scheduler_lr_warmup_steps"), 0) else {}
+    borrow(translation, log, RECORDS | idle, per_step * accumulation)
     warn_of_unlogged(translation, log, RECORDS, ("opt_betas", "opt_weight_decay", "batchnorm_group_size"))
     name, source = translation.given["opt_name"]
     translation.given["opt_name"] = Given(re.sub(r"(?i)^\w+?(?=(lamb|adamw?)$)", "", str(name)), source)  # FusedLAMB

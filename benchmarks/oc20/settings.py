@@ -1,4 +1,4 @@
-"""OpenCatalyst's settings, and which of them depart from the reference."""
+"""OpenCatalyst's settings, and which of them deviate from the reference."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,19 +44,17 @@ class Hyperparameters(settings.Hyperparameters):
     grad_target_std: float = setting(
         2.887317180633545, "the model's unit of force in eV/Angstrom; a checkpoint brings its own", above=0
     )
-    hidden_channels: int = setting(192, "width of the edge features", at_least=1)
-    out_emb_channels: int = setting(192, "width of the output blocks", at_least=1)
-    num_blocks: int = setting(3, "interaction blocks", at_least=1)
-    cutoff: float = setting(CUTOFF, "reach of an edge in Angstrom; with another, edges are found anew", above=0)
-    num_radial: int = setting(6, "radial basis functions", at_least=1, at_most=64)
-    num_spherical: int = setting(7, "angular basis functions", at_least=1, at_most=10)
-    num_before_skip: int = setting(1, "residual layers before a block's skip connection", at_least=0)
-    num_after_skip: int = setting(2, "residual layers after it", at_least=0)
-    num_output_layers: int = setting(3, "hidden layers of an output block", at_least=0)
-
-
-_MODEL = ("hidden_channels", "out_emb_channels", "num_blocks", "cutoff", "num_radial", "num_spherical")
-_MODEL_DEPTH = ("num_before_skip", "num_after_skip", "num_output_layers")
+    hidden_channels: int = setting(192, "width of the edge features", at_least=1, shapes_model=True)
+    out_emb_channels: int = setting(192, "width of the output blocks", at_least=1, shapes_model=True)
+    num_blocks: int = setting(3, "interaction blocks", at_least=1, shapes_model=True)
+    cutoff: float = setting(
+        CUTOFF, "reach of an edge in Angstrom; with another, edges are found anew", above=0, shapes_model=True
+    )
+    num_radial: int = setting(6, "radial basis functions", at_least=1, at_most=64, shapes_model=True)
+    num_spherical: int = setting(7, "angular basis functions", at_least=1, at_most=10, shapes_model=True)
+    num_before_skip: int = setting(1, "residual layers before a block's skip connection", at_least=0, shapes_model=True)
+    num_after_skip: int = setting(2, "residual layers after it", at_least=0, shapes_model=True)
+    num_output_layers: int = setting(3, "hidden layers of an output block", at_least=0, shapes_model=True)
 
 
 @dataclass
@@ -65,9 +63,18 @@ class Settings(settings.Settings):
     hparams: Hyperparameters = field(default_factory=Hyperparameters)
 
     def model_deviations(self) -> list[str]:
-        changed = schema.changed(self.hparams, *_MODEL, *_MODEL_DEPTH)
+        changed = schema.changed_model(self.hparams)
         return [f"hparams.{name} is not the reference's {usual}" for name, usual in changed]
 
     def closed_deviations(self) -> list[str]:
-        changed = schema.changed(self.hparams, "weight_decay", "force_coefficient", "grad_target_std")
-        return [f"fixes hparams.{name} at {usual}" for name, usual in changed]
+        hparams = self.hparams
+        changed = schema.changed(hparams, "weight_decay", "force_coefficient", "grad_target_std")
+        demands = [f"fixes hparams.{name} at {usual}" for name, usual in changed]
+        if hparams.lr_initial == 0:
+            demands.append("wants hparams.lr_initial above 0")
+        for name in ("warmup_factor", "lr_gamma"):
+            if getattr(hparams, name) > 1:
+                demands.append(f"wants hparams.{name} at 1 or below")
+        if 0 in hparams.lr_milestones:
+            demands.append("wants each of hparams.lr_milestones above 0")
+        return demands

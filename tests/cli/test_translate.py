@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from mlhpc.cli.main import main
-from mlhpc.core.config import loader, registry, schema
+from mlhpc.core.config import loader, merging, registry, schema
 from mlhpc.core.config.settings import Settings, plan_batches
 from mlhpc.core.translate.argv import by_name
 from mlhpc.core.translate.tables import Translation
@@ -208,8 +208,10 @@ def test_oc20_merges_includes_then_the_file_then_overrides(translate, tmp_path):
     (folder / "base.yml").write_text(
         "trainer: mlperf_forces\nlogger: {name: wandb}\nslurm: {constraint: gpu}\n"
         "dataset: [{src: old, normalize_labels: true, grad_target_std: 3}, {src: old}]\n"
-        "task: {mlperf_org: Centre, mlperf_division: open, target_forces_mae: 0.05, labels: [potential energy]}\n"
-        "optim: {batch_size: 2, lr_initial: 0.1, lr_gamma: 0.5, num_workers: 3, optimizer: FusedAdam}\n"
+        "task: {mlperf_org: Centre, mlperf_division: open, target_forces_mae: 0.05, labels: [potential energy],\n"
+        "  train_on_free_atoms: true}\n"
+        "optim: {batch_size: 2, lr_initial: 0.1, lr_gamma: 0.5, num_workers: 3, optimizer: FusedAdam,\n"
+        "  energy_coefficient: 0, force_coefficient: 50}\n"
     )
     (folder / "run.yml").write_text(
         "includes: [configs/base.yml]\noptim: {lr_initial: 1e-3, batch_size: 4}\nnotes: mine\n"
@@ -237,7 +239,69 @@ def test_oc20_merges_includes_then_the_file_then_overrides(translate, tmp_path):
     ]
     assert (settings.device, settings.precision) == ("cpu", "fp32")
     assert list(vars(settings.submission).values()) == ["Centre", "open", "onprem", "a=b"]
-    assert all(part in notes for part in ("logger", "slurm", "trainer", "notes in", "optim.energy_coefficient"))
+    assert all(part in notes for part in ("logger", "slurm", "trainer", "notes in", "has no model"))
+
+
+OC20 = {
+    "dataset": {
+        "train": {"src": "t", "normalize_labels": True, "grad_target_std": 2.5},
+        "val": {"src": "v"},
+        "test": {},
+    },
+    "task": {"train_on_free_atoms": True, "target_forces_mae": 0.036},
+    "model": {"hidden_channels": 192, "out_emb_channels": 192, "num_blocks": 3, "cutoff": 6},
+    "optim": {"energy_coefficient": 0, "force_coefficient": 50, "loss_force": "mae", "weight_decay": 0},
+    "hide_eval_progressbar": True,
+}
+
+
+def oc20_file(without=None, **optim):
+    content = json.loads(json.dumps(OC20))
+    content["optim"] |= optim
+    if without:
+        *sections, name = without.split(".")
+        del merging.item_at(content, sections)[name]
+    Path("run.yml").write_text(json.dumps(content))
+    return ["--config-yml", "run.yml"]
+
+
+@pytest.mark.parametrize(
+    ("absent", "key", "value"),
+    [
+        (None, "hparams.grad_target_std", 2.5),
+        ("task.target_forces_mae", "target", 0),
+        ("optim.force_coefficient", "hparams.force_coefficient", 30),
+        ("model.num_blocks", "hparams.num_blocks", 4),
+        ("dataset.train.normalize_labels", "hparams.grad_target_std", 1),
+    ],
+)
+def test_an_absent_oc20_key_gets_the_value_of_the_references_code(translate, absent, key, value):
+    settings, notes = translate("oc20", *oc20_file(absent))
+    assert schema.flat(settings)[key] == value and (absent is None or f"has no {absent}" in notes)
+    assert (settings.data.train_dir.name, settings.data.val_dir.name) == ("t", "v")
+
+
+@pytest.mark.parametrize("absent", ["task.train_on_free_atoms", "optim.energy_coefficient", "model.cutoff"])
+def test_an_absent_oc20_key_that_would_give_another_run_is_refused(refusal, absent):
+    assert f"{absent}, which run.yml leaves to the reference's code" in refusal("oc20", "--", *oc20_file(absent))
+
+
+def test_oc20s_further_keys_are_known(translate, refusal):
+    settings, notes = translate("oc20", *oc20_file(scheduler="Null", warmup_factor=-1, checkpoint_every=500))
+    assert (settings.hparams.warmup_steps, settings.hparams.lr_milestones) == (0, [])
+    assert all(name in notes for name in ("checkpoint_every", "hide_eval_progressbar", "optim.warmup_factor"))
+    for key, value in [("loss_force", "l2mae"), ("weight_decay", 0.1), ("scheduler", "ReduceLROnPlateau")]:
+        assert f"optim.{key} in run.yml: it is" in refusal("oc20", "--", *oc20_file(**{key: value}))
+
+
+def test_a_value_without_effect_is_not_held_to_a_range(translate, refusal):
+    words = ["--lr_schedule", "type=cosine_annealing,t_max=9", "--lr_warmup_factor", "0"]
+    settings, notes = translate("deepcam", *words)
+    assert not settings.closed_deviations() and "no effect: --lr_warmup_factor" in notes
+    assert "must be at least 1" in refusal("deepcam", "--", *words, "--lr_warmup_steps", "5")
+    assert settings_of("deepcam", "hparams.lr_warmup_factor=0").hparams.lr_warmup_factor == 0
+    Path("run.yaml").write_text("lr_schedule: {base_lr: 0.1, base_batch_size: 0}")
+    assert translate("cosmoflow", "run.yaml").settings.hparams.lr_schedule.rate(8, 0) == 0.1
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mlhpc.core.translate.tables import LAUNCHING, Given, Overrides, Rule, Translation
-from mlhpc.errors import InputError, suggest
+from mlhpc.errors import InputError, nearest, suggest
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _DASHES = "\u2010\u2011\u2013\u2014\u2212"
@@ -30,7 +30,7 @@ def by_name(flags: Flags) -> dict[str, Rule]:
 
 
 def _unquoted(words: Sequence[str]) -> list[str]:
-    """A command may arrive as one word: quoted as a whole, or behind `bash -c`."""
+    """Split a command that arrives as one word: quoted as a whole, or behind `bash -c`."""
     *before, last = words or [""]
     whole = not before and re.match(r"\s*(-[\w-]+|\S+\.ya?ml)\s", last)
     if not (whole or (re.search(r"\S\.py(\s|$)", last) and " " in last and before[-1:] in ([], ["-c"], ["-lc"]))):
@@ -65,7 +65,7 @@ def _without_launcher(translation: Translation, words: list[str], flags: Flags) 
 
 
 def _is_yaml_file(word: str) -> bool:
-    """A file under any name, unless it is a program."""
+    """Tell whether a word names a file that is not a program."""
     try:
         return not word.endswith((".py", ".sh")) and Path(word).is_file() and not Path(word).stat().st_mode & 0o111
     except OSError:
@@ -79,8 +79,8 @@ def read_flags(translation: Translation, words: Sequence[str], flags: Flags) -> 
     for usage in flags:
         names, values = _spellings(usage), usage.split()[1:]
         if values:
-            count = "+" if values[-1].endswith("...") else len(values) if len(values) > 1 else None
-            parser.add_argument(*names, dest=names[0], nargs=count)
+            count = len(values) if len(values) > 1 else None
+            parser.add_argument(*names, dest=names[0], nargs="+" if usage.endswith("...") else count)
         else:
             parser.add_argument(*names, dest=names[0], action="store_true")
     # A script saved on Windows leaves a carriage return on the last word of each line.
@@ -96,7 +96,7 @@ def read_flags(translation: Translation, words: Sequence[str], flags: Flags) -> 
 
 
 def refuse_words(translation: Translation, words: Sequence[str], flags: Flags) -> None:
-    """Words that the reference has no place for. Those behind an unknown flag are taken for its values."""
+    """Refuse words that the reference has no place for. Those behind an unknown flag are taken for its values."""
     for place, word in enumerate(words):
         if re.match(r"--?[A-Za-z]", word):
             name = word.partition("=")[0]
@@ -108,7 +108,7 @@ def refuse_words(translation: Translation, words: Sequence[str], flags: Flags) -
 
 
 def flattened(value: Any, keys: Mapping[str, Rule], name: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys, as deep as the table goes. A list there counts as a section with the keys 0, 1 and so on."""
+    """Yield dotted keys, as deep as the table goes. A list there counts as a section with the keys 0, 1 and so on."""
     is_section = not name or any(key.startswith(f"{name}.") and not key.endswith(".*") for key in keys)
     if is_section and isinstance(value, Mapping | list | tuple):
         for part, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
@@ -132,10 +132,10 @@ def add_keys(translation: Translation, given: Mapping[str, Given], keys: Mapping
             near = [key for key in keys if key.startswith(f"{section}.")] or list(keys)
             translation.refuse(source, f"this key is not known, so neither is its effect; {suggest(name, near)}")
         else:
-            hint = suggest(section, sections)
-            translation.warnings.append(
-                f"{source} is not among the reference's sections, and is left out{f'; {hint}' * hint.endswith('?')}"
-            )
+            warning = f"{source} is not among the reference's sections, and is left out"
+            if meant := nearest(section, sections):
+                warning += f"; did you mean {meant}?"
+            translation.warnings.append(warning)
 
 
 def keys_of_file(path: Path, content: Mapping[Any, Any], keys: Mapping[str, Rule]) -> dict[str, Given]:

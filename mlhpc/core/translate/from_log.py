@@ -16,7 +16,7 @@ _EPOCH_ROOM = 1.5  # the published runs of one convergence point differ by up to
 
 
 def _as_typed(value: Any) -> Any:
-    """A rate that was kept in float32 is logged as 0.005499999970197678, and was typed as 0.0055."""
+    """Undo float32's rounding: a rate that is logged as 0.005499999970197678 was typed as 0.0055."""
     if isinstance(value, list):
         return [_as_typed(item) for item in value]
     if isinstance(value, float) and 0 < abs(value) < 1:
@@ -50,8 +50,9 @@ class Log:
         return _as_typed(first)
 
     def number(self, key: str, default: float | None = None) -> float:
-        """A positive number, which logs may spell as text."""
-        self.demand(*[key] * (default is None))
+        """Return a positive number, which logs may spell as text."""
+        if default is None:
+            self.require(key)
         value = self.get(key)
         try:
             number = float(default if value is None and default is not None else value)
@@ -61,7 +62,7 @@ class Log:
             raise InputError(f"{self.path}: {key} must be a number above 0, not {value!r}")
         return number
 
-    def demand(self, *keys: str) -> None:
+    def require(self, *keys: str) -> None:
         if missing := [key for key in keys if key not in self._values]:
             raise InputError(
                 f"{self.path} has no whole record of {', '.join(missing)}, so its settings are not known; "
@@ -86,7 +87,7 @@ def borrow(translation: Translation, log: Log, records: Mapping[str, Rule], batc
 
 
 def warn_of_unlogged(translation: Translation, log: Log, records: Mapping[str, Rule], keys: Sequence[str]) -> None:
-    """Records that the rules do not demand."""
+    """Warn of each of these records, which the rules do not require, if the log lacks it."""
     usual = schema.flat(loader.combine(translation.description, [{"preset": PRESET}]))
     for key in keys:
         if key not in log.keys and isinstance(rule := records[key], To):

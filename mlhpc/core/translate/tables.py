@@ -1,19 +1,17 @@
 """Turning what another program was told into our settings. A benchmark brings the tables; each name has one rule."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mlhpc.core.config import loader, schema
+from mlhpc.core.config import loader, merging, schema
 from mlhpc.core.config.registry import Description
 from mlhpc.errors import InputError
-from mlhpc.formats import versions
 
 if TYPE_CHECKING:
     from mlhpc.core.translate.from_log import Log
 
-PRESET = "reference"
+PRESET = loader.REFERENCE_PRESET
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Given(NamedTuple):
 
 
 def _comparable(value: Any) -> float | str:
-    """Values arrive as text from YAML and from flags, and typed from logs."""
+    """Return a value in one form, whether it is text from YAML or a flag, or typed from a log."""
     text = str(value).lower()
     try:
         return float({"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}.get(text, text))
@@ -90,15 +88,14 @@ class Translation:
         return self.given[name].source if name in self.given else name
 
     def refuse(self, source: str, reason: str) -> None:
-        """Refusals are gathered, so that one attempt shows them all."""
+        """Note a refusal. They are gathered, so that one attempt shows them all."""
         self._refusals.append(f"{source}: {reason}")
 
     def converted(self, key: str, value: Any, source: str) -> Any:
-        """A value in the type of a setting; None, and refused, if the setting cannot take it."""
-        path = key.split(".")
+        """Return a value in the type of a setting. If the setting cannot take it, refuse it and return None."""
         try:
-            section = functools.reduce(lambda inner, name: {name: inner}, reversed(path), value)
-            return functools.reduce(dict.__getitem__, path, schema.checked(self.description.settings, section))
+            values = schema.checked(self.description.settings, schema.nested({key: value}))
+            return merging.item_at(values, key.split("."))
         except InputError as error:
             self.refuse(source, str(error))
             return None
@@ -107,6 +104,11 @@ class Translation:
         if (converted := self.converted(key, value, source)) is not None:
             self.values[key] = schema.plain(converted)
 
+    def ignore(self, name: str, reason: str) -> None:
+        """Drop a value that the others leave without effect, so that it is not held to the limits of a setting."""
+        if self.given.pop(name, None) is not None:
+            self.no_effect[name] = reason
+
     def apply(self, name: str, rule: Rule) -> None:
         value, source = self.given[name]
         if isinstance(rule, To):
@@ -114,14 +116,14 @@ class Translation:
         elif isinstance(rule, NoEffect):
             self.no_effect[name] = rule.reason
         elif isinstance(rule, Only) and not is_among(value, *rule.values):
-            self.refuse(source, f"it is {value!r}, but {rule.reason}; make it {rule.values[0]}, or leave it out")
+            self.refuse(source, f"it is {value!r}, but {rule.reason}; make it {rule.values[0]}")
 
     def stop_if_refused(self) -> None:
         if self._refusals:
             raise InputError("\n  ".join(["cannot translate:", *self._refusals]))
 
     def document(self) -> dict[str, Any]:
-        """The content of a config file. It spells the preset's hyperparameters out, for the reader's sake."""
+        """Return the content of a config file. It spells the preset's hyperparameters out, for the reader's sake."""
         self.stop_if_refused()
         usual = schema.flat(loader.combine(self.description, [{"preset": PRESET}]))
         shown = [key for key in usual if key.startswith(("batch_size", "max_epochs", "hparams."))]
@@ -130,12 +132,15 @@ class Translation:
         sections: dict[str, Any] = {"preset": PRESET}
         for key in sorted(values, key=order.index):
             *path, name = key.split(".")
-            functools.reduce(lambda outer, part: outer.setdefault(part, {}), path, sections)[name] = values[key]
+            section = sections
+            for part in path:
+                section = section.setdefault(part, {})
+            section[name] = values[key]
         try:
             loader.combine(self.description, [schema.checked(self.description.settings, sections)])
         except InputError as error:
             raise InputError(f"cannot translate: {error}") from None
-        return {"format": versions.CONFIG.version, "benchmark": self.description.name, **sections}
+        return loader.document(self.description.name, sections)
 
 
 @dataclass(frozen=True)
@@ -153,7 +158,7 @@ def apply_tables(translation: Translation, rules: Mapping[str, Rule]) -> None:
 
 
 def set_identity(translation: Translation, key: str, name: str) -> None:
-    """The submitter's name or system. The reference's files hold placeholders, which a launch would not catch."""
+    """Set the submitter's name or system. The reference's files hold placeholders, which a launch would not catch."""
     if "PLACEHOLDER" in str(translation.value(name)):
         translation.warnings.append(f"{translation.source(name)} is a placeholder, and is left out; set {key}")
     elif name in translation.given:
@@ -161,7 +166,7 @@ def set_identity(translation: Translation, key: str, name: str) -> None:
 
 
 def warn_of_assumed(translation: Translation, *names: str) -> None:
-    """Keys that bear on the numbers, which a file leaves out of a section that it has."""
+    """Warn of keys that bear on the numbers, if a file leaves them out of a section that it has."""
     sections = {name.partition(".")[0] for name in translation.given}
     if absent := [name for name in names if name not in translation.given and name.partition(".")[0] in sections]:
         translation.warnings.append(

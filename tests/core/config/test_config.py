@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 
 from mlhpc.core.config import loader, registry, schema
 from mlhpc.core.config.settings import plan_batches
+from mlhpc.core.training import eligibility
 from mlhpc.errors import InputError
-from tests.support.commands import mlhpc, mlhpc_json
+from mlhpc.formats.reasons import Deviation
+from mlhpc.launch.config import request
+from tests.support.commands import REPOSITORY, mlhpc, mlhpc_json
 from tests.support.training import settings_of
 
 TEXT = "preset: rcp-64\nhparams:\n  l2: 1e-3\ndata:\n  dir: /data/my sets/a=b/été\nsubmission.org: 0123\n"
@@ -33,15 +36,15 @@ def test_files_work_as_people_save_them(content, tmp_path):
     [
         ("seed: 1\nseed: 2", "line 2: not valid YAML: seed is given twice"),
         ("hparams:\n\tl2: 1", "indent with spaces"),
-        ("submission:\n  org: Lab: west", "if it holds a colon, put the value in 'single quotes'"),
-        ('out: "runs\\mine"', "keep a backslash"),
+        ("submission:\n  org: Lab: west", "line 2: not valid YAML"),
+        ('out: "runs\\mine"', "in 'single quotes'"),
         ("hparams: {learning_rate: 1}", "did you mean hparams.lr_schedule.base_lr?"),
         ("momentun: 1", "did you mean hparams.momentum?"),
         ("- seed", "key: value"),
         ("l2: 1", "did you mean hparams.l2?"),
         ("batch_size: 2.5", "batch_size must be a whole number"),
         ("benchmark: oc20", "it is for oc20"),
-        ("format: 2", "upgrade mlhpc"),
+        ("format: 99", "upgrade mlhpc"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
     ],
 )
@@ -111,3 +114,40 @@ sys.exit("torch" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_data_that_is_not_generated_starts_from_the_reference_preset(tmp_path):
+    formats = REPOSITORY / "tests" / "formats"
+    real, generated = settings_of("cosmoflow", f"data.dir={tmp_path}"), formats / "run-1" / "generated-data"
+    assert (real.preset, real.hparams) == ("reference", settings_of("cosmoflow", "preset=reference").hparams)
+    assert settings_of("oc20", f"data.train_dir={tmp_path}", f"data.val_dir={tmp_path}").preset == "reference"
+    assert request.load(registry.find("deepcam"), "tts", None, [f"data.dir={tmp_path}"]).settings.preset == "reference"
+    evaluated = loader.load_for_evaluation(registry.find("oc20"), None, [f"data.dir={tmp_path}", "weights=theirs.pt"])
+    assert evaluated.preset == "reference"
+    for words in ([], [f"data.dir={generated}"], [f"data.dir={formats / 'packed-1'}"], ["data.dir=a", "preset=mini"]):
+        assert settings_of("oc20", *words).preset == "mini"
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "forbidden", "allowed"),
+    [
+        ("oc20", "hparams.warmup_factor=2", "hparams.warmup_factor=1"),
+        ("oc20", "hparams.lr_gamma=3", "hparams.lr_gamma=0"),
+        ("oc20", "hparams.lr_initial=0", "hparams.lr_initial=1"),
+        ("oc20", "hparams.lr_milestones=[0]", "hparams.lr_milestones=[1]"),
+        ("oc20", "hparams.weight_decay=0", "hparams.warmup_steps=0"),
+        ("deepcam", "seed=0", "seed=1"),
+        ("deepcam", "hparams.start_lr=0", "hparams.weight_decay=0"),
+        ("deepcam", "hparams.lr_warmup_factor=0", "hparams.lr_warmup_factor=2"),
+        ("deepcam", "hparams.lr_schedule.decay_rate=2", "hparams.lr_schedule.decay_rate=1"),
+        ("deepcam", "hparams.lr_schedule=null", "hparams.optimizer=Adam"),
+        ("cosmoflow", "hparams.momentum=0.8", "hparams.dropout=0"),
+        ("cosmoflow", "hparams.lr_schedule.decay_schedule={0:0.5}", "hparams.lr_schedule.decay_schedule={1:0.5}"),
+        ("cosmoflow", "hparams.lr_schedule.decay_schedule={1:1}", "hparams.lr_schedule.n_warmup_epochs=0"),
+    ],
+)
+def test_the_closed_division_admits_only_what_the_rules_and_the_checker_do(benchmark, forbidden, allowed):
+    preset = "preset=rcp-64" if benchmark == "cosmoflow" else "preset=rcp-256"
+    for word, expected in ((forbidden, [Deviation.CLOSED_DIVISION]), (allowed, [])):
+        found = eligibility.settings_deviations(registry.find(benchmark), settings_of(benchmark, preset, word))
+        assert [reason.code for reason in found] == expected

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch.distributed as dist
@@ -44,18 +44,24 @@ class Address:
     port: int
     token: str  # prefixes every key, so that a stranger on a reused port is never taken for our store
 
-    def connect(self, timeout: float) -> tuple[dist.Store, Route]:
-        route = find_route(self.host, self.port)  # first, since torch would retry a closed port, with many warnings
+    def connect(self, timeout: float) -> dist.Store:
         store = dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=_CONNECT_SECONDS), wait_for_workers=False)
         store.set_timeout(timedelta(seconds=timeout))
-        return dist.PrefixStore(self.token, store), route
+        return dist.PrefixStore(self.token, store)
+
+
+class _Connection(NamedTuple):
+    address: Address
+    store: dist.Store
+    heartbeat_store: dist.Store
+    route: Route
 
 
 @dataclass(frozen=True)
 class Rendezvous:
     store: dist.Store
+    heartbeat_store: dist.Store  # the same store over a second connection, which a wait on the first cannot block
     roster: Roster
-    address: Address | None = None  # None for a lone rank
     own_ip: str | None = None  # at which the other ranks can reach this one
 
 
@@ -139,15 +145,16 @@ def _read_address(notice: Path) -> Address | None:
     return Address("localhost" if host == socket.gethostname() else host, port, token)
 
 
-def _find(place: Placement, notice: Path, wait: Wait) -> tuple[Address, dist.Store, Route]:
+def _find(place: Placement, notice: Path, wait: Wait) -> _Connection:
     problem = f"it left no address in {notice.parent}, which all ranks must share"
     while not wait.is_over():
         if address := Address(*place.address, place.launch_id) if place.address else _read_address(notice):
             problem = f"it does not answer at {address.host}:{address.port}"
             with contextlib.suppress(OSError, RuntimeError):
-                store, route = address.connect(wait.timeout)
+                route = find_route(address.host, address.port)  # torch would retry a closed port, with many warnings
+                store = address.connect(wait.timeout)
                 if place.launcher_hosts_store or store.check(["open"]):
-                    return address, store, route
+                    return _Connection(address, store, address.connect(wait.timeout), route)
         wait.report("rank 0")
         time.sleep(max(0.1, _pause(place)))
     raise RunError(f"rank 0 did not arrive within {wait.timeout:g} s (timeout.start): {problem}")
@@ -218,17 +225,19 @@ def join(place: Placement, member: Member, folder: Path, timeout: float) -> Rend
     wait, notice = Wait(place, timeout), folder / f".address-{place.launch_id}"
     if place.size == 1:
         store: dist.Store = dist.HashStore()
-        return Rendezvous(store, _gather(place, store, member, Route(), wait)[0])
+        return Rendezvous(store, store, _gather(place, store, member, Route(), wait)[0])
     with contextlib.ExitStack() as stack:
         if place.rank == 0 and not place.launcher_hosts_store:
             address, store = _serve(place, timeout)
+            local = Address("localhost", address.port, address.token)
+            connection = _Connection(local, store, local.connect(timeout), Route())
             if place.address is None:
                 stack.enter_context(_published(address, notice))
-            address, route = Address("localhost", address.port, address.token), Route()
         else:
-            address, store, route = _find(place, notice, wait)
+            connection = _find(place, notice, wait)
         try:
-            roster, own_ip = _gather(place, store, member, route, wait)
+            roster, own_ip = _gather(place, connection.store, member, connection.route, wait)
         except RuntimeError:
+            address = connection.address
             raise RunError(f"lost rank 0 at {address.host}:{address.port} while waiting for the others") from None
-    return Rendezvous(store, roster, address, own_ip)
+    return Rendezvous(connection.store, connection.heartbeat_store, roster, own_ip)

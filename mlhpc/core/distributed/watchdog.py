@@ -14,6 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn
 
 import psutil
@@ -83,8 +84,8 @@ class Watchdog:
         self._period = heartbeat_period(joined.roster.size)
         self._silence = max(timeouts.silence, _FEWEST_TICKS * self._period)
         self._stall = max(timeouts.stall, _FEWEST_TICKS * self._period)
-        # Heartbeats get their own connection, which a wait on the first cannot block.
-        self._store = joined.address.connect(self._silence)[0] if joined.address else joined.store
+        self._store = joined.heartbeat_store
+        self._store.set_timeout(timedelta(seconds=self._silence))
         self._ticks = self._progress = self._unanswered = 0
         self._issued = self._reached = 0  # collectives, by the host and by the device
         self._events: deque[tuple[int, Any]] = deque()
@@ -93,7 +94,8 @@ class Watchdog:
         self._heart = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
         self._heart.start()
         threading.Thread(target=self._watch_store, name="watchdog", daemon=True).start()
-        threading.Thread(target=self._watch_device, name="device watch", daemon=True).start()
+        if self._roster.node[rank].device != "cpu":
+            threading.Thread(target=self._watch_device, name="device watch", daemon=True).start()
 
     def progress(self) -> None:
         self._progress += 1

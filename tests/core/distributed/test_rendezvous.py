@@ -50,7 +50,8 @@ def test_a_wait_is_announced_and_an_absent_rank_costs_each_of_the_others_a_few_r
     stores = [mock.Mock(wraps=shared) for _ in range(size - 1)]
     monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0.3)
     monkeypatch.setattr(rendezvous, "_pause", lambda place: 0.2)
-    monkeypatch.setattr(rendezvous, "_find", lambda place, *_: (None, stores[place.rank], Route()))
+    monkeypatch.setattr(rendezvous, "_find", lambda p, *_: rendezvous._Connection(None, stores[p.rank], None, Route()))
+    monkeypatch.setattr(rendezvous.Address, "connect", lambda *_: None)
     monkeypatch.setattr(rendezvous, "_serve", lambda *_: (rendezvous.Address("n1", 1, ""), stores[0]))
     for error in join_all([Member("n1", 1)] * len(stores), tmp_path, size, timeout=3):
         assert isinstance(error, RunError) and "rank 47 of 48 did not arrive" in str(error)

@@ -30,8 +30,8 @@ def watchdogs(monkeypatch):
         for rank in range(size):
             rendezvous._register(Placement(rank=rank), store, Member(f"n{rank}", 1), Route())
         for rank in range(size):
-            roster = Roster({rank: Member(f"n{rank}", 1)}, size, size, 1, "n0")
-            made.append(Watchdog(rendezvous.Rendezvous(store, roster), rank, timeouts))
+            roster = Roster({rank: Member(f"n{rank}", 1, "cuda")}, size, size, 1, "n0")
+            made.append(Watchdog(rendezvous.Rendezvous(store, store, roster), rank, timeouts))
         return made, verdicts
 
     monkeypatch.setattr(Watchdog, "_end", end)

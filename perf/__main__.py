@@ -16,6 +16,8 @@ MEASUREMENTS = {
     "pruning": "what pruning would gain on published results",
     "pace": "the bands of convergence, from published logs",
     "launch": "the start gate and the supervisor, with many instances",
+    "rendezvous": "the store's requests and rank 0's CPU time, with thousands of ranks",
+    "sharing": "two runs on the same cores, beside one alone",
     "meters": "what measuring energy and memory costs a step",
     "faults": "whether `mlhpc assess` names planted faults first",
     "feed": "`mlhpc feed` on storage throttled to a known rate",

@@ -18,7 +18,7 @@ import psutil
 
 from mlhpc.cluster import cpus, rank_env
 from mlhpc.core.config.settings import Settings
-from mlhpc.core.distributed import affinity, collectives, rendezvous
+from mlhpc.core.distributed import affinity, collectives, rendezvous, spinning
 from mlhpc.core.distributed import device as devices
 from mlhpc.core.distributed.roster import Member, Roster
 from mlhpc.core.distributed.watchdog import Watchdog, leave
@@ -44,10 +44,6 @@ class World:
         self.group = collectives.Group(watchdog, self.hardware.device)
         self.before_close = contextlib.ExitStack()  # give it whatever holds a captured graph, to release
         self._agreed: BaseException | None = None
-
-    @property
-    def nodes(self) -> list[range]:
-        return [range(self.ranks_per_node)] * self.node_count
 
     @property
     def is_root(self) -> bool:
@@ -142,10 +138,12 @@ def join(settings: Settings) -> Iterator[World]:
     joined = _rendezvous(settings, place)
     watchdog = Watchdog(joined, place.rank, timeouts)
     world = None
-    borrowed = contextlib.ExitStack()  # the process's affinity and environment
+    borrowed = contextlib.ExitStack()  # what a run changes of its process
     try:
         world = World(settings, place, joined.roster, watchdog)
         borrowed.enter_context(affinity.bound_to(world.core_mask))
+        if not world.hardware.on_gpu:
+            borrowed.enter_context(spinning.only_on_free_cores(world.hardware.threads))
         device, backend = world.hardware.device, world.hardware.backend
         if backend == "mpi":
             world.group = collectives.open_mpi(place, watchdog, device, timeouts)

@@ -15,6 +15,7 @@ from mlhpc.launch.modes.plan import warner
 from mlhpc.launch.modes.rehearsal import RehearsalMode
 from mlhpc.launch.modes.scaling import ScalingMode
 from mlhpc.launch.modes.scored import ScoredMode
+from mlhpc.launch.supervisor import campaign
 from mlhpc.launch.supervisor.loop import Stop
 
 
@@ -46,7 +47,10 @@ def _submit(mode: Mode) -> Ending:
         mode.say("no run is left to make, so no job is submitted")
         return Ending(mode.request.out, ok=True)
     before = {} if isinstance(mode, RehearsalMode) else status.unfinished(mode.request.out)
-    out, jobs = mode.submit()
+    after = campaign.active_jobs(mode.request)
+    out, jobs = mode.submit(after)
+    if after:
+        mode.say(f"it starts once job {', '.join(after)} has ended, so that their runs are not timed side by side")
     for folder, state in before.items():
         mode.say(
             f"warning: the launch in {folder} was {state} already, and these runs come on top of its own; "
@@ -61,7 +65,10 @@ def launch(mode: Mode) -> Ending:
     if request.launch.requeues and not request.site.needs_job:
         stop.await_warning()
     try:
+        status.recover(request.out)
         _plan(mode, request.site.needs_job)
+        if not request.site.needs_job:
+            campaign.refuse_rivals(request)
     except MlhpcError as error:
         with contextlib.suppress(OSError, MlhpcError):
             mode.record_refusal(error)

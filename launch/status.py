@@ -1,19 +1,20 @@
-"""How a launch is going, from its files alone. Nothing is changed, and Slurm is not asked."""
+"""How a launch is going, from its files alone, and finishing the work of a supervisor that was lost."""
 
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from mlhpc.errors import InputError
+from mlhpc.errors import InputError, MlhpcError
 from mlhpc.formats import launch_record
-from mlhpc.formats.launch_record import Document
+from mlhpc.formats.launch_record import Document, LaunchRecord
 from mlhpc.launch.modes.base import Mode
 from mlhpc.launch.modes.grid import GridMode
 from mlhpc.launch.modes.rehearsal import RehearsalMode
 from mlhpc.launch.modes.scaling import ScalingMode
-from mlhpc.launch.modes.scored import ScoredMode
-from mlhpc.launch.supervisor import state
+from mlhpc.launch.modes.scored import ScoredMode, conclude
+from mlhpc.launch.supervisor import recovery, state
 from mlhpc.utils import files
 
 _MODES: tuple[type[Mode], ...] = (ScoredMode, RehearsalMode, GridMode, ScalingMode)
@@ -49,11 +50,37 @@ def is_ongoing(found: Document) -> bool:
     return found["state"] in state.ONGOING
 
 
-def unfinished(path: Path) -> dict[Path, str]:
-    """Return the launches in or just below `path` that may yet add logs, with their states."""
-    states = {}
+def has_result(out: Path) -> bool:
+    return any(mode.holds(out) and mode.has_result(out) for mode in _MODES)
+
+
+def _records(path: Path) -> Iterator[tuple[Path, LaunchRecord]]:
+    """Yield the launches in or just below `path` that have been submitted or started."""
     for file in (path / launch_record.LAUNCH_FILE, *sorted(path.glob(f"*/{launch_record.LAUNCH_FILE}"))):
         with contextlib.suppress(InputError, OSError):  # others' folders may hold a launch.json of their own making
             if (record := launch_record.read(file.parent)).jobs or record.supervisors:
-                states[file.parent] = state.of_record(file.parent, record)["state"]
+                yield file.parent, record
+
+
+def unfinished(path: Path) -> dict[Path, str]:
+    """Return the launches in or just below `path` that may yet add logs, with their states."""
+    states = {folder: state.of_record(folder, record)["state"] for folder, record in _records(path)}
     return {folder: name for folder, name in states.items() if name in state.ONGOING}
+
+
+def recover(path: Path) -> None:
+    """File the logs that lost supervisors have left in or just below `path`, and score what has ended."""
+    for folder, _ in _records(path):
+        with contextlib.suppress(OSError, MlhpcError):  # whoever may not write there can still look
+            recovery.recover(folder)
+            record = launch_record.read(folder)
+            is_lost = any(entry.ended is None and not entry.works_from for entry in record.supervisors)
+            if is_lost and record.score is None and state.of_record(folder, record)["state"] not in state.ONGOING:
+                conclude(folder)
+
+
+def refresh(out: Path) -> Document:
+    """Return the status, once what a lost supervisor has left is filed."""
+    if _mode_in(out):
+        recover(out)
+    return read(out)

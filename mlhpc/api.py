@@ -103,8 +103,10 @@ def score(path: str | os.PathLike[str], *, metric: str | None = None, rules: str
     `metric`, "tts" or "throughput", is for a folder that does not say which it is. `rules` overrides the rule set.
     """
     from mlhpc import submission
+    from mlhpc.launch import status
 
     try:
+        status.recover(_path(path, "path"))
         results = submission.score(_path(path, "path"), metric and str(metric), rules and str(rules))
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror}; mend that, or give another path") from None

@@ -102,20 +102,24 @@ class StandIn:
 
     def run(self):
         cpus = sorted(os.sched_getaffinity(0))
-        seen = {"host": os.uname().nodename, "cpus": cpus, "arguments": sys.argv[1:]}
-        shown = ("CUDA_VISIBLE_DEVICES", "MLHPC_CORES", "OMP_NUM_THREADS", "STAND_IN_NOTE")
+        seen = {"host": os.uname().nodename, "cpus": cpus, "arguments": sys.argv[1:], "pid": os.getpid()}
+        shown = ("CUDA_VISIBLE_DEVICES", "MLHPC_CORES", "OMP_NUM_THREADS", "STAND_IN_NOTE", "LOCAL_RANK")
         seen |= {name: os.environ.get(name) for name in shown}
         (self.out / f"rank-{self.rank}.json").write_text(json.dumps(seen))
         if self.fault == "absent":
             time.sleep(3600)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "stopped", True))
-        return self.follow() if self.rank else self.lead()
+        if self.rank:
+            self.follow()
+        else:
+            self.lead()
+        return 128 + signal.SIGTERM if self.stopped else 0
 
 
 def main(argv):
     given = dict(word.split("=", 1) for word in argv[-2:])
-    StandIn(Path(given["out"]), int(given["seed"])).run()
+    return StandIn(Path(given["out"]), int(given["seed"])).run()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    sys.exit(main(sys.argv[1:]))

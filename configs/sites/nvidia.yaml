@@ -22,4 +22,4 @@ container:
 # Any other setting may follow.
 device: cuda                  # fail at once on a node whose GPUs are gone
 # data:
-#   stage_dir: /local/mlhpc
+#   stage_dir: $TMPDIR/mlhpc

@@ -1,26 +1,26 @@
 """What every way of starting ranks has in common. Runs never share a launcher that the failure of one could end."""
 
 import contextlib
+import json
 import os
-import re
 import signal
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mlhpc.formats.control import JobSpec, RunFiles
+from mlhpc.cluster import rank_env
+from mlhpc.core.distributed import barrier
+from mlhpc.formats.control import SITE_VARIABLE, JobSpec, RunFiles
 from mlhpc.launch.backends import container, requeue
 from mlhpc.launch.config.layout import Layout, Machine
 from mlhpc.launch.config.request import Request
 from mlhpc.rules import INIT_MINUTES
-from mlhpc.utils import process
+from mlhpc.utils import process, variables
 
 _SPARE_MINUTES = 2  # an instance leaves the start barrier this long before its initialisation would break the rules
 # These would make a rank take itself for a rank of the launcher that started the supervisor.
-_OUTER_RANKS = re.compile(
-    r"RANK|WORLD_SIZE|MLHPC_(RANKS?|RUN|TICKET)|OMPI_COMM_WORLD_\w+|MPI_LOCALRANKID|PMI_(RANK|SIZE|FD|PORT)"
-)
+_OUTER_RANKS = rank_env.RANK_VARIABLES | {"MLHPC_RUN", barrier.TICKET_VARIABLE, "PMI_FD"}
 
 
 class Handle(ABC):
@@ -106,10 +106,15 @@ class Backend(ABC):
     def python(self) -> str:
         return container.python(self.request.site)
 
+    def site_variables(self) -> dict[str, str]:
+        """Return what `site.env` adds to the launcher's environment. Values with variables wait for their node."""
+        env = self.request.site.env
+        fixed = {name: variables.expand(text, {}) for name, text in env.items() if not variables.names(text)}
+        return fixed | {SITE_VARIABLE: json.dumps(env)} if env else {}
+
     def environment(self) -> dict[str, str]:
         """Return the launcher's environment."""
-        kept = {name: value for name, value in os.environ.items() if not _OUTER_RANKS.fullmatch(name)}
-        return kept | self.request.site.env
+        return {name: value for name, value in os.environ.items() if name not in _OUTER_RANKS} | self.site_variables()
 
     def hosts_of(self, slot: int) -> list[str]:
         return self.hosts[self.layout.nodes_of(slot)]
@@ -162,8 +167,10 @@ class Backend(ABC):
         If `bound`, each host gets the tasks and the binding of a run. Otherwise it gets one task that sees all of it.
         """
         site = self.request.site
-        variables = ["env", *(f"{name}={value}" for name, value in site.env.items())] if site.env else []
-        words = [*self._task_launcher(hosts, bound), *container.prefix(self.request), *variables, *command]
+        words = [*self._task_launcher(hosts, bound), *container.prefix(self.request)]
+        if site.env or site.wrapper:
+            words += [self.python, "-m", container.ON_NODE, "task", str(self.layout.depth if bound else 1)]
+        words += command
         return Processes(words, [self.environment()], output, errors=output.with_suffix(".txt"))
 
     def lost_hosts(self) -> set[str]:
@@ -175,4 +182,4 @@ class Backend(ABC):
 
 def lease_seconds(request: Request) -> float:
     """Return how long a supervisor may be silent before it counts as lost."""
-    return 10 * request.settings.timeout.silence
+    return 2 * request.settings.timeout.silence + 10

@@ -13,6 +13,7 @@ from mlhpc import __version__
 from mlhpc.cluster import slurm
 from mlhpc.formats import versions
 from mlhpc.launch.backends import requeue
+from mlhpc.launch.backends.slurm import gpu_options
 from mlhpc.launch.config.layout import Layout, Machine
 from mlhpc.launch.config.request import Request, Values
 from mlhpc.launch.config.settings import SCRIPT_ONLY, Say
@@ -35,16 +36,18 @@ def _for_shell(word: str) -> str:
 def _directives(request: Request, machine: Machine, layout: Layout, array: int | None) -> list[str]:
     site = request.site
     gpus = machine.gpus if site.exclusive else layout.tasks_per_node
+    nodes = (site.nodes or layout.nodes) + request.launch.spare_nodes
     options = {
         "job-name": site.job_name or f"{request.description.name}-{request.metric}",
         **{name: getattr(site, name) for name in ("account", "partition", "reservation", "qos", "constraint", "time")},
         "exclude": ",".join(site.exclude),
         "array": array and f"1-{array}",
-        "nodes": (site.nodes or layout.nodes) + request.launch.spare_nodes,
+        "nodes": nodes,
+        "ntasks": site.gpu_request == "gpus-per-task" and nodes * layout.tasks_per_node,  # which that option needs
         "ntasks-per-node": layout.tasks_per_node,
         # Whole nodes come with all their CPUs, less those that the site keeps for itself.
         "cpus-per-task": not site.exclusive and layout.cpus_per_rank,
-        "gres": layout.on_gpus and f"gpu:{gpus}",
+        **(gpu_options(site, gpus) if layout.on_gpus else {}),
         "exclusive": site.exclusive,
         "no-kill": True,  # a lost node ends only the instances on it
         "requeue": request.launch.requeues > 0,
@@ -97,9 +100,11 @@ def render(
     )
 
 
-def submit(text: str, out: Path, request: Request, say: Say) -> str:
-    """Submit a script, keep a copy of it in `out`, and return the job's id."""
+def submit(text: str, out: Path, request: Request, say: Say, after: Sequence[str] = ()) -> str:
+    """Submit a script to run `after` those jobs, keep a copy of it in `out`, and return the job's id."""
     arguments = []
+    if after and not any(word.startswith(("-d", "--dependency")) for word in request.site.sbatch_args):
+        arguments.append(f"--dependency=afterany:{':'.join(after)}")
     # A backslash in a file's name switches Slurm's patterns off.
     if "\\" not in str(out) and not any(word.startswith(("-o", "--output")) for word in request.site.sbatch_args):
         arguments.append(f"--output={str(out).replace('%', '%%')}/slurm-%j.out")

@@ -1,4 +1,4 @@
-"""Starting each run with an mpiexec of its own."""
+"""Starting each run with an mpiexec of its own: that of MPICH, Open MPI or Cray's PALS."""
 
 import os
 import re
@@ -12,30 +12,50 @@ from mlhpc.errors import InputError
 from mlhpc.launch.backends.base import Backend
 from mlhpc.launch.config.layout import Layout, Machine
 from mlhpc.launch.config.request import Request
+from mlhpc.utils import variables
 
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")
+_VERSIONS = {"openmpi": r"Open ?(MPI|RTE)|open-mpi", "pals": r"(?i)\bpals\b|mpiexec version \S+ revision"}
+
+
+def find_mpiexec(name: str, path: str) -> str | None:
+    """Find the program, beside the interpreter first: an environment that has its own MPI also loads its library."""
+    found = shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), path]))
+    # Open MPI takes the folder above for its installation, and fails where that is the / of a link /bin.
+    return found and str(Path(found).parent.resolve() / Path(found).name)
+
+
+def _kind_of(program: str) -> str:
+    try:
+        done = subprocess.run([program, "--version"], capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise InputError(f"{program} does not work: {error}") from None
+    said = (done.stdout + done.stderr).decode(errors="replace")
+    return next((kind for kind, pattern in _VERSIONS.items() if re.search(pattern, said)), "mpich")
 
 
 class MpiBackend(Backend):
     def __init__(self, request: Request, machine: Machine, layout: Layout) -> None:
         super().__init__(request, machine, layout)
-        path = os.pathsep.join([self.environment().get("PATH", ""), str(Path(sys.executable).parent)])
-        program = shutil.which(request.site.mpiexec, path=path)
+        site = request.site
+        program = find_mpiexec(site.mpiexec, variables.expand_all(site.env, os.environ).get("PATH", ""))
         if program is None:
-            raise InputError(f"site=mpi needs {request.site.mpiexec}; load an MPI, or name it with site.mpiexec")
-        try:
-            said = subprocess.run([program, "--version"], capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
-        except (OSError, subprocess.SubprocessError) as error:
-            raise InputError(f"{program} does not work: {error}") from None
-        self._program, self._version = program, (said.stdout + said.stderr).decode(errors="replace")
+            raise InputError(f"site=mpi needs {site.mpiexec}; load an MPI, or name it with site.mpiexec")
+        self._program, self._kind = program, site.mpiexec_kind or _kind_of(program)
 
     def launcher(self, hosts: Sequence[str], tasks_per_node: int, name: str) -> list[str]:
-        words = [self._program, "-n", str(len(hosts) * tasks_per_node)]
-        if re.search(r"Open ?(MPI|RTE)|open-mpi", self._version):
-            # Open MPI would bind every instance on a node to the same cores, and passes on no variable unasked.
+        """Return an mpiexec that binds nothing. Open MPI and PALS would give each run on a node the same cores."""
+        size = len(hosts) * tasks_per_node
+        words = [self._program, "-n", str(size)]
+        if self._kind == "openmpi":
             words += ["--host", ",".join(f"{host}:{tasks_per_node}" for host in hosts)]
             words += ["--bind-to", "none", "--map-by", "slot"]
-            words += [word for variable in _FORWARDED if variable in os.environ for word in ("-x", variable)]
+            # It passes on no variable unasked.
+            forwarded = dict.fromkeys([*filter(os.environ.get, _FORWARDED), *self.site_variables()])
+            words += [word for variable in forwarded for word in ("-x", variable)]
+        elif self._kind == "pals":
+            words += ["--hosts", ",".join(hosts), "--ppn", str(tasks_per_node), "--cpu-bind", "none"]
+            words = ["env", f"PMI_SIZE={size}", *words]  # under PMIx, PALS tells a rank its number but not the size
         else:
             words += ["-hosts", ",".join(hosts), "-ppn", str(tasks_per_node)]
         return [*words, *self.request.site.mpiexec_args]

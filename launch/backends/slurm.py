@@ -13,6 +13,7 @@ from mlhpc.launch.backends import container
 from mlhpc.launch.backends.base import Backend, Handle, Processes
 from mlhpc.launch.config.layout import Layout, Machine
 from mlhpc.launch.config.request import Request
+from mlhpc.launch.config.settings import Site
 from mlhpc.utils import process
 
 _STRAGGLER_SECONDS = 10  # after one task of a health check has ended, for the others to do so
@@ -23,6 +24,17 @@ _JOB_SHAPE = re.compile(
 )
 
 
+def gpu_options(site: Site, count: int, shared: bool = False) -> dict[str, str | int]:
+    """Return the option that asks for so many GPUs on each node. If they are `shared`, every task must see all."""
+    if site.gpu_request == "none":
+        return {}
+    if site.gpu_request == "gres":
+        return {"gres": f"gpu:{count}" if count else "none"}
+    if not count:
+        return {}
+    return {"gpus-per-task": 1} if site.gpu_request == "gpus-per-task" and not shared else {"gpus-per-node": count}
+
+
 class SlurmBackend(Backend):
     shares_gpus, pins, asks_slurm = False, False, True
 
@@ -30,12 +42,16 @@ class SlurmBackend(Backend):
         super().__init__(request, machine, layout)
         if shutil.which("srun") is None:
             raise InputError("site=slurm needs srun, which is not on the PATH")
+        if request.site.gpu_request == "none" and not request.site.single_step:
+            self.shares_gpus = True
+            # A step that asks for no GPUs takes all that its job has, and would keep the node's other runs waiting.
+            self.overlaps = layout.lanes > 1 and slurm.job_gpus() > 0
 
     def environment(self) -> dict[str, str]:
         kept = {name: value for name, value in super().environment().items() if not _JOB_SHAPE.fullmatch(name)}
         if "SLURM_STEP_ID" in kept:  # then this is the mask of the step that the supervisor is in
             kept.pop("SLURM_CPU_BIND", None)
-        return kept | self.request.site.env
+        return kept | self.site_variables()
 
     def _srun(self, hosts: Sequence[str], tasks_per_node: int, name: str, overlap: bool) -> list[str]:
         """Return a step that takes exactly its CPUs and GPUs and no memory, or else steps on a node would run in turn.
@@ -52,7 +68,7 @@ class SlurmBackend(Backend):
             "ntasks-per-node": tasks_per_node,
             "distribution": "block",
             "cpus-per-task": layout.cpus_per_rank,
-            "gres": f"gpu:{gpus}" if layout.on_gpus else "none",
+            **gpu_options(site, gpus if layout.on_gpus else 0, shared=overlap or self.shares_gpus),
             "mem": 0,
             "wait": 0,
             "export": "ALL",

@@ -207,8 +207,6 @@ def _refuse_misfits(request: Request) -> None:
     if launch.requeues and (request.metric == THROUGHPUT or launch.separate_jobs):
         what = "launch.separate_jobs" if launch.separate_jobs else "a throughput"
         raise InputError(f"launch.requeues does not go with {what}; `mlhpc launch sweep` runs many in one such job")
-    if launch.spare_nodes and not (request.site.kind == "slurm" or request.site.hosts or request.site.hostfile):
-        raise InputError("launch.spare_nodes needs several nodes; add site=slurm, or site=mpi with site.hosts")
 
 
 def _read_layers(

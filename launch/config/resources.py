@@ -22,14 +22,26 @@ def _local(wants_gpus: bool) -> Machine:
 
 
 def _listed(site: Site, wants_gpus: bool) -> Machine:
-    """Return the hosts that the site names, which are taken to be like this one."""
-    named = hostlist.read_file(site.hostfile) if site.hostfile else {}
+    """Return the hosts that the site names, or else the allocation's. They are taken to be like this one."""
+    named, origin = hostlist.read_file(site.hostfile) if site.hostfile else {}, "the host list"
     named |= hostlist.with_cores(",".join(site.hosts))
+    if not named and (allocation := hostlist.allocation()):
+        named, origin = dict.fromkeys(allocation[0]), allocation[1]
     here = _local(wants_gpus)
     if not named:
         return dataclasses.replace(here, hosts=("localhost",))
+    excluded = set(hostlist.expand(",".join(site.exclude)))
+    hosts = tuple(host for host in named if excluded.isdisjoint([host, host.partition(".")[0]]))
     cores = min(filter(None, named.values()), default=here.cpus)
-    return Machine(len(named), cores, here.gpus, hosts=tuple(named), origin="the host list")
+    return Machine(len(hosts), cores, here.gpus, hosts=hosts, origin=origin)
+
+
+def _check_gres(site: Site, nodes: list[slurm.Node]) -> None:
+    if site.gpus_per_node and site.gpu_request != "none" and nodes and not any(row.gpus for row in nodes):
+        raise InputError(
+            f"site.gpus_per_node is {site.gpus_per_node}, but Slurm lists no GPUs on nodes such as {nodes[0].name}; "
+            "if it does not manage the GPUs there, set site.gpu_request=none"
+        )
 
 
 def _allocation(site: Site) -> Machine:
@@ -40,10 +52,13 @@ def _allocation(site: Site) -> Machine:
     names = [name for name in names if name not in excluded]
     counts = [int(count) for count in re.findall(r"(?:^|,)([0-9]+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))]
     allotted = set(names)
-    threads = max((row.threads_per_core for row in slurm.nodes() if row.name in allotted), default=1)
-    asked = os.environ.get("SLURM_GPUS_ON_NODE") or os.environ.get("SLURM_GPUS_PER_NODE", "")
-    gpus = slurm.gpus_in(",".join(f"gpu:{entry}" for entry in asked.split(",")))
-    return Machine(len(names), min(counts, default=None), gpus, max(1, threads), tuple(names), f"job {slurm.job_id()}")
+    nodes = [row for row in slurm.nodes() if row.name in allotted]
+    _check_gres(site, nodes)
+    # Where the job has asked for fewer threads than a core has, Slurm counts only those.
+    threads = max([1, *(row.threads_per_core for row in nodes)])
+    threads = min(threads, slurm.threads_asked() or threads)
+    cpus_each, origin = min(counts, default=None), f"job {slurm.job_id()}"
+    return Machine(len(names), cpus_each, slurm.job_gpus(), threads, tuple(names), origin)
 
 
 def _partition(site: Site) -> Machine:
@@ -54,9 +69,11 @@ def _partition(site: Site) -> Machine:
     # Options of the user's own may choose other nodes than these.
     if not nodes or any(re.match(r"-[pM]|--(partition|clusters?)\b", word) for word in site.sbatch_args):
         return Machine(None, None, origin="the job")
+    _check_gres(site, nodes)
     kinds = {(row.cpus, row.gpus, max(1, row.threads_per_core)) for row in nodes}
     count, gpus, threads = kinds.pop() if len(kinds) == 1 else (None, 0, 1)
-    return Machine(len(nodes), count, gpus, threads, origin=f"partition {nodes[0].partition}")
+    used = min(threads, slurm.threads_asked(site.sbatch_args) or threads)
+    return Machine(len(nodes), count and count // threads * used, gpus, used, origin=f"partition {nodes[0].partition}")
 
 
 def _without_spares(found: Machine, request: Request) -> Machine:
@@ -64,6 +81,8 @@ def _without_spares(found: Machine, request: Request) -> Machine:
     spares, wanted = request.launch.spare_nodes, request.site.nodes or 1
     if not spares or found.nodes is None:
         return found
+    if request.site.kind != "slurm" and found.nodes == 1:
+        raise InputError("launch.spare_nodes needs several nodes; add site=slurm, or site=mpi with site.hosts")
     if wanted + spares > found.nodes:
         raise InputError(
             f"{wanted} node(s) and launch.spare_nodes={spares} make {wanted + spares}, but {found.origin} has "
@@ -84,6 +103,8 @@ def find(request: Request, for_script: bool) -> Machine:
     for key, most in known.items():
         if most is not None and (getattr(site, key) or 0) > most:
             raise InputError(f"site.{key} is {getattr(site, key)}, but {found.origin} has {most}; lower it")
+    if found.nodes == 0:
+        raise InputError(f"site.exclude leaves no node of {found.origin}")
     found = _without_spares(found, request)
     gpus = site.gpus_per_node
     if gpus is None:

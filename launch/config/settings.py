@@ -55,7 +55,7 @@ class Launch:
 class Container:
     runtime: str | None = setting(None, "what runs the image", choices=("apptainer", "singularity", "pyxis", "shifter"))
     image: str | None = setting(None, "a file or a name, as the runtime wants it")
-    mounts: list[str] = setting([], "further folders, each SOURCE or SOURCE:TARGET")
+    mounts: list[str] = setting([], "further folders, each SOURCE or SOURCE:TARGET; $NAME is expanded on the node")
     args: list[str] = setting([], "further arguments of the runtime, such as --nv")
 
     def __post_init__(self) -> None:
@@ -68,11 +68,14 @@ class Site:
     kind: str = setting("local", "what starts the ranks", choices=KINDS)
     nodes: int | None = setting(None, "nodes to use; by default all that help", at_least=1, at_most=_MOST)
     gpus_per_node: int | None = setting(None, "by default what the machine reports", at_least=0, at_most=1024)
+    gpu_request: str = setting(
+        "gres", "the option that asks Slurm for GPUs", choices=("gres", "gpus-per-node", "gpus-per-task", "none")
+    )
     cpus_per_node: int | None = setting(None, "by default what the machine reports", at_least=1, at_most=65536)
     ranks_per_node: int | None = setting(None, "by default one per GPU, or what fills the nodes", at_least=1)
     cpu_bind: str | None = setting(None, "srun's --cpu-bind; elsewhere cores or none")
     gpu_bind: str | None = setting(None, "srun's --gpu-bind")
-    env: dict[str, str] = setting({}, "variables for every rank")
+    env: dict[str, str] = setting({}, "variables for every rank; $NAME is expanded on its node")
     python: str | None = setting(None, "the ranks' interpreter; by default this one, or python3 in a container")
     wrapper: list[str] = setting([], "words in front of each rank's command")
     container: Container = field(default_factory=Container)
@@ -82,7 +85,7 @@ class Site:
     reservation: str | None = setting(None, "sbatch's --reservation")
     qos: str | None = setting(None, "sbatch's --qos")
     constraint: str | None = setting(None, "sbatch's --constraint")
-    exclude: list[str] = setting([], "nodes to keep out of the job")
+    exclude: list[str] = setting([], "nodes to keep out of the job, or of the hosts")
     time: str | None = setting(None, "sbatch's --time")
     job_name: str | None = setting(None, "by default from the benchmark and the metric")
     exclusive: bool = setting(True, "ask for whole nodes")
@@ -94,8 +97,11 @@ class Site:
     single_step: bool = setting(False, "run all instances in one job step")
 
     hosts: list[str] = setting([], "names, or ranges such as n[01-16], each with an optional :CORES")
-    hostfile: Path | None = setting(None, "a file of such names")
+    hostfile: Path | None = setting(None, "a file of such names; by default the PBS, LSF or Flux allocation")
     mpiexec: str = setting("mpiexec", "the program")
+    mpiexec_kind: str | None = setting(
+        None, "whose flags it takes; by default its --version tells", choices=("mpich", "openmpi", "pals")
+    )
     mpiexec_args: list[str] = setting([], "its further arguments")
 
     @property
@@ -113,9 +119,15 @@ class Site:
         if (self.hosts or self.hostfile) and self.kind != "mpi":
             raise InputError(f"site.hosts and site.hostfile are for site=mpi, and this site is {self.kind}")
         if self.kind == "slurm":
+            if self.gpu_request == "none" and self.gpus_per_node is None:
+                raise InputError("with site.gpu_request=none Slurm counts no GPUs; set site.gpus_per_node, even to 0")
             return
         for_slurm = [name for name in (*SCRIPT_ONLY, "srun_args", "single_step", "gpu_bind") if name != "exclusive"]
+        if self.kind == "mpi":
+            for_slurm.remove("exclude")
         given = [name for name in for_slurm if getattr(self, name)]
+        if self.gpu_request != "gres":
+            given.append("gpu_request")
         if self.container.runtime == "pyxis":
             given.append("container.runtime")
         if given:

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -52,8 +52,8 @@ class Mode(ABC):
         """Return the parts that run one after another, each under a supervisor of its own."""
 
     @abstractmethod
-    def submit(self) -> tuple[Path, list[str]]:
-        """Submit the launch to Slurm, and return its folder and the ids of its jobs."""
+    def submit(self, after: Sequence[str]) -> tuple[Path, list[str]]:
+        """Submit the launch to run `after` those jobs, and return its folder and the ids of its own."""
 
     @abstractmethod
     def run(self, stop: Stop) -> Ending:
@@ -63,6 +63,11 @@ class Mode(ABC):
     @abstractmethod
     def holds(out: Path) -> bool:
         """Tell whether a folder holds a launch of this kind."""
+
+    @staticmethod
+    @abstractmethod
+    def has_result(out: Path) -> bool:
+        """Tell whether the launch in a folder has given what it was for, such as a score."""
 
     @staticmethod
     @abstractmethod
@@ -94,8 +99,8 @@ class Mode(ABC):
         plan = self.overall
         return batch.render(plan.request, plan.machine, plan.layout, self.arguments(), self.summary(), array)
 
-    def _send(self, out: Path) -> str:
-        job = batch.submit(self.script(), out, self.request, self.say)
+    def _send(self, out: Path, after: Sequence[str]) -> str:
+        job = batch.submit(self.script(), out, self.request, self.say, after)
         self.say(f"job {job}: {self.summary()}")
         return job
 

@@ -1,11 +1,9 @@
 """What `--dry-run` shows: the batch scripts or, where there are none, the runs' places and commands."""
 
 import shlex
-from collections.abc import Iterator, Mapping
-from typing import Any
 
 from mlhpc.cluster import slurm
-from mlhpc.core.config import overrides
+from mlhpc.core.config import overrides, schema
 from mlhpc.formats import launch_record, reasons, versions
 from mlhpc.formats.control import SPEC_FILE, control_folder, run_files
 from mlhpc.formats.launch_record import Document
@@ -19,18 +17,12 @@ from mlhpc.utils.text import counted
 _SHOWN = 16
 
 
-def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
-
-
 def _settings(request: Request, index: int, seed: int | None) -> list[str]:
     """Return a run's settings as words. The launch itself hands them over in a file."""
     given = {key: value for key, value in request.values.items() if key not in ("site", "launch", "out", "seed")}
-    values = dict(_flat(given)) | {"out": str(run_files(campaign.next_folder(request), index).folder)}
+    values = schema.flattened(request.description.settings, given) | {
+        "out": str(run_files(campaign.next_folder(request), index).folder)
+    }
     return overrides.words(values if seed is None else {**values, "seed": seed})
 
 

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlhpc.cluster import slurm
@@ -146,11 +147,11 @@ class GridMode(Stage):
             }
             versions.SWEEP.write(out / SWEEP_FILE, index)
 
-    def submit(self) -> tuple[Path, list[str]]:
+    def submit(self, after: Sequence[str]) -> tuple[Path, list[str]]:
         out = self.request.out
         with undone_if_refused(out / SWEEP_FILE):
             self._announce()  # first, as the job takes its seeds from the index
-            job = self._send(out)
+            job = self._send(out, after)
         with ranking.editing_index(out) as index:
             index["jobs"].append(job)
         return out, [job]
@@ -197,11 +198,15 @@ class GridMode(Stage):
             index["ranking"] = ranking.rows(out, index)
         if self._requeue(stop):
             return Ending(out, ok=True)
-        return Ending(out, any(row["converged"] for row in index["ranking"]), wants_report=True)
+        return Ending(out, self.has_result(out), wants_report=True)
 
     @staticmethod
     def holds(out: Path) -> bool:
         return scaling.is_grid(out)
+
+    @staticmethod
+    def has_result(out: Path) -> bool:
+        return any(row["converged"] for row in ranking.rows(out, ranking.read_index(out)))
 
     @staticmethod
     def status(out: Path) -> Document:
@@ -221,8 +226,9 @@ class GridMode(Stage):
             for run in record.instances
         ]
         checks = [record.doctor for record in records.values() if record.doctor]
+        survivors = sum(len(recovery.survivors(folder, record)) for folder, record in records.items())
         return {
-            **state.of_launch(out, supervisors, index["jobs"], index.get("refusal")),
+            **state.of_launch(out, supervisors, index["jobs"], index.get("refusal"), survivors),
             "metric": SWEEP,
             **{key: index[key] for key in ("kind", "benchmark", "quality", "seeds")},
             "doctor": max(checks, key=lambda check: check["time"], default=None),

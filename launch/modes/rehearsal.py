@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import secrets
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,11 +99,11 @@ class RehearsalMode(Mode):
         head = {"benchmark": self.request.description.name, "metric": "rehearsal", "state": state}
         versions.REHEARSAL.write(folder / FILE, {**head, "parts": [], **findings})
 
-    def submit(self) -> tuple[Path, list[str]]:
+    def submit(self, after: Sequence[str]) -> tuple[Path, list[str]]:
         folder = self._folder()
         with undone_if_refused(folder / FILE):
             self._write(folder, "submitted")
-            return folder, [self._send(folder)]
+            return folder, [self._send(folder, after)]
 
     def record_refusal(self, error: MlhpcError) -> None:
         if slurm.job_id() and self.holds(folder := self._folder()):
@@ -145,6 +146,10 @@ class RehearsalMode(Mode):
     @staticmethod
     def holds(out: Path) -> bool:
         return (out / FILE).exists()
+
+    @staticmethod
+    def has_result(out: Path) -> bool:
+        return bool(versions.REHEARSAL.read(out / FILE).get("ok"))
 
     @staticmethod
     def status(out: Path) -> Document:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlhpc.cluster import slurm
@@ -30,6 +31,13 @@ def is_grid(out: Path) -> bool:
 
 def _folder(out: Path, ranks: int) -> Path:
     return out / f"ranks-{ranks}"
+
+
+def _refuse_other_launches(out: Path) -> None:
+    if launch_record.exists(out):
+        raise InputError(f"{out} holds a single launch, so a sweep cannot go there; choose another out")
+    if is_grid(out):
+        raise InputError(f"{out} holds a grid; give its settings as lists again, or choose another out")
 
 
 def _sizes(out: Path) -> list[int]:
@@ -69,10 +77,7 @@ class ScalingMode(Mode):
     def plan(self, machine: Machine) -> None:
         """Plan every size. A rank has the same cores at each: those that it has at the largest."""
         request = self.request
-        if launch_record.exists(request.out):
-            raise InputError(f"{request.out} holds a single launch, so a sweep cannot go there; choose another out")
-        if is_grid(request.out):
-            raise InputError(f"{request.out} holds a grid; give its settings as lists again, or choose another out")
+        _refuse_other_launches(request.out)
         site = {"ranks_per_node": resources.lay_out(request, machine).ranks_per_node}
         say_once, self.sizes = functools.cache(self.say), []
         for ranks in sorted(request.launch.ranks):
@@ -96,17 +101,21 @@ class ScalingMode(Mode):
     def _announce(self) -> None:
         out = self.request.out
         out.mkdir(parents=True, exist_ok=True)
-        known = _sizes(out) if self.holds(out) else []
-        versions.SWEEP.write(out / SWEEP_FILE, {"ranks": sorted({*known, *self.request.launch.ranks})})
+        with launch_record.locked(out):
+            _refuse_other_launches(out)
+            known = _sizes(out) if self.holds(out) else []
+            versions.SWEEP.write(out / SWEEP_FILE, {"ranks": sorted({*known, *self.request.launch.ranks})})
 
-    def submit(self) -> tuple[Path, list[str]]:
-        out = self.request.out
+    def submit(self, after: Sequence[str]) -> tuple[Path, list[str]]:
+        out, (first, *others) = self.request.out, self.jobs()
         with undone_if_refused(out / SWEEP_FILE):
             self._announce()
-            if not self.request.launch.separate_jobs:
-                return out, [self._send(out)]
-            jobs = self.sizes[0].submit()[1]
-        return out, jobs + [job for size in self.sizes[1:] for job in size.submit()[1]]
+            jobs = [self._send(out, after)] if first is self else first.submit(after)[1]
+        for other in others:
+            jobs += other.submit(after)[1]
+        for size in self.sizes:
+            size.keep_settings()
+        return out, jobs
 
     def run(self, stop: Stop) -> Ending:
         request, results = self.request, list[Result]()
@@ -124,6 +133,11 @@ class ScalingMode(Mode):
     @staticmethod
     def holds(out: Path) -> bool:
         return (out / SWEEP_FILE).exists() and not is_grid(out)
+
+    @staticmethod
+    def has_result(out: Path) -> bool:
+        folders = (_folder(out, ranks) for ranks in _sizes(out))
+        return all(ScoredMode.holds(folder) and ScoredMode.has_result(folder) for folder in folders)
 
     @staticmethod
     def status(out: Path) -> Document:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlhpc.cluster import slurm
@@ -55,17 +56,18 @@ class ScoredMode(Stage):
         self.request = self.overall.request
         return is_new
 
-    def submit(self) -> tuple[Path, list[str]]:
+    def submit(self, after: Sequence[str]) -> tuple[Path, list[str]]:
         is_new = self._move_in(in_job=False)
         out = self.request.out
         try:
-            job = self._send(out)
+            job = self._send(out, after)
         except InputError:
             if is_new:
                 withdraw(out / launch_record.LAUNCH_FILE)
             raise
         with launch_record.editing(out) as record:
             record.jobs.append(job)
+        self.keep_settings()
         return out, [job]
 
     def record_refusal(self, error: MlhpcError) -> None:
@@ -101,6 +103,13 @@ class ScoredMode(Stage):
     @staticmethod
     def holds(out: Path) -> bool:
         return launch_record.exists(out)
+
+    @staticmethod
+    def has_result(out: Path) -> bool:
+        record = launch_record.read(out)
+        if any(entry.works_from for entry in record.supervisors[-1:]):  # a grid does not score its points
+            return any(run.status == SUCCESS for run in record.instances)
+        return bool(record.score and record.score["has_score"])
 
     @staticmethod
     def status(out: Path) -> Document:

@@ -1,4 +1,4 @@
-"""One run of any command on a site's nodes, outside any campaign. The assessment starts its ranks this way."""
+"""One run of any command on a site's nodes, outside any campaign. `launch run` and the assessment use it."""
 
 import contextlib
 import secrets
@@ -11,9 +11,11 @@ from mlhpc.cluster import slurm
 from mlhpc.core.config import loader
 from mlhpc.errors import InputError, RunError
 from mlhpc.formats import notes
-from mlhpc.formats.control import JobSpec, control_folder
+from mlhpc.formats.control import OPEN_BARRIERS, JobSpec, RunFiles, control_folder
 from mlhpc.formats.launch_record import Instance
-from mlhpc.formats.run_folder import CONFIG_FILE
+from mlhpc.formats.reasons import StopReason
+from mlhpc.formats.run_folder import CONFIG_FILE, RunFolder
+from mlhpc.formats.run_result import RunResult
 from mlhpc.launch import backends
 from mlhpc.launch.backends import Backend, batch
 from mlhpc.launch.config import resources
@@ -24,7 +26,9 @@ from mlhpc.launch.modes.plan import Plan, check_site, warner
 from mlhpc.launch.supervisor import outcome
 from mlhpc.launch.supervisor.loop import Stop
 from mlhpc.launch.supervisor.monitor import Watch
+from mlhpc.launch.supervisor.output import quotes
 from mlhpc.utils import files, process
+from mlhpc.utils.text import counted
 
 Command = Callable[[Backend, Path], Sequence[str]]  # gives a rank's command, for a file that has the settings
 _FILE_SECONDS = 60  # for a file that another node has written to show
@@ -56,9 +60,11 @@ def _supervise(backend: Backend, spec: JobSpec, stop: Stop) -> Watch:
         watch = Watch(instance, 0, spec.files(0), backend.start(spec, 0, instance.seed, 0), now, now, overlaps=False)
         try:
             while not watch.is_over(now):
-                notes.write(spec.notice, {"gates": {}, "stop": bool(stop.cause), "time": time.time()})
+                notes.write(spec.notice, {"gates": OPEN_BARRIERS, "stop": bool(stop.cause), "time": time.time()})
                 watch.listen(now)
-                if verdict := stop.cause or watch.overdue(now, settings.timeout):
+                if stop.cause:
+                    watch.end_by(now + stop.patience(spec), stop.cause)
+                elif verdict := watch.overdue(now, settings.timeout):
                     watch.end_by(now, verdict)
                 time.sleep(spec.poll_seconds)
                 now += spec.poll_seconds  # so that time spent suspended does not count
@@ -93,18 +99,13 @@ def run(plan: Plan, command: Command, answer: Path) -> None:
         shutil.rmtree(control, ignore_errors=True)
     if stop.interrupts:
         raise KeyboardInterrupt
-    status = watch.handle.status()
-    if process.comes_true(lambda: _exists(answer), _FILE_SECONDS if status == 0 else 0):
+    if process.comes_true(lambda: _exists(answer), _FILE_SECONDS if notes.read(ranks.done).get("status") == 0 else 0):
         return
-    otherwise = f"their launcher {process.ending(status or 0)}"
-    if (said := backend.launcher_output(spec, ranks)) != ranks.output and (last := outcome.last_words(said)[1]):
-        otherwise += f"; the step's last output: {last}"
-    if (
-        InputError.exit_status in (notes.read(ranks.fault).get("status"), status)
-        and outcome.last_words(ranks.output)[0]
-    ):
-        raise InputError(outcome.cause(ranks, None, otherwise))
-    raise RunError(f"the ranks failed: {watch.verdict or outcome.cause(ranks, None, otherwise)}")
+    account = watch.account(plan.layout.ranks, backend.launcher_output(spec, ranks))
+    cause = outcome.cause(ranks, None, account.otherwise, account.launcher_output)
+    if notes.read(ranks.fault).get("status") == InputError.exit_status:
+        raise InputError(cause)
+    raise RunError(f"the ranks failed: {account.verdict or cause}")
 
 
 def submit_and_wait(plan: Plan, arguments: Sequence[str], summary: str, answer: Path, say: Say) -> None:
@@ -124,12 +125,44 @@ def submit_and_wait(plan: Plan, arguments: Sequence[str], summary: str, answer: 
         if active is not None and job not in active:
             if process.comes_true(answered, 3):
                 return
-            output = request.out / f"slurm-{job}.out"
-            ours, last = outcome.last_words(output)
-            raise RunError(f"job {job} ended without {answer.name}: {ours or last or f'there is nothing in {output}'}")
+            said = quotes(request.out / f"slurm-{job}.out")
+            raise RunError(
+                f"job {job} ended without {answer.name}: {said.ours or said.complaint or 'it printed nothing'}"
+            )
         if active and active[job] == "RUNNING":  # then it holds deadlines of its own
             last_seen = time.monotonic()
         elif time.monotonic() - last_seen > patience:
             raise RunError(
                 f"job {job} has not run for {patience:g} s (timeout.stall); it stays queued, and will write {answer}"
             )
+
+
+def describe(plan: Plan) -> str:
+    layout = plan.layout
+    return f"{plan.request.description.name} with {counted(layout.ranks, 'rank')} on {counted(layout.width, 'node')}"
+
+
+def train(request: Request, say: Say) -> RunResult:
+    """Train one model as `mlhpc train` does, with the site's launcher, binding, container and variables."""
+    name, folder = request.description.name, RunFolder(request.out)
+    if request.settings.seed is None:
+        request = request.with_values(seed=1 + secrets.randbelow(2**31 - 1))
+    planned = plan(request, say)
+    with contextlib.ExitStack() as claimed:
+        claimed.callback(folder.release)
+        folder.claim(resume=False)
+        for left in (folder.result, RunFiles(folder.path).output):  # by an attempt that failed before its clock started
+            left.unlink(missing_ok=True)
+    if request.site.needs_job:
+        submit_and_wait(planned, ["launch", "run", name], f"a run of {describe(planned)}", folder.result, say)
+    else:
+        say(f"a run of {describe(planned)}; its output goes to {RunFiles(folder.path).output}")
+        run(
+            planned,
+            lambda backend, file: backend.rank_command("mlhpc", "train", name, f"--config={file}"),
+            folder.result,
+        )
+    result = folder.read_result()
+    if result is None or result.stop_reason is StopReason.ERROR:
+        raise RunError(result.reason if result else f"{folder.result} is damaged")
+    return result

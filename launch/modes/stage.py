@@ -11,7 +11,7 @@ from mlhpc.core.config import loader
 from mlhpc.errors import InputError
 from mlhpc.formats import launch_record, notes
 from mlhpc.formats.control import JobSpec, control_folder, notice_file, run_files
-from mlhpc.formats.launch_record import Instance
+from mlhpc.formats.launch_record import SETTINGS_FILE, Instance
 from mlhpc.formats.run_folder import CONFIG_FILE
 from mlhpc.launch import backends
 from mlhpc.launch.backends import batch
@@ -114,28 +114,43 @@ class Stage(Mode):
         good = found.good[:needed] if request.metric == THROUGHPUT else found.good
         return dataclasses.replace(machine, nodes=len(good), hosts=tuple(good))
 
-    def _sign_in(self) -> str:
-        """Take the folders over from any dead supervisor, and return this supervisor's name."""
-        self._claim()
-        self.say(f"{self.summary()}; writing to {self.request.out}")
+    def keep_settings(self) -> None:
+        """Write `launch.yaml` unless it exists. One from the login node also has the account, partition and modules."""
         for part in self.parts():
-            recovery.recover(part.request.out)
-            if not (file := part.request.out / "launch.yaml").exists():
+            if not (file := part.request.out / SETTINGS_FILE).exists():
+                file.parent.mkdir(exist_ok=True)
                 values = {key: value for key, value in part.request.values.items() if key != "out"}
                 files.write_text(file, batch.settings_text(self.request.description.name, values))
-        return campaign.sign_in(self.request.out, self.homes(), self.overall.runs, lease_seconds(self.request))
+
+    def _sign_in(self) -> str:
+        """Take the folders, unless another launch is at work in them, and return this supervisor's name."""
+        with campaign.exclusively(self.request):
+            self._claim()
+            name = campaign.sign_in(self.request.out, self.homes(), self.overall.runs, lease_seconds(self.request))
+        self.say(f"{self.summary()}; writing to {self.request.out}")
+        return name
+
+    def _record_start(self, backend: Backend, spec: JobSpec) -> None:
+        start = {"launcher": backend.command(spec.path, 0, 1, 0), "rank": spec.command}
+        for home in self.homes():
+            with launch_record.editing(home) as record:
+                record.start = {**start, "ranks_per_node": self.overall.layout.ranks_per_node}
 
     def supervise(self, stop: Stop) -> None:
         """Make the runs, and record their outcomes."""
         name = self._sign_in()
         request, machine, refusal = self.request, self.overall.machine, None
         try:
+            self.keep_settings()
+            for home in self.homes():
+                recovery.recover(home)
             if request.launch.spare_nodes and self.overall.runs:
                 machine = self._healthy_nodes(name, stop)
             backend = backends.choose(request, machine, self.overall.layout)
             entered, count = self._enlist(name)
             spec = self._job_spec(name, backend, entered)
             spec.write()
+            self._record_start(backend, spec)
             enrol = functools.partial(campaign.enrol, request, name)
             Supervisor(backend, spec, enrol, self.say).run(count, stop, [run for run, _ in entered])
         except _Stopped:

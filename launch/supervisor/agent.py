@@ -1,8 +1,10 @@
 """The agent: the small parent of one rank, which is what a launcher really starts.
 
 It sets the rank's affinity and GPUs, reports how the rank ended, and ends it when the supervisor says so. Launchers
-differ in all three. It runs as `python -m mlhpc.launch.supervisor.agent SPEC [INDEX SEED SLOT [OVERLAPS]]`. With no run
-named, it is a task of the single step, and takes run after run from its slot's note.
+differ in all three. If the supervisor is lost with its node, the agent lets a healthy run finish.
+
+It runs as `python -m mlhpc.launch.supervisor.agent SPEC [INDEX SEED SLOT [OVERLAPS]]`. With no run named, it is a task
+of the single step, and takes run after run from its slot's note.
 """
 
 import contextlib
@@ -20,11 +22,37 @@ from types import FrameType
 from mlhpc.cluster import gpus, rank_env
 from mlhpc.cluster.kernel_caches import cache_variables
 from mlhpc.core.distributed import barrier
-from mlhpc.errors import MlhpcError
+from mlhpc.errors import MlhpcError, RunError
 from mlhpc.formats import notes
-from mlhpc.formats.control import STOP_SECONDS, JobSpec, RunFiles
+from mlhpc.formats.control import OPEN_BARRIERS, STOP_SECONDS, JobSpec, RunFiles
 from mlhpc.launch.config.layout import Layout
+from mlhpc.launch.supervisor import on_node
 from mlhpc.utils import process
+from mlhpc.utils.signals import STOPPED_STATUSES
+
+
+def _out_word(folder: Path) -> str:
+    if "${" not in str(folder):
+        return f"out={folder}"
+    from mlhpc.core.config import overrides  # late, since a launch has an agent for every rank
+
+    return overrides.words({"out": str(folder)})[0]
+
+
+class _Silence:
+    """Counts for how long a note has stayed the same, leaving out any time in which this process stood still."""
+
+    def __init__(self) -> None:
+        self.seconds, self._written, self._looked = 0.0, None, time.monotonic()
+
+    @property
+    def has_heard(self) -> bool:
+        return self._written is not None
+
+    def update(self, note: notes.Note, period: float) -> None:
+        passed, self._looked = min(time.monotonic() - self._looked, period + 5), time.monotonic()
+        written = note.get("time", self._written)
+        self.seconds, self._written = self.seconds + passed if written == self._written else 0.0, written
 
 
 class Agent:
@@ -32,30 +60,42 @@ class Agent:
         self._spec, self._layout = spec, Layout(**spec.layout)
         self._parent = os.getppid()
         self._stopping = False
-        self._beat: float | None = None
-        self._looked = time.monotonic()
-        self._silence = 0.0
+        self._supervisor, self._run_silence, self._looked = _Silence(), _Silence(), time.monotonic()
         for number in process.STOP_SIGNALS:
             signal.signal(number, self._stop)
 
     def _stop(self, number: int, frame: FrameType | None) -> None:
         self._stopping = True
 
-    def _must_stop(self, is_root: bool) -> bool:
+    @property
+    def _is_orphan(self) -> bool:
+        return self._supervisor.seconds > self._spec.lease_seconds
+
+    def _must_stop(self, is_root: bool, run: RunFiles | None = None) -> bool:
         """Tell whether to stop. Rank 0 can stop the other ranks, so their agents seldom read the notice."""
-        period = self._spec.poll_seconds if is_root else self._spec.lease_seconds / 10
+        spec = self._spec
+        period = spec.poll_seconds if is_root else spec.lease_seconds / 2
         if time.monotonic() - self._looked >= period:
-            passed, self._looked = min(time.monotonic() - self._looked, period + 5), time.monotonic()
-            notice = notes.read(self._spec.notice)
-            self._silence = self._silence + passed if notice.get("time", self._beat) == self._beat else 0
-            self._beat = notice.get("time", self._beat)
-            self._stopping |= notice.get("stop", False) or self._silence > self._spec.lease_seconds
+            self._looked, notice = time.monotonic(), notes.read(spec.notice)
+            self._supervisor.update(notice, period)
+            self._stopping |= notice.get("stop", False)
+            if self._is_orphan:
+                self._stand_in(notice, is_root, run, period)
         return self._stopping or os.getppid() != self._parent
+
+    def _stand_in(self, notice: notes.Note, is_root: bool, run: RunFiles | None, period: float) -> None:
+        """Do for a lost supervisor what its runs need: open the barriers, and end a run that has no heartbeat."""
+        if is_root and notice and not notice.get("gates", {}).keys() >= OPEN_BARRIERS.keys():
+            notes.write(self._spec.notice, {**notice, "gates": OPEN_BARRIERS})
+        beat = notes.read(run.heartbeat) if run else {}
+        self._run_silence.update(beat, period)
+        self._stopping |= not self._run_silence.has_heard or self._run_silence.seconds > self._spec.lease_seconds
 
     def _environment(self, run: RunFiles, slot: int, rank: int) -> dict[str, str]:
         spec, layout = self._spec, self._layout
         first = slot % layout.lanes * layout.depth
-        environment = {**(cache_variables() if layout.on_gpus else {}), **os.environ, **spec.env}
+        environment = cache_variables() if layout.on_gpus else {}
+        environment |= on_node.rank_environment(spec.env, rank, layout.depth)
         if spec.names_ranks:
             environment |= {"MLHPC_RANK": str(rank), "MLHPC_RANKS": str(layout.ranks), "MLHPC_RUN": str(run.folder)}
         if layout.on_gpus and spec.shares_gpus:
@@ -82,7 +122,7 @@ class Agent:
         deadline = None
         while not process.ended_within(child, self._spec.poll_seconds):
             withdrawn = slot_note is not None and notes.read(slot_note).get("index", index) != index
-            if deadline is None and self._must_stop(rank == 0):
+            if deadline is None and self._must_stop(rank == 0, self._spec.files(index)):
                 deadline = time.monotonic() + self._spec.stop_seconds
                 child.terminate()
                 child.send_signal(signal.SIGCONT)
@@ -98,7 +138,7 @@ class Agent:
         try:
             with run.output.open("ab") if slot_note else contextlib.nullcontext() as output:
                 child = subprocess.Popen(
-                    [*self._spec.command, *own, f"out={run.folder}", f"seed={seed}"],
+                    [*self._spec.command, *own, _out_word(run.folder), f"seed={seed}"],
                     env=self._environment(run, slot, rank),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
@@ -111,28 +151,35 @@ class Agent:
         else:
             by_itself = self._watch(child, index, rank, slot_note)
             status = 1 if child.returncode is None else child.returncode
-            if by_itself and status:
+            if by_itself and status not in (0, *STOPPED_STATUSES):
                 fault = {"text": process.ending(status), "status": status}
         if fault and not notes.read(run.fault):
             notes.write(run.fault, {**fault, "text": f"rank {rank} (on {socket.gethostname()}) {fault['text']}"})
         process.kill_descendants(os.getpid())
         if rank == 0:
             notes.write(run.done, {"status": status})
+        if status in STOPPED_STATUSES:  # at a failure the launcher would kill the ranks that are still saving
+            return 0
         return status if status >= 0 else 128 - status
 
     def run_once(self, index: int, seed: int, slot: int, overlaps: int = 0) -> int:
         if overlaps:
             self._spec = dataclasses.replace(self._spec, shares_gpus=True, pins=True)
-        rank = rank_env.discover().rank
-        self._pin(slot, rank)
-        return self.run(index, seed, slot, rank)
+        place = rank_env.discover()
+        if place.size != self._layout.ranks:
+            raise RunError(
+                f"the launch asked for {self._layout.ranks} ranks, but this process is one of {place.size} "
+                f"({place.source or 'no known launcher has set its rank'}); check the launcher and its arguments"
+            )
+        self._pin(slot, place.rank)
+        return self.run(index, seed, slot, place.rank)
 
     def serve(self) -> int:
         node = self._spec.hosts.index(os.environ["SLURMD_NODENAME"])
         slot, rank = self._layout.locate(node, int(os.environ["SLURM_LOCALID"]))
         self._pin(slot, rank)
         note, last = self._spec.slot_note(slot), None
-        while not self._must_stop(rank == 0) and not (order := notes.read(note)).get("leave"):
+        while not (self._must_stop(rank == 0) or self._is_orphan or (order := notes.read(note)).get("leave")):
             if order.get("index") not in (None, last):
                 last = order["index"]
                 self.run(last, order["seed"], slot, rank, note)

@@ -1,9 +1,11 @@
 """A launch's folder over time: choosing it, and entering supervisors and runs in its record."""
 
+import contextlib
 import itertools
 import json
 import os
 import secrets
+import shlex
 import socket
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -92,23 +94,67 @@ def next_folder(request: Request) -> Path:
     return request.out
 
 
+def _root(request: Request) -> Path:
+    """Return the `out` that the user gave, which for one size of a scaling sweep is the folder above."""
+    above = request.out.parent
+    return above if request.out.name.startswith("ranks-") and (above / SWEEP_FILE).exists() else request.out
+
+
+def _folders(request: Request) -> list[Path]:
+    """Return the folders that earlier launches with this `out` may have used."""
+    if request.metric == THROUGHPUT:
+        return list(itertools.takewhile(Path.exists, _siblings(request)))
+    root = _root(request)
+    return [root, *root.glob("ranks-*"), *root.glob("point-*")]
+
+
+def active_jobs(request: Request) -> list[str]:
+    """Return the jobs that were submitted for this `out`, and that Slurm still has queued or running."""
+    jobs = {file.stem.removeprefix("job-") for folder in _folders(request) for file in folder.glob("job-*.sbatch")}
+    return sorted(jobs.intersection(slurm.active_jobs() or ())) if jobs else []
+
+
+def refuse_rivals(request: Request) -> None:
+    """Refuse to time runs beside those of another launch. The jobs of an array each have nodes of their own."""
+    for folder in filter(launch_record.exists, _folders(request)):
+        record = launch_record.read(folder)
+        busy = {run.supervisor for run in recovery.survivors(folder, record)}
+        for entry in record.supervisors:
+            is_apart = slurm.job_id() and entry.job not in (None, slurm.job_id())
+            if not is_apart and (entry.name in busy or recovery.is_alive(folder, entry)):
+                raise InputError(
+                    f"another launch is at work in {folder} (process {entry.pid} on {entry.host}), and runs beside its "
+                    f"own would spoil the times of both; `mlhpc status {shlex.quote(str(folder))} --watch` waits for it"
+                )
+
+
+@contextlib.contextmanager
+def exclusively(request: Request) -> Iterator[None]:
+    """Keep other launches from taking the same `out` until this one has signed in."""
+    _root(request).mkdir(parents=True, exist_ok=True)
+    with launch_record.locked(_root(request), ".claim"):
+        refuse_rivals(request)
+        yield
+
+
 def claim(request: Request, layout: Layout, in_job: bool) -> tuple[Path, bool]:
     """Return the launch's folder, and whether its record is new. A job takes the folder that was made for it."""
     name, rules = request.description.name, request.settings.rules
     record = LaunchRecord(name, request.metric, _shape(layout), request.identity(), [], [], [], rules)
     for out in _siblings(request):
-        if out != request.out and out.exists():
+        try:
+            out.mkdir(parents=True, exist_ok=out == request.out)
+        except FileExistsError:
             continue
-        out.mkdir(parents=True, exist_ok=True)
         with launch_record.locked(out):
-            if not launch_record.exists(out):
+            # Another launch may have come since this one was planned.
+            if (before := earlier(request, layout) if out == request.out else None) is None:
                 launch_record.write(out, record)
                 return out, True
-            before = launch_record.read(out)
             if request.metric == TTS:
                 return out, False
-            if in_job and not before.supervisors and not before.taken:
-                before.shape, before.settings, before.rules, before.taken = record.shape, record.settings, rules, True
+            if in_job and not before.supervisors:
+                before.shape, before.settings, before.rules = record.shape, record.settings, rules
                 launch_record.write(out, before)
                 return out, False
         recovery.recover(out)
@@ -127,7 +173,7 @@ def sign_in(out: Path, homes: Sequence[Path], runs: int, lease_seconds: float) -
         entry.works_from = None if home == out else os.path.relpath(out, home)
         with launch_record.editing(home) as record:
             record.supervisors.append(entry)
-            record.score = record.taken = None
+            record.score = None
     return name
 
 

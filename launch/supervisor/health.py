@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core.config import schema
+from mlhpc.core.config import overrides, schema
 from mlhpc.launch.backends.base import Backend, Handle
 from mlhpc.launch.config.settings import Say
+from mlhpc.launch.supervisor.output import quotes
 from mlhpc.utils import process
 from mlhpc.utils.text import counted
 
@@ -146,10 +147,9 @@ class Doctors:
     def for_health_check(cls, backend: Backend, folder: Path, tick: Callable[[], None]) -> "Doctors":
         values = schema.flat(backend.request.settings)
         timeouts = {"start": _USUAL_WAIT} | backend.request.values.get("timeout", {})
-        arguments = ["--quick", f"out={folder}"]
-        arguments += [f"{key}={values[key]}" for key in _CHECKED if values[key] is not None]
-        arguments += [f"timeout.{name}={timeouts[name]}" for name in ("start", "silence") if name in timeouts]
-        return cls(backend, arguments, folder, _WAITS * timeouts["start"], tick=tick)
+        given = {"out": str(folder)} | {key: values[key] for key in _CHECKED if values[key] is not None}
+        given |= {f"timeout.{name}": timeouts[name] for name in ("start", "silence") if name in timeouts}
+        return cls(backend, ["--quick", *overrides.words(given)], folder, _WAITS * timeouts["start"], tick=tick)
 
     def _visit(self, handle: Handle, output: Path, began: float) -> Visit | None:
         """Return None while the doctor may still answer. A launcher may never return although rank 0 has reported."""
@@ -158,9 +158,8 @@ class Doctors:
             return Visit(answer)
         if status is None and time.monotonic() - began < self.patience:
             return None
-        lines = output.with_suffix(".txt").read_text(errors="replace").strip().splitlines()
-        # The first error is the cause. The launcher's later ones are of the tasks that it then ended.
-        said = next((line for line in lines if "error" in line.lower()), "".join(lines[-1:]) if status else "")[:300]
+        quoted = quotes(output.with_suffix(".txt"))
+        said = quoted.ours or quoted.complaint
         ended = f"gave no answer in {self.patience:g} s" if status is None else process.ending(status)
         return Visit(None, f"the doctor {ended} ({said})" if said else f"the doctor {ended}")
 

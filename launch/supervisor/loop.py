@@ -11,7 +11,7 @@ from types import FrameType
 from mlhpc.core.distributed import barrier
 from mlhpc.errors import InputError, MlhpcError, RunError
 from mlhpc.formats import launch_record, notes
-from mlhpc.formats.control import JobSpec
+from mlhpc.formats.control import OPEN_BARRIERS, JobSpec
 from mlhpc.formats.launch_record import ABORTED, FAILED, RUNNING, SKIPPED, SUCCESS, Instance
 from mlhpc.formats.reasons import StopReason
 from mlhpc.launch.backends import Backend
@@ -37,6 +37,10 @@ class Stop:
         self.is_warning |= self.cause is None and number == signal.SIGUSR1
         self.cause = self.cause or f"the launch was stopped by {signal.Signals(number).name}"
         self.interrupts += number == signal.SIGINT
+
+    def patience(self, spec: JobSpec) -> float:
+        """Return the seconds that the runs get to end by themselves."""
+        return spec.stop_seconds + 2 if self.interrupts < 2 else 0
 
     def await_warning(self) -> None:
         """Catch Slurm's warning from now on, since it may come while the launch is still being planned."""
@@ -83,7 +87,7 @@ class Supervisor:
             self._queue.extend(self._enrol(count))
             self._barriers.expected = {instance.index for instance in list(self._queue)[: self._layout.slots]}
         else:  # one by one, so that a campaign lists only real attempts
-            self._unenrolled, self._notice["gates"] = count, dict.fromkeys(self._barriers.closed, 0)
+            self._unenrolled, self._notice["gates"] = count, OPEN_BARRIERS
             self._barriers.closed.clear()
         try:
             self._post()
@@ -157,9 +161,8 @@ class Supervisor:
             self._notice["stop"] = True
             self._post()
             self._say(f"{stop.cause}; the runs have {self._spec.stop_seconds:g} s to end")
-        patience = self._spec.stop_seconds + 2 if stop.interrupts < 2 else 0
         for watch in self._live:
-            watch.end_by(self._now + patience, stop.cause)
+            watch.end_by(self._now + stop.patience(self._spec), stop.cause)
 
     def _skip_the_rest(self, reason: str) -> None:
         if self._unenrolled:
@@ -221,14 +224,8 @@ class Supervisor:
 
     def _settle(self, watch: Watch) -> None:
         instance, node_lost = watch.instance, self._node_lost(watch)
-        verdict = node_lost or watch.verdict
-        otherwise = f"its launcher {process.ending(watch.handle.status() or 0)}, and there is no result"
-        said = self._backend.launcher_output(self._spec, watch.files)
-        if watch.phase == STARTING and (last := outcome.last_words(said)[1]):
-            verdict = verdict and f"{verdict}; its last output: {last}"
-            if said != watch.files.output:
-                otherwise += f"; the step's last output: {last}"
-        outcome.settle(self._home(instance.index), self._request.metric, instance, verdict, otherwise)
+        account = watch.account(self._layout.ranks, self._backend.launcher_output(self._spec, watch.files), node_lost)
+        outcome.settle(self._home(instance.index), self._request.metric, instance, account)
         instance.wall_seconds = round(time.monotonic() - watch.started, 3)
         # With neither a heartbeat nor an error of its own, the run never came to its settings: its nodes are at fault.
         own_error = notes.read(watch.files.fault).get("status") in (InputError.exit_status, RunError.exit_status)

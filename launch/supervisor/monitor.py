@@ -3,13 +3,16 @@
 import math
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from mlhpc.core.config.settings import Timeouts
 from mlhpc.formats import notes
 from mlhpc.formats.control import RunFiles
 from mlhpc.formats.launch_record import Instance
 from mlhpc.launch.backends.base import Handle
+from mlhpc.launch.supervisor import outcome, output
 from mlhpc.launch.supervisor.barrier import STARTING
+from mlhpc.utils import process
 
 _LAST_WORDS_SECONDS = 8  # for the other ranks to record why one has gone
 _LAUNCHER_SECONDS = 15  # for a launcher to end its ranks and return
@@ -69,6 +72,13 @@ class Watch:
         if not self.is_ending:
             self.verdict = verdict
         self._end_at = min(self._end_at, moment)
+
+    def account(self, ranks: int, launcher_output: Path, node_lost: str | None = None) -> outcome.Account:
+        verdict = node_lost or self.verdict
+        if verdict and self.phase == STARTING and (said := output.quotes(launcher_output).complaint):
+            verdict += f"; its output: {said}"
+        otherwise = f"its launcher {process.ending(self.handle.status() or 0)} with no result"
+        return outcome.Account(ranks, verdict, otherwise, launcher_output)
 
     def is_over(self, now: float) -> bool:
         if self.handle.status() is not None:

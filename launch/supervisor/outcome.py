@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlhpc.formats import logs, notes
 from mlhpc.formats.control import RunFiles, run_files
@@ -13,17 +13,16 @@ from mlhpc.formats.reasons import StopReason
 from mlhpc.formats.run_folder import RunFolder
 from mlhpc.formats.run_result import RunResult
 from mlhpc.launch.config.settings import THROUGHPUT
+from mlhpc.launch.supervisor import output
 from mlhpc.submission.reading.folders import FAILED as FAILED_FOLDER
 from mlhpc.utils import files
-
-_ERROR = "mlhpc: error: "
-_TAIL_BYTES = 16_384
+from mlhpc.utils.text import counted
 
 
 def _clock_records(log: Path) -> dict[str, logs.Record]:
     """Return the `run_start` and `run_stop` of the latest attempt that started its clock."""
     records: dict[str, logs.Record] = {}
-    for record in logs.read(log)[0]:
+    for record in logs.read(log, only=b'"run_st')[0]:
         if record.key == "run_start":
             records = {record.key: record}
         elif record.key == "run_stop" and records:
@@ -36,26 +35,19 @@ def epochs(out: Path, index: int) -> list[dict[str, Any]]:
     return RunFolder(run_files(out, index).folder).read_metrics()
 
 
-def last_words(output: Path) -> tuple[str | None, str | None]:
-    """Return the first error message of mlhpc near the end of a file, and the last line, to quote to the user."""
-    try:
-        with output.open("rb") as stream:
-            stream.seek(max(0, os.fstat(stream.fileno()).st_size - _TAIL_BYTES))
-            lines = [line.strip() for line in stream.read().decode(errors="replace").splitlines()]
-    except OSError:
-        return None, None
-    ours = next((line.partition(_ERROR)[2] for line in lines if _ERROR in line), None)
-    return ours, next((line[:300] for line in reversed(lines) if any(map(str.isalpha, line))), None)
-
-
-def cause(run: RunFiles, result: RunResult | None, otherwise: str) -> str:
+def cause(run: RunFiles, result: RunResult | None, otherwise: str, launcher_output: Path) -> str:
     """Return the most telling account of a failure. The other ranks see only that a killed rank has gone."""
-    fault, (ours, last) = notes.read(run.fault), last_words(run.output)
+    fault, said = notes.read(run.fault), output.quotes(run.output)
     if (fault.get("status") or 0) < 0:
         return str(fault["text"])
     if result and result.status == FAILED:
         return result.reason
-    return ours or fault.get("text", otherwise) + (f"; its last output: {last}" if last else "")
+    if said.ours:
+        return said.ours
+    if fault:
+        return f"{fault['text']}; its last output: {said.last}" if said.last else str(fault["text"])
+    said = output.quotes(launcher_output)
+    return f"{otherwise}: {said.ours or said.complaint}" if said.complaint else otherwise
 
 
 def _scored(out: Path, index: int) -> Path:
@@ -83,11 +75,25 @@ def _publish(out: Path, instance: Instance, log: Path, counts: bool) -> None:
         instance.log = str(target.relative_to(out))
 
 
-def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) -> None:
-    """Fill in the outcome. `verdict` is a cause that the supervisor knows, and `otherwise` is the last resort."""
+class Account(NamedTuple):
+    """What the supervisor knows of a run's ending, beside the run's own files."""
+
+    ranks: int  # that the run was to have
+    verdict: str | None  # why the supervisor ended it
+    otherwise: str  # what to say if no file says more
+    launcher_output: Path
+
+
+def judge(out: Path, instance: Instance, account: Account) -> bool:
+    """Fill in the outcome of a run. Return False if it lacked the ranks asked for, and so is no run of this launch."""
     run = run_files(out, instance.index)
     folder = RunFolder(run.folder)
     result, clock = folder.read_result(), _clock_records(folder.log)
+    sizes = [record.value for record in logs.read(folder.log, only=b'"number_of_ranks"')[0]]
+    if sizes and sizes[-1] != account.ranks:
+        instance.status, instance.stop_reason, instance.run_start = FAILED, StopReason.ERROR.value, None
+        instance.reason = f"it ran on {counted(sizes[-1], 'rank')}, and the launch asked for {account.ranks}"
+        return False
     if "run_start" in clock:
         instance.run_start = clock["run_start"].time_ms / 1000
     instance.seconds, instance.interrupted = None, False
@@ -101,16 +107,18 @@ def judge(out: Path, instance: Instance, verdict: str | None, otherwise: str) ->
         instance.status, instance.reason = result.status, result.reason
         instance.stop_reason = result.stop_reason.value
     elif result and result.status == ABORTED and not notes.read(run.fault):
-        instance.status, instance.reason = ABORTED, verdict or result.reason
+        instance.status, instance.reason = ABORTED, account.verdict or result.reason
         instance.stop_reason, instance.interrupted = StopReason.SIGNAL.value, True
     else:
-        instance.status, instance.reason = FAILED, verdict or cause(run, result, otherwise)
-        instance.stop_reason = StopReason.ERROR.value
+        instance.status, instance.stop_reason = FAILED, StopReason.ERROR.value
+        instance.reason = account.verdict or cause(run, result, account.otherwise, account.launcher_output)
+    return True
 
 
-def settle(out: Path, metric: str, instance: Instance, verdict: str | None, otherwise: str) -> None:
+def settle(out: Path, metric: str, instance: Instance, account: Account) -> None:
     """Judge a run and file its log. A time to solution keeps each run that began; a throughput, each that converged."""
-    judge(out, instance, verdict, otherwise)
+    if not judge(out, instance, account):
+        _scored(out, instance.index).unlink(missing_ok=True)
     counts = instance.status == SUCCESS if metric == THROUGHPUT else began(out, instance)
     log = RunFolder(run_files(out, instance.index).folder).log
     try:

@@ -10,8 +10,9 @@ from mlhpc.formats.launch_record import RUNNING, Document, Instance, LaunchRecor
 from mlhpc.launch.supervisor import outcome, recovery
 from mlhpc.launch.supervisor.barrier import STARTING
 
-BY_URGENCY = ("running", "silent", "refused", "requeued", "killed", "stopped", "submitted", "finished")
+BY_URGENCY = ("running", "silent", "refused", "requeued", "lost", "killed", "stopped", "submitted", "finished")
 ONGOING = ("submitted", "running", "silent", "requeued")
+LOST = ("lost", "killed")  # its supervisor fell silent, or is known to have died
 _SILENT_SECONDS = 30
 
 
@@ -43,7 +44,7 @@ def _state(out: Path, supervisors: Sequence[SupervisorEntry], jobs: Sequence[str
         return "submitted"
     last = supervisors[-1]
     if last.ended is None:
-        return "killed"
+        return "killed" if recovery.was_killed(last) else "lost"
     if last.refused:
         return "refused"
     if last.requeued:
@@ -51,14 +52,19 @@ def _state(out: Path, supervisors: Sequence[SupervisorEntry], jobs: Sequence[str
     return "stopped" if last.stopped else "finished"
 
 
-def of_launch(out: Path, supervisors: Sequence[SupervisorEntry], jobs: list[str], refusal: Document | None) -> Document:
+def of_launch(
+    out: Path, supervisors: Sequence[SupervisorEntry], jobs: list[str], refusal: Document | None, survivors: int
+) -> Document:
     """Return the fields that the status of a single launch and of a grid have in common."""
     was_refused = refusal is not None and [refusal["job"]] == jobs[-1:]
     if not was_refused and supervisors and supervisors[-1].refused:
         refusal = {"job": supervisors[-1].job, "reason": supervisors[-1].refused}
     state = _state(out, supervisors, jobs, was_refused)
-    return {"format": versions.ANSWER.version, "out": str(out), "state": state, "jobs": jobs, "refusal": refusal}
+    if survivors and state != "running":
+        state = "silent"
+    found = {"out": str(out), "state": state, "jobs": jobs, "refusal": refusal, "unsupervised": survivors}
+    return versions.ANSWER.stamped(found)
 
 
 def of_record(out: Path, record: LaunchRecord) -> Document:
-    return of_launch(out, record.supervisors, record.jobs, record.refusal)
+    return of_launch(out, record.supervisors, record.jobs, record.refusal, len(recovery.survivors(out, record)))

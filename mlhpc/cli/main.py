@@ -27,6 +27,7 @@ COMMANDS = {
     "launch tts": ("launch.tts", "make the runs of a time-to-solution result, and score them"),
     "launch throughput": ("launch.throughput", "train many instances at once, and score them"),
     "launch sweep": ("launch.sweep", "compare hyperparameters, or the time to solution at several sizes"),
+    "launch run": ("launch.run", "train one model on a site's nodes, with no campaign and no score"),
     "status": ("launch.status", "show how a launch is going"),
     "score": ("results.score", "give the time to solution or the throughput of logs, anyone's"),
     "check": ("results.check", "say whether a result would be accepted, and what to mend"),

@@ -18,7 +18,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--multirun", action="store_true", help="start a sweep, as `mlhpc launch sweep` does")
 
 
-def _summary(result: RunResult, metric: str) -> str:
+def summary(result: RunResult, metric: str) -> str:
     status = result.status if result.official else f"{result.status} (unofficial)"
     quality = "not validated" if result.eval_metric is None else f"{metric} {result.eval_metric:.4g}"
     lines = [
@@ -40,5 +40,5 @@ def run(args: argparse.Namespace, output: Output) -> int:
     from mlhpc.core.training.run import train
 
     metric = description.rules.target.metric
-    result = train(description, settings, lambda result: output.answer(result.document(), _summary(result, metric)))
+    result = train(description, settings, lambda result: output.answer(result.document(), summary(result, metric)))
     return 0 if result.signal is None else 128 + result.signal

@@ -1,11 +1,13 @@
-"""Lists of hosts, as Slurm and MPI write them."""
+"""Lists of hosts, as schedulers and MPI write them."""
 
 import itertools
 import math
+import os
 import re
 from pathlib import Path
 
 from mlhpc.errors import InputError
+from mlhpc.utils.programs import lines_of
 
 _MOST = 1_000_000
 _PATTERN = re.compile(r"\w?(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+", re.ASCII)
@@ -51,12 +53,12 @@ def with_cores(text: str) -> dict[str, int | None]:
     return hosts
 
 
-def read_file(path: Path) -> dict[str, int | None]:
+def read_file(path: Path, origin: str = "site.hostfile") -> dict[str, int | None]:
     """Read a host file of MPICH (`name:4`), Open MPI (`name slots=4`) or PBS (the name once per core)."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read site.hostfile {path}: {getattr(error, 'strerror', 'not UTF-8')}") from None
+        raise InputError(f"cannot read {origin} {path}: {getattr(error, 'strerror', 'not UTF-8')}") from None
     hosts: dict[str, int | None] = {}
     for number, line in enumerate(lines, 1):
         entry = re.sub(r"\s+\w[\w-]*=\S+", "", re.sub(r"\s+slots\s*=\s*", ":", line.partition("#")[0]))
@@ -65,5 +67,17 @@ def read_file(path: Path) -> dict[str, int | None]:
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
     if not hosts:
-        raise InputError(f"site.hostfile {path} names no host")
+        raise InputError(f"{origin} {path} names no host")
     return hosts
+
+
+def allocation() -> tuple[list[str], str] | None:
+    """Return the hosts of the Flux, PBS or LSF allocation that this process is in, and a name for it."""
+    if os.environ.get("FLUX_URI"):  # first, since Flux may run inside a job of the others
+        if not (hosts := expand(",".join(lines_of("flux", "getattr", "hostlist")))):
+            raise InputError("FLUX_URI is set, but `flux getattr hostlist` gives no answer; set site.hosts")
+        return list(dict.fromkeys(hosts)), "the Flux allocation"
+    for variable, scheduler in (("PBS_NODEFILE", "PBS"), ("LSB_DJOB_HOSTFILE", "LSF")):
+        if path := os.environ.get(variable):
+            return list(read_file(Path(path), variable)), f"the {scheduler} allocation"
+    return None

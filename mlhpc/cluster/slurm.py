@@ -71,6 +71,22 @@ def gpus_in(resources: str) -> int:
     return sum(_number(entry[-1]) for entry in entries if entry[0] == "gpu")
 
 
+def job_gpus() -> int:
+    """Return the GPUs that Slurm has given this job on each node."""
+    asked = os.environ.get("SLURM_GPUS_ON_NODE") or os.environ.get("SLURM_GPUS_PER_NODE", "")
+    return gpus_in(",".join(f"gpu:{entry}" for entry in asked.split(",")))
+
+
+def threads_asked(arguments: Sequence[str] = ()) -> int | None:
+    """Return the threads per core that these arguments of sbatch ask for, or else the variables that Slurm reads."""
+    variables = ("SLURM_THREADS_PER_CORE", "SLURM_HINT") if job_id() else ("SBATCH_THREADS_PER_CORE", "SBATCH_HINT")
+    asked = re.findall(r"--(?:threads-per-core|hint)[= ](\w+)", " ".join(arguments))
+    for value in [*reversed(asked), *(os.environ.get(name, "") for name in variables)]:
+        if threads := 1 if value == "nomultithread" else _number(value):
+            return threads
+    return None
+
+
 def nodes() -> list[Node]:
     """Return a row for each node in each of its partitions, or none if Slurm gives no answer."""
     found = []

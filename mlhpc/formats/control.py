@@ -9,7 +9,9 @@ from typing import Any
 from mlhpc.errors import RunError
 
 FORMAT = 3
+OPEN_BARRIERS = {"staged": 0, "ready": 0}  # the `gates` of a notice under which no run waits for another
 SPEC_FILE = "job-spec.json"
+SITE_VARIABLE = "MLHPC_SITE_ENV"  # site.env as JSON, for the tasks that read no job spec
 STOP_SECONDS = 20  # for a run to save and leave once asked; Slurm's own KillWait is usually 30
 
 
@@ -59,7 +61,7 @@ class JobSpec:
     pins: bool  # no launcher sets the ranks' CPU affinity
     poll_seconds: float
     heartbeat_seconds: float
-    lease_seconds: float  # of the supervisor's silence, after which the ranks end
+    lease_seconds: float  # of the supervisor's silence, after which the runs go on without it
     untimed_seconds: float
     stop_seconds: float
     # By index, for the runs that have words of their own, or a folder other than `out`/runs/<index>.

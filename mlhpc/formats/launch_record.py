@@ -17,6 +17,7 @@ Document = dict[str, Any]
 T = TypeVar("T", bound="_Stored")
 QUEUED, RUNNING = "queued", "running"
 SUCCESS, ABORTED, FAILED, SKIPPED = "success", "aborted", "failed", "skipped"
+SETTINGS_FILE = "launch.yaml"
 _LOCK_SECONDS = 30
 
 
@@ -103,7 +104,7 @@ class LaunchRecord(_Stored):
     doctor: Document | None = None  # the result of the health check
     score: Document | None = None
     refusal: Document | None = None  # the job that ended before it could supervise, and the reason
-    taken: bool | None = None  # by a job that is about to supervise it
+    start: Document | None = None  # the commands that started the first run, and the ranks that a node had room for
 
     def put(self, changed: Iterable[Instance]) -> None:
         """Add the instances, or replace those that have the same index."""
@@ -136,12 +137,12 @@ def write(out: Path, record: LaunchRecord) -> None:
 
 
 @contextlib.contextmanager
-def locked(out: Path) -> Iterator[None]:
+def locked(out: Path, name: str = ".lock") -> Iterator[None]:
     """Hold the folder's lock, which is a directory because parallel file systems often have no file locks.
 
     A lock that stays unchanged for long was left by a dead job, and is broken.
     """
-    lock, seen, since = out / ".lock", None, time.monotonic()
+    lock, seen, since = out / name, None, time.monotonic()
     while True:
         try:
             lock.mkdir()

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from mlhpc.formats.reasons import Deviation, Reason, StopReason
+from mlhpc.utils import variables
 
 Document = dict[str, Any]
 
@@ -72,8 +73,28 @@ def add_codes_to_manifest(manifest: Document) -> Document:
     return _deviations(manifest.get("departures"))
 
 
-def add_codes_to_launch(launch: Document) -> Document:
-    added = _deviations(launch["trial_because"]) if "trial_because" in launch else {}
+def _with_dollars_doubled(value: Any, *keys: str) -> Any:
+    """Return a copy in which the texts that `keys` lead to expand to what they were. Version 1 expanded nothing."""
+    if isinstance(value, dict):
+        chosen = keys[:1] or value.keys()
+        return {key: _with_dollars_doubled(item, *keys[1:]) if key in chosen else item for key, item in value.items()}
+    if keys:
+        return value
+    if isinstance(value, list):
+        return list(map(_with_dollars_doubled, value))
+    return variables.escaped(value) if isinstance(value, str) else value
+
+
+def keep_dollars_in_settings(settings: Document) -> Document:
+    for keys in (("data", "stage_dir"), ("site", "env"), ("site", "container", "mounts")):
+        settings = _with_dollars_doubled(settings, *keys)
+    return settings
+
+
+def upgrade_launch(launch: Document) -> Document:
+    added = _with_dollars_doubled(launch, "settings", "data.stage_dir")
+    if "trial_because" in launch:
+        added |= _deviations(launch["trial_because"])
     if isinstance(instances := launch.get("instances"), list):
         added["instances"] = [entry | _stop_reason(entry) if isinstance(entry, dict) else entry for entry in instances]
     return added

@@ -62,7 +62,7 @@ def from_fields(kind: type[T], stored: Mapping[str, Any]) -> T:
     return kind(**{name: stored[name] for name in names if name in stored})
 
 
-CONFIG = Format("config.yaml")
+CONFIG = Format("config.yaml", [upgrades.keep_dollars_in_settings])
 CHECKPOINT = Format("checkpoint.pt")
 RESULT = Format("result.json", [upgrades.add_codes_to_result])
 METRICS = Format("a line of metrics.jsonl")
@@ -72,7 +72,7 @@ GENERATED = Format("generated.json")
 MAKING = Format("making.json")
 PACKED_MANIFEST = Format("packed.json", [upgrades.add_codes_to_manifest])
 PACKED_FILE = Format("a .pack file")
-LAUNCH = Format("launch.json", [upgrades.add_codes_to_launch])
+LAUNCH = Format("launch.json", [upgrades.upgrade_launch])
 SWEEP = Format("sweep.json")
 REHEARSAL = Format("rehearsal.json")
 PRUNING = Format("pruning.json")

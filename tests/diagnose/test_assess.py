@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,8 @@ from mlhpc.core.config import registry
 from mlhpc.core.config.settings import Batching
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.distributed.device import Hardware
-from mlhpc.diagnose.assess import figures, measurements, operations, tree, verdict
+from mlhpc.diagnose.assess import computing, figures, measurements, operations, tree, verdict
+from mlhpc.diagnose.assess import network as timing
 from mlhpc.errors import InputError
 from tests.support import cluster
 from tests.support.commands import MLHPC, REPOSITORY, mlhpc_json
@@ -144,8 +146,8 @@ CAUSES = {
     "emulated_precision": lambda: lone(ideal(), peak=1e10),
     "optimizer_dominates": lambda: dataclasses.replace(change(ideal(), optimizer=0.09), operations=1e7),
     "slow_kernels": lambda: dataclasses.replace(ideal(), operations=1e7),
-    "host_bound": lambda: on_gpu(lone(ideal(), issuing=0.97)),
-    "full_precision": lambda: on_gpu(lone(ideal(), issuing=0.2), precision="fp32"),
+    "host_bound": lambda: on_gpu(lone(ideal(), gpu_idle=0.4)),
+    "full_precision": lambda: on_gpu(lone(ideal(), gpu_idle=0.02), precision="fp32"),
 }
 
 
@@ -209,6 +211,25 @@ def test_the_shares_of_time_add_up_and_the_efficiencies_multiply(times, nodes):
     assert sum(document["time"].values()) == pytest.approx(1, abs=0.003) and min(document["time"].values()) >= 0
     by_level = derived["within_node_efficiency"] * derived["between_nodes_efficiency"]
     assert by_level == pytest.approx(document["scaling"]["parallel_efficiency"], abs=1e-3)
+
+
+def test_a_gpu_is_idle_only_between_its_kernels():
+    assert computing.idle_share([(5, 6), (0, 2), (1, 3), (1.5, 2.5)], 8) == 0.5
+    assert computing.idle_share([(0, 4), (4, 8.1)], 8) == 0 and computing.idle_share([], 8) is None
+
+
+@pytest.mark.parametrize(("peak", "reached"), [(200e9, 190e9), (1e8, 0.99e8)])
+def test_bandwidth_is_measured_with_buffers_that_outgrow_the_latency(monkeypatch, peak, reached):
+    sizes = []
+
+    def best(world, work, most):
+        sizes.append(work.args[0].nbytes)
+        return 2e-4 + sizes[-1] / peak
+
+    monkeypatch.setattr(timing, "_best", best)
+    world = SimpleNamespace(group=SimpleNamespace(size=2, device="meta", all_reduce=print))
+    assert reached < timing._bandwidth(world, timing._MOST_ON_GPUS) < peak
+    assert max(sizes) / peak < 1  # a slow link is spared the large ones
 
 
 def test_the_manual_draws_the_tree_as_it_is():

@@ -146,7 +146,7 @@ class Synthetic(RankLinks):
         return self._changes.get("clock", lambda rank: (0.0, 0.001))(rank)
 
     async def ask(self, probe, arguments, seconds):
-        name = probe.partition(".")[2]
+        name = probe.partition(".")[2].replace("staging", "writing")
         changes = {rank: self._changes.get(name, lambda rank: {})(rank) for rank in arguments}
         return {rank: own if "error" in own else self._usual(name, rank) | own for rank, own in changes.items()}
 

@@ -25,5 +25,6 @@ def nowhere(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _outside_any_job(monkeypatch):
-    for name in ("SLURM_JOB_ID", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+    allocations = ("SLURM_JOB_ID", "PBS_NODEFILE", "LSB_DJOB_HOSTFILE", "FLUX_URI")
+    for name in (*allocations, "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)

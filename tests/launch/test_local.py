@@ -2,12 +2,16 @@
 
 import json
 import os
+import shlex
+import shutil
 import signal
 import sys
 
 import pytest
 from pytest import approx
 
+from mlhpc.formats import launch_record, notes
+from mlhpc.formats.control import run_files
 from tests.support import launches
 from tests.support.commands import MLHPC, mlhpc
 from tests.support.launches import (
@@ -141,15 +145,64 @@ def test_the_supervisors_death_ends_the_ranks_and_loses_no_run(out, site):
     assert logs(out) == [0, 1] and not (out / "result_0.txt").is_symlink()
 
 
-def test_ranks_end_when_their_supervisor_falls_silent(out):
-    words = [*STAND_IN, "launch.instances=1", "timeout.silence=2", "site.env.STAND_IN_SECONDS=3600"]
-    short_lease = "from mlhpc.launch.backends import base; base.lease_seconds = lambda _: 4"
-    short_lease += "; from mlhpc.cli import main; main.main()"
-    with launched("throughput", out, *words, start=[sys.executable, "-c", short_lease]) as supervisor:
-        training(out, [0])
+@pytest.mark.slow
+def test_without_their_supervisor_healthy_runs_pass_the_barrier_and_finish_and_frozen_ones_end(out):
+    """Run 2 never starts, so the others are at the barrier as the supervisor falls silent."""
+    words = [
+        *STAND_IN,
+        *ROOMY,
+        "launch.instances=3",
+        "launch.quorum=1",
+        "timeout.silence=2",
+        *faults(frozen=1, absent=2),
+    ]
+    short_lease = "from mlhpc.launch.backends import base; base.lease_seconds = lambda _: 3"
+    start = [sys.executable, "-c", f"{short_lease}; from mlhpc.cli import main; main.main()"]
+    with launched("throughput", out, *words, start=start) as supervisor:
+        eventually(lambda: all(notes.read(run_files(out, index).heartbeat) for index in (0, 1)))
         supervisor.send_signal(signal.SIGSTOP)
-        eventually((out / "runs/0/result.json").exists)
-    assert json.loads((out / "runs/0/result.json").read_text())["status"] == "aborted"
+        eventually(lambda: all(notes.read(run_files(out, index).done) for index in range(3)))
+        assert "the launch was lost" in here("status", out, "--watch", status=1).stdout
+    assert outcomes(out)[0] == "success" and "success" not in outcomes(out)[1:] and logs(out) == [0]
+
+
+@pytest.mark.parametrize("command", ["status", "score"])
+def test_the_next_command_files_and_scores_what_a_lost_launch_has_finished(lost, command, tmp_path):
+    out = shutil.copytree(lost, tmp_path / "launch")
+    here(command, out)
+    assert logs(out) == list(range(10)) and outcomes(out) == ["success"] * 10
+    assert (state(out)["state"], ledger(out)["score"]["M_scored"]) == ("lost", 10)
+
+
+@pytest.fixture(scope="module")
+def lost(tmp_path_factory):
+    """A throughput as it would be if its supervisor's node had died before the first instance ended."""
+    out = tmp_path_factory.mktemp("lost") / "launch"
+    launch("throughput", out, *ROOMY)
+    with launch_record.editing(out) as record:
+        record.score, (supervisor,) = None, record.supervisors
+        supervisor.host, supervisor.ended, supervisor.lease = "elsewhere", None, 0
+        for run in record.instances:
+            (out / run.log).unlink()
+            run.status, run.log = "running", None
+    return out
+
+
+def test_a_rank_that_is_stopped_from_outside_is_interrupted_and_has_not_failed(out):
+    with launched("throughput", out, *STAND_IN, "launch.instances=1", "site.env.STAND_IN_SECONDS=3600") as supervisor:
+        training(out, [0])
+        os.kill(seen(out, 0)["pid"], signal.SIGTERM)
+        supervisor.wait(120)
+    (run,) = ledger(out)["instances"]
+    assert (run["status"], run["stop_reason"], run["interrupted"]) == ("aborted", "signal", True)
+    assert notes.read(run_files(out, 0).done) == {"status": 143}
+
+
+def test_a_run_that_lacked_the_ranks_asked_for_fails_and_is_not_scored(out):
+    alone = ["sh", "-c", '[ "$LOCAL_RANK" = 1 ] || MLHPC_RANKS=1 exec "$@"', "hook", *shlex.split(STAND_IN[0][13:])]
+    launch("tts", out, "launch.ranks=2", "device=cpu", f"site.wrapper={json.dumps(alone)}", status=1)
+    assert outcomes(out) == ["failed"] * 3 and reason(out, 0) == "it ran on 1 rank, and the launch asked for 2"
+    assert logs(out) == [] and logs(out / "failed_runs") == [0, 1, 2]
 
 
 def test_the_supervisor_never_imports_torch(out, tmp_path):
@@ -157,7 +210,7 @@ def test_the_supervisor_never_imports_torch(out, tmp_path):
     words = ["throughput", "cosmoflow", f"out={out}", "launch.instances=1", *STAND_IN]
     mlhpc("launch", *words, status=1, env={"PYTHONPATH": str(tmp_path)})
     assert outcomes(out) == ["success"] and "<html" in (out / "report.html").read_text()
-    mlhpc("status", out, "--watch", launcher=MLHPC, env={"PYTHONPATH": str(tmp_path)})
+    mlhpc("status", out, "--watch", launcher=MLHPC, env={"PYTHONPATH": str(tmp_path)}, status=1)
 
 
 def test_a_failing_report_does_not_fail_the_launch(out, monkeypatch):

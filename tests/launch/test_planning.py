@@ -236,9 +236,9 @@ def test_a_half_written_note_is_never_believed(tmp_path_factory, old, new, cut):
 @pytest.mark.parametrize("site", [path.stem for path in sorted((configs.FOLDER / "sites").glob("*.yaml"))])
 def test_every_shipped_site_plans_and_its_script_passes_shellcheck(site, tmp_path):
     odd = "a b'c\"d $(x) `y` \\"
-    words = [f"site={site}", "launch.ranks=8", f"out={tmp_path / odd}"]
+    words = [f"site={site}", f"launch.ranks={4 if site == 'pbs-pals' else 8}", f"out={tmp_path / odd}"]
     if asked(*words).site.kind != "slurm":
-        assert ("mlhpc.launch.supervisor.agent" in dry_run.preview(planned(*words))["script"]) == (site == "mpi")
+        assert ("mlhpc.launch.supervisor.agent" in dry_run.preview(planned(*words))["script"]) == (site != "local")
         return
     plan = planned(*words, f"site.account={odd}", f"site.job_name={odd}", f"site.modules={json.dumps([odd])}")
     checked = subprocess.run([program("shellcheck"), "-"], input=plan.script(), text=True, capture_output=True)

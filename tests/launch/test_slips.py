@@ -8,10 +8,12 @@ from mlhpc.cluster import slurm
 from mlhpc.diagnose.doctor.starting import examine
 from mlhpc.errors import InputError
 from mlhpc.formats import launch_record
+from mlhpc.launch import main
 from mlhpc.launch.config import resources
 from mlhpc.launch.modes import plan
 from mlhpc.launch.supervisor import campaign
-from tests.support.launches import asked, here
+from mlhpc.launch.supervisor.loop import Stop
+from tests.support.launches import STAND_IN, asked, here
 
 pytestmark = pytest.mark.usefixtures("nowhere")
 
@@ -65,7 +67,7 @@ def test_watching_lasts_until_the_score_is_there(waiting, monkeypatch):
         record.jobs.clear()
     campaign.sign_out(waiting, campaign.sign_in(waiting, [waiting], 10, lease_seconds=3600), None)
     monkeypatch.setattr("time.sleep", conclude)
-    assert "no score: no-logs" in here("status", waiting, "--watch").stdout
+    assert "no score: no-logs" in here("status", waiting, "--watch", status=1).stdout
 
 
 @pytest.mark.parametrize("words", [["site=ours.yaml"], ["launch.ranks=2"], ["--config", "entry.yaml"]])
@@ -102,3 +104,38 @@ def test_the_doctor_on_a_login_node_gives_the_command_for_the_sites_nodes(tmp_pa
     assert str(refusal.value).endswith(
         "salloc --exclusive --nodes=8 --account=0123 --gres=gpu:4 --time=15 mlhpc doctor --quick 'site=our site.yaml'"
     )
+
+
+def planned(out, *words, metric="tts"):
+    mode = main.choose(asked(f"out={out}", *STAND_IN, *words, metric=metric), metric, False, [].append)
+    mode.plan(resources.find(mode.request, False))
+    return mode
+
+
+@pytest.mark.parametrize(
+    ("metric", "shared", "other"),
+    [("tts", [], "target=9"), ("sweep", ["seed=[1]"], "target=9"), ("tts", [], "launch.ranks=1,2")],
+)
+def test_of_two_launches_that_were_planned_together_only_one_gets_the_folder(out, metric, shared, other):
+    first, second = planned(out, *shared, metric=metric), planned(out, *shared, other, metric=metric)
+    campaign.sign_out(first.homes()[0], first._sign_in(), None)
+    with pytest.raises(InputError, match=r"cannot join them|holds a single launch"):
+        second.run(Stop())
+    assert len(launch_record.read(first.homes()[0]).supervisors) == 1
+
+
+@pytest.mark.parametrize(
+    ("metric", "words"), [("tts", []), ("throughput", []), ("sweep", ["seed=[1]"]), ("sweep", ["launch.ranks=1,2"])]
+)
+def test_a_second_launch_does_not_time_its_runs_beside_the_first(out, metric, words):
+    first, second = (planned(out, *words, metric=metric) for _ in range(2))
+    out.mkdir()
+    if hasattr(first, "sizes"):
+        first._announce()
+    first.stages()[-1]._sign_in()
+    with pytest.raises(InputError, match="another launch is at work"):
+        second.run(Stop())
+    for option in ([], ["--rehearse"]):
+        said = here("launch", metric, "cosmoflow", f"out={out}", *words, *option, status=2).stderr
+        assert "another launch is at work" in said
+    assert [path.name for path in out.parent.iterdir()] == [out.name]

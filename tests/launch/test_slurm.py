@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import cluster as clusters
 from tests.support.commands import MLHPC, mlhpc, mlhpc_json
 from tests.support.launches import (
     CONVERGING,
@@ -54,14 +56,21 @@ def assert_trained_together(out):
 
 
 def test_a_submitted_job_trains_instances_across_nodes_on_their_own_gpus(cluster, out, tmp_path):
-    note = 'echo "$(hostname) $CUDA_VISIBLE_DEVICES" >> "$0"; exec "$@"'
+    note = 'echo "$(hostname) $CUDA_VISIBLE_DEVICES $LD_LIBRARY_PATH" >> "$0"; exec "$@"'
     wrapper = f"site.wrapper={json.dumps(['sh', '-c', note, str(tmp_path / 'gpus')])}"
-    shape = ["launch.instances=2", "launch.ranks=2", "launch.nodes_per_run=2", f"data.stage_dir={tmp_path / 'stage'}"]
-    job = submit(cluster, "throughput", out, *CONVERGING, *shape, "launch.quorum=1", wrapper)
+    shape = ["launch.instances=2", "launch.ranks=2", "launch.nodes_per_run=2", "launch.quorum=1"]
+    by_node = [
+        f"data.stage_dir={tmp_path}/$SLURMD_NODENAME/stage",
+        "site.env.LD_LIBRARY_PATH=/${SLURMD_NODENAME}:$HOME",
+    ]
+    job = submit(cluster, "throughput", out, *CONVERGING, *shape, *by_node, wrapper)
     finish(cluster, job)
     assert_trained_together(out)
-    seats = [tuple(line.split()) for line in (tmp_path / "gpus").read_text().splitlines()]
-    assert len(set(seats)) == 4 and len({host for host, _ in seats}) == 2 and all(gpu.isdigit() for _, gpu in seats)
+    places = [tuple(line.split()) for line in (tmp_path / "gpus").read_text().splitlines()]
+    assert len(set(places)) == 4 and len({host for host, _, _ in places}) == 2
+    for host, gpu, libraries in places:
+        assert gpu.isdigit() and libraries == f"/{host}:{os.environ['HOME']}" and (tmp_path / host / "stage").is_dir()
+    assert "/$SLURMD_NODENAME/stage" in (out / "runs/0/config.yaml").read_text()
     assert "trains on CPUs" in (out / f"slurm-{job}.out").read_text()
 
     # No instance flushes until all have staged, and the wait comes after init_stop.
@@ -140,14 +149,15 @@ def assert_survived(out, node):
     for index, cause in causes.items():
         assert cause in reason(out, index)
     assert overlap(out, [0, 4, 5])
-    seats = [(seen(out, index)["host"], seen(out, index)["CUDA_VISIBLE_DEVICES"].split(",")) for index in range(8)]
-    assert len({(host, gpu) for host, gpus in seats for gpu in gpus}) == 16
+    places = [(seen(out, index)["host"], seen(out, index)["CUDA_VISIBLE_DEVICES"].split(",")) for index in range(8)]
+    assert len({(host, gpu) for host, gpus in places for gpu in gpus}) == 16
     assert all(seen(out, index)["CUDA_VISIBLE_DEVICES"] in ("0,1", "2,3") for index in (8, 9))
     assert leaves_no_process(out)
 
 
 def test_scancel_leaves_no_process_and_whole_logs(cluster, out):
-    job = submit(cluster, "throughput", out, *STAND_IN, "launch.instances=2", "launch.ranks=8", ENDLESS)
+    shape = ["launch.instances=2", "launch.ranks=8", "site.gpu_request=gpus-per-node"]
+    job = submit(cluster, "throughput", out, *STAND_IN, *shape, ENDLESS)
     training(out, [0, 1])
     cluster.run("scancel", job)
     finish(cluster, job)
@@ -223,7 +233,9 @@ def test_separate_jobs_fill_one_campaign(cluster, out):
 
 
 def test_a_sweep_is_one_job(cluster, out):
-    finish(cluster, submit(cluster, "sweep", out, *STAND_IN, "launch.runs=1", "launch.ranks=2,8"))
+    words = [*STAND_IN, "launch.runs=1", "launch.ranks=2,8", "site.gpu_request=gpus-per-task"]
+    finish(cluster, submit(cluster, "sweep", out, *words))
+    assert [seen(out / "ranks-8", 0, rank)["CUDA_VISIBLE_DEVICES"] for rank in range(8)] == list("01230123")
     found = state(out)
     assert found["state"] == "finished" and [row["converged"] for row in found["sizes"]] == [1, 1]
     assert [len(ledger(out / f"ranks-{ranks}")["instances"][0]["hosts"]) for ranks in (2, 8)] == [1, 2]
@@ -274,7 +286,7 @@ def test_a_job_that_finds_its_input_gone_says_so_in_its_status(cluster, out, tmp
     assert state(out)["state"] == "submitted"
     (tmp_path / "weights.pt").unlink()
     cluster.run("scontrol", "release", job)
-    assert "weights.pt is not a file" in here("status", out, "--watch").stdout
+    assert "weights.pt is not a file" in here("status", out, "--watch", status=1).stdout
 
 
 def test_a_dry_run_passes_on_what_slurm_has_against_the_job(cluster, out):
@@ -283,3 +295,55 @@ def test_a_dry_run_passes_on_what_slurm_has_against_the_job(cluster, out):
     assert "invalid partition specified: gpu" in mlhpc(*words, "site.partition=gpu", launcher=start).stderr
     assert "would refuse" not in mlhpc(*words, launcher=start).stderr
     assert not out.exists() and not cluster.run("squeue", "--noheader", "--name=cosmoflow-tts", "--states=PD")
+
+
+def test_a_second_submission_waits_for_the_first(cluster, out):
+    first, second = (submit(cluster, "throughput", out, "site.sbatch_args=--hold") for _ in range(2))
+    try:
+        assert cluster.run("squeue", "-h", "-j", second, "-o", "%E").startswith(f"afterany:{first}")
+    finally:
+        cluster.run("scancel", first, second)
+
+
+def own_cluster(*shape):
+    if obstacle := clusters.obstacle():
+        pytest.skip(obstacle)
+    return clusters.running(*shape)
+
+
+def test_gpus_that_slurm_does_not_manage_and_cores_without_their_second_threads_are_divided(out):
+    words = [*STAND_IN, "site=slurm", "site.gpus_per_node=4", "launch.instances=2", "launch.ranks=2", "launch.quorum=1"]
+    with own_cluster(1, "CoresPerSocket=12 ThreadsPerCore=2") as cluster:
+        start = [*cluster.login, *MLHPC]
+        refused = mlhpc("launch", "throughput", "cosmoflow", f"out={out}", *words, launcher=start, status=2)
+        words += ["site.gpu_request=none", "site.sbatch_args=--threads-per-core=1"]
+        finish(cluster, job := submit(cluster, "throughput", out, *words))
+    assert "set site.gpu_request=none" in refused.stderr
+    assert outcomes(out) == ["success"] * 2 and ledger(out)["gate"]["ready"] == 2
+    assert [seen(out, index, 1)["CUDA_VISIBLE_DEVICES"] for index in (0, 1)] == ["0,1", "2,3"]
+    step = ledger(out)["start"]["launcher"]
+    assert "--cpus-per-task=3" in step and not re.search(
+        "--gres|--gpus", f"{step} {(out / f'job-{job}.sbatch').read_text()}"
+    )
+
+
+@pytest.mark.slow
+def test_losing_the_first_node_keeps_what_finishes_and_ends_the_watch(tmp_path):
+    """Slurm ends the job whose first node is set down. It keeps the steps of the one whose first node loses power."""
+    down, dark = tmp_path / "down", tmp_path / "dark"
+    words = [*STAND_IN, "launch.instances=2", "launch.ranks=4", "timeout.silence=2", "launch.quorum=1"]
+    with own_cluster(4) as cluster:
+        for out, others in ((down, "n[3-4]"), (dark, "n[1-2]")):
+            submit(cluster, "throughput", out, *words, f"site.exclude={others}", f"site.env.STAND_IN_UNTIL={out}/go")
+        for out in (down, dark):
+            training(out, [0, 1])
+        cluster.run("scontrol", "update", "nodename=n1", "state=down", "reason=test")
+        cluster.power_off("n3")
+        eventually(lambda: state(dark)["unsupervised"] == 1 and outcomes(dark)[0] == "failed", pause=1)
+        assert "the supervisor was lost, with 1 run still going" in here("status", dark).stdout
+        (dark / "go").touch()
+        for out in (down, dark):
+            assert "the launch was lost" in here("status", out, "--watch", status=1).stdout
+    assert (outcomes(dark), logs(dark), logs(dark / "failed_runs")) == (["failed", "success"], [1], [0])
+    assert reason(dark, 0) == "its supervisor on n3 was lost"
+    assert "running" not in outcomes(down) and logs(down / "failed_runs") == [0, 1]

@@ -37,17 +37,23 @@ class Cluster:
         assert not (check and done.returncode), done.stdout + done.stderr
         return done.stdout.strip()
 
+    def power_off(self, node):
+        """End a node as a power cut would, so that nothing on it can tell the others."""
+        ending = f"ip -netns {node} link set eth0 down && kill -KILL $(ip netns pids {node})"
+        self.run("env", f"PATH={_PATH}", "sh", "-c", f"{ending} || true")
+
     def has_job(self, job):
         return bool(self.run("squeue", "--noheader", f"--jobs={job}", check=False))
 
 
 @contextlib.contextmanager
-def running(nodes):
+def running(nodes, hardware=""):
     # Slurm's sockets need a short path.
     with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as home:
         words = ["bash", SCRIPT, home, str(nodes), "sh", "-c", "echo up; read -r _"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(words, text=True, env={**os.environ, "PATH": _PATH}, **pipes) as process:
+        environment = {**os.environ, "PATH": _PATH, "NODE_HARDWARE": hardware}
+        with subprocess.Popen(words, text=True, env=environment, **pipes) as process:
             if process.stdout.readline() != "up\n":
                 raise RuntimeError("the test cluster did not start")
             yield Cluster(Path(home), psutil.Process(process.pid).children()[0].pid)

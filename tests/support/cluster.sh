@@ -3,6 +3,7 @@
 #
 # COMMAND runs on the login node, and every daemon ends with it. Nodes n1, n2, ... each have a host name, an address
 # and a /dev/shm of their own, and declare 16 CPUs and 4 GPUs. The network exists only inside the cluster's namespace.
+# NODE_HARDWARE declares other hardware, in the words of slurm.conf.
 # FOLDER/on-node stands in for ssh. Needs root, iproute2, munge, slurmctld, slurmd and slurm-client.
 set -euo pipefail
 
@@ -12,6 +13,7 @@ fi
 home=$1 count=$2
 shift 2
 subnet=10.61.0
+hardware=${NODE_HARDWARE:-CoresPerSocket=16 ThreadsPerCore=1 Gres=gpu:4}
 export SLURM_CONF=$home/slurm.conf
 
 make_login_node() {
@@ -41,12 +43,15 @@ configure() {
         "StateSaveLocation=$home/state" "SlurmctldLogFile=$home/controller.log" SlurmctldPidFile=/run/controller.pid \
         "SlurmdSpoolDir=$home/%n/spool" "TmpFS=$home/%n/tmp" "SlurmdLogFile=$home/%n/log" SlurmdPidFile=/run/%n.pid \
         SlurmdParameters=config_overrides ProctrackType=proctrack/linuxproc TaskPlugin=task/none \
-        SelectType=select/cons_tres SelectTypeParameters=CR_Core_Memory GresTypes=gpu \
+        SelectType=select/cons_tres SelectTypeParameters=CR_Core_Memory \
         SchedulerParameters=sched_min_interval=0,batch_sched_delay=0,sched_interval=1 \
         KillWait=10 MessageTimeout=60 ReturnToService=0 \
-        "NodeName=n[1-$count] Sockets=1 CoresPerSocket=16 ThreadsPerCore=1 RealMemory=32000 Gres=gpu:4" \
+        "NodeName=n[1-$count] Sockets=1 RealMemory=32000 $hardware" \
         "PartitionName=batch Nodes=ALL Default=YES State=UP"
-    echo 'Name=gpu File=/run/fake-gpus/[0-3]' >"$home/gres.conf"
+    if [[ $hardware == *Gres=* ]]; then
+        echo GresTypes=gpu >>"$SLURM_CONF"
+        echo 'Name=gpu File=/run/fake-gpus/[0-3]' >"$home/gres.conf"
+    fi
     echo CgroupPlugin=cgroup/v1 >"$home/cgroup.conf"
     cat >"$home/on-node" <<'SCRIPT'
 #!/bin/sh

@@ -27,6 +27,15 @@ CONVERGING = [
     *("global_batch_size=4", "batch_size=auto"),
     "hparams.lr_schedule={base_lr:0.01,scaling:none,n_warmup_epochs:0,decay_schedule:{3:0.3}}",
 ]
+# The body of a stand-in for Apptainer, which notes its arguments and runs the command that follows the word "image".
+APPTAINER = 'printf "%s\\n" "$@" >> "$0.txt"; while [ "$1" != image ]; do shift; done; shift; exec "$@"'
+
+
+def stand_in(path, body):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/bash\n{body}\n")
+    path.chmod(0o755)
+    return path
 
 
 def forked_ranks():
@@ -46,7 +55,7 @@ def here(*words, status=0, env=()):
         contextlib.redirect_stderr(io.StringIO()) as stderr,
     ):
         done = subprocess.CompletedProcess(words, main(list(map(str, words))), stdout.getvalue(), stderr.getvalue())
-    assert done.returncode == status, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    assert status in (None, done.returncode), f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
 
 
@@ -55,7 +64,7 @@ def launch(metric, out, *words, **options):
 
 
 def state(out):
-    return json.loads(here("status", out, "--json").stdout)
+    return json.loads(here("status", out, "--json", status=None).stdout)
 
 
 def faults(**by_name):

@@ -17,9 +17,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, output: Output) -> int:
     description, settings = options.read_settings(args)
-    folder = settings.data.stage_dir
-    if folder is None:
+    if settings.data.stage_dir is None:
         raise InputError("name the nodes' own folder with data.stage_dir=DIR")
+    folder = settings.data.stage_folder()
     if args.clean:
         from mlhpc.cluster import rank_env
         from mlhpc.core.data import shares

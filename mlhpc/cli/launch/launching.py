@@ -8,7 +8,6 @@ from pathlib import Path
 from mlhpc.cli import options
 from mlhpc.cli.launch.status import as_text
 from mlhpc.cli.output import Output
-from mlhpc.cli.results import submissions
 from mlhpc.core.config import registry, schema
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
@@ -16,6 +15,8 @@ from mlhpc.launch import main, status
 from mlhpc.launch.config.request import load
 from mlhpc.launch.config.settings import Launch, Site
 from mlhpc.launch.modes.base import Ending
+from mlhpc.submission.findings import findings_text
+from mlhpc.submission.scoring import tables
 from mlhpc.utils.text import printable
 
 REPORT_FILE = "report.html"
@@ -65,18 +66,18 @@ def _print_ending(ending: Ending, output: Output) -> None:
     if not results:
         output.answer(state, as_text(state))
         return
-    findings = submissions.findings_text((found for result in results for found in result.findings), remedies=False)
+    findings = findings_text((found for result in results for found in result.findings), remedies=False)
     check = "no errors" if all(result.passed for result in results) else "errors; `mlhpc check` says how to mend them"
-    parts = [as_text(state, with_score=False), "\n".join(findings), submissions.scores_text(results)]
+    parts = [as_text(state, with_score=False), "\n".join(findings), tables.scores_text(results)]
     text = "\n\n".join(filter(None, [*parts, f"The check found {check}."]))
-    output.answer({**state, **submissions.document(results)}, text)
+    output.answer({**state, **tables.document(results)}, text)
 
 
 def run(args: argparse.Namespace, output: Output, metric: str) -> int:
     request = load(registry.find(args.benchmark), metric, args.config, args.pairs)
     mode = main.choose(request, metric, args.rehearse, say)
     if args.dry_run:
-        preview, encoding = main.preview(mode), sys.stdout.encoding
+        preview, encoding = main.preview(mode), sys.stdout.encoding or "utf-8"
         text = preview["script"].rstrip("\n")
         if not output.wants_json and text.encode(encoding, "replace").decode(encoding) != text:
             raise InputError(f"the script has characters that {encoding} lacks; set PYTHONIOENCODING=utf-8")

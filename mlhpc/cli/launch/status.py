@@ -11,7 +11,8 @@ from mlhpc.cli.launch import rehearsal
 from mlhpc.cli.output import Output
 from mlhpc.launch import status
 from mlhpc.launch.config import axes
-from mlhpc.utils.text import printable, table
+from mlhpc.launch.supervisor.state import LOST
+from mlhpc.utils.text import counted, printable, table
 
 EXAMPLE = "mlhpc status runs/night --watch"
 _SHOWN = 40
@@ -88,6 +89,10 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
         lines.append(f"a trial: {'; '.join(state['trial_because'])}")
     if state["state"] == "refused":
         lines.append(f"the job could not begin: {state['refusal']['reason']}")
+    if state["state"] in LOST:
+        lines.append("the launch was lost with its supervisor; the runs that finished are kept")
+    if state["unsupervised"]:
+        lines.append(f"the supervisor was lost, with {counted(state['unsupervised'], 'run')} still going")
     if state["doctor"]:
         lines += rehearsal.health_check_lines(state["doctor"])
     lines = list(map(printable, lines))
@@ -105,13 +110,14 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
 
 
 def run(args: argparse.Namespace, output: Output) -> int:
-    state, shown = status.read(args.out), ""
-    clear_screen = "\x1b[H\x1b[J" if sys.stderr.isatty() else ""
-    while args.watch and status.is_ongoing(state):
-        if (text := as_text(state, args.all)) != shown:
+    shown, clear_screen = "", "\x1b[H\x1b[J" if sys.stderr.isatty() else ""
+    while True:
+        state = status.refresh(args.out)
+        text, is_ongoing = as_text(state, args.all), status.is_ongoing(state)
+        if not (args.watch and is_ongoing):
+            output.answer(state, text)
+            return 0 if is_ongoing or status.has_result(args.out) else 1
+        if text != shown:
             print(f"{clear_screen}{text}\n", file=sys.stderr, flush=True)
             shown = text
         time.sleep(2 + len(state.get("instances", ())) / 200)
-        state = status.read(args.out)
-    output.answer(state, as_text(state, args.all))
-    return 0

@@ -10,9 +10,7 @@ from pathlib import Path
 
 from mlhpc.errors import InputError
 from mlhpc.rules import LATEST_RULES, RULE_SETS
-from mlhpc.submission.findings import findings_text  # noqa: F401
 from mlhpc.submission.reading.folders import PLACES
-from mlhpc.submission.scoring.tables import document, scores_text  # noqa: F401
 from mlhpc.utils.text import printable
 
 
@@ -28,7 +26,10 @@ def naming_files() -> Iterator[None]:
 
 
 def mind_launches(paths: Sequence[Path], is_final: bool = False) -> None:
-    """Warn of launches that have not ended. A command that `is_final` is refused while one is known to be running."""
+    """File the logs of launches that were lost, and warn of those that have not ended.
+
+    A command that `is_final` is refused while a launch is known to be running.
+    """
     from mlhpc.launch import status
     from mlhpc.launch.modes import rehearsal
 
@@ -37,6 +38,7 @@ def mind_launches(paths: Sequence[Path], is_final: bool = False) -> None:
             raise InputError(
                 f"{path} holds a rehearsal, which has no logs; launch without --rehearse, and give its out"
             )
+        status.recover(path)
     for folder, state in (found for path in paths for found in status.unfinished(path).items()):
         text = f"the launch in {folder} has not ended (it is {state}), so logs may be missing"
         remedy = f"`mlhpc status {shlex.quote(str(folder))} --watch` waits for it"

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from mlhpc.errors import InputError, nearest
+from mlhpc.utils import variables
 
 T = TypeVar("T")
 _MAX_DEPTH, _MAX_ITEMS = 20, 50_000
@@ -34,6 +35,7 @@ class Limits:
     at_most: float | None = None
     below: float | None = None
     choices: Sequence[str] = ()
+    expanded_on_node: bool = False  # a path that keeps its `$NAME`s
 
     def admit(self, number: float) -> bool:
         return (
@@ -172,7 +174,9 @@ def _convert(hint: Any, value: Any, key: str, limits: Limits, root: Any) -> Any:
     if kind in (int, float):
         return _number(kind, value, key, limits)
     text = _text(value, key, limits)
-    return Path(os.path.expanduser(text)).absolute() if kind is Path else text
+    if kind is not Path:
+        return text
+    return variables.anchored(text) if limits.expanded_on_node else Path(os.path.expanduser(text)).absolute()
 
 
 def _section(schema: Any, values: Mapping[str, Any], prefix: str, root: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import ClassVar
 from mlhpc import rules
 from mlhpc.core.config.schema import setting
 from mlhpc.errors import InputError
+from mlhpc.utils import variables
 
 UNSPECIFIED = "unspecified"
 GPU_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}  # by type of device. ROCm goes by CUDA's names
@@ -31,7 +32,9 @@ class Generate:
 @dataclass
 class DataSettings:
     dir: Path | None = setting(None, "root of the data set; with none, a small one is generated")
-    stage_dir: Path | None = setting(None, "a folder on each node's own disk, to copy its share of the data to")
+    stage_dir: Path | None = setting(
+        None, "a folder on each node's disk for its share of the data; $NAME is expanded there", expanded_on_node=True
+    )
     stage_workers: int | None = setting(None, "copying processes per rank; by default from its cores", at_least=1)
     stage_seed: int = setting(
         0, "seed of the nodes' shares; runs with the same can share a copy", at_least=0, below=2**32
@@ -49,6 +52,10 @@ class DataSettings:
     @property
     def given(self) -> bool:
         return self.dir is not None
+
+    def stage_folder(self) -> Path:
+        """Return `stage_dir` with this node's values for its variables."""
+        return Path(variables.expand_path(str(self.stage_dir), "data.stage_dir")).absolute()
 
 
 @dataclass

@@ -53,7 +53,7 @@ class Staging:
     def __init__(self, name: str, settings: Settings, data: Data, world: World) -> None:
         assert settings.data.stage_dir is not None and data.train is not None
         self._settings, self._world, self._origins = settings, world, data.sources
-        self._root = root = settings.data.stage_dir
+        self._root = root = settings.data.stage_folder()
         self._partial = settings.rules == "3.0.0"
         files.check_writable(root, "the staged data (data.stage_dir)")
         root.mkdir(parents=True, exist_ok=True)

@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from torch.autograd import DeviceType
 from torch.nn import functional
 
 from mlhpc.core.benchmark.base import Batch, Benchmark
@@ -70,6 +72,15 @@ def _peak(device: torch.device, precision: str) -> float:
     )
 
 
+def idle_share(kernels: Sequence[tuple[float, float]], seconds: float) -> float | None:
+    """Return the share of `seconds` in which no kernel ran, given their starts and ends. Streams may overlap."""
+    busy, reached = 0.0, -math.inf
+    for start, end in sorted(kernels):
+        busy += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return max(0.0, 1 - busy / seconds) if kernels else None
+
+
 class Trials:
     def __init__(self, setup: Setup, seat: CpuShare, samples: Sequence[Sample]) -> None:
         self._world, self._seat, self._samples = setup.world, seat, samples
@@ -79,7 +90,6 @@ class Trials:
         if setup.settings.compile:
             self._benchmark.compile(model)
         self._train_step = ready_step(self._benchmark, model, samples)
-        self._issuing = 0.0
 
     @contextlib.contextmanager
     def _using(self, threads: int) -> Iterator[None]:
@@ -96,10 +106,9 @@ class Trials:
                 batch = fresh_batch(self._benchmark, self._samples)
                 start = now(device)
                 self._train_step.accumulate(batch)
-                issued, passed = time.perf_counter(), now(device)
+                passed = now(device)
                 self._train_step.update(0.0)
                 times.append(passed - start + (now(device) - passed) / self._accumulation)
-                self._issuing = (issued - start) / (passed - start)
                 self._train_step.reports(all_of_them=True)
                 self._world.watchdog.progress()
         return statistics.fmean(times)
@@ -114,6 +123,29 @@ class Trials:
                 rounds[-1].append(self._round(threads))
         return list(map(min, zip(*rounds, strict=True)))
 
+    def _gpu_idle(self) -> float | None:
+        """Return the share of a few passes in which the GPU has no work, or None if the profiler cannot see it.
+
+        The host's own times cannot tell, since it also blocks while the launch queue of a busy GPU is full. The passes
+        are timed without the profiler, which would slow the host.
+        """
+        device = self._hardware.device
+
+        def passes(batches: list[Batch]) -> float:
+            start = now(device)
+            for batch in batches:
+                self._train_step.accumulate(batch)
+            return now(device) - start
+
+        timed, traced = ([fresh_batch(self._benchmark, self._samples) for _ in range(_ROUNDS)] for _ in range(2))
+        seconds = passes(timed)
+        with torch.profiler.profile() as profile:
+            passes(traced)
+        self._train_step.update(0.0)
+        self._train_step.reports(all_of_them=True)
+        kernels = [event.time_range for event in profile.events() if event.device_type != DeviceType.CPU]
+        return idle_share([(kernel.start / 1e6, kernel.end / 1e6) for kernel in kernels], seconds)
+
     def _alone(self) -> Lone:
         seat, hardware = self._seat, self._hardware
         halvings = [] if hardware.on_gpu else [seat.cores >> shift for shift in range(seat.cores.bit_length())]
@@ -122,8 +154,8 @@ class Trials:
         with self._using(1):
             peaks = {precision: _peak(hardware.device, precision) for precision in {"fp32", hardware.precision}}
         lanes = _LANES.get(torch.backends.cpu.get_cpu_capability(), 4)
-        issuing = self._issuing if hardware.on_gpu else None
-        return Lone(counts, steps, peaks[hardware.precision], peaks["fp32"], lanes, issuing)
+        idle = self._gpu_idle() if hardware.on_gpu else None
+        return Lone(counts, steps, peaks[hardware.precision], peaks["fp32"], lanes, idle)
 
     def run(self) -> tuple[float, float, Lone]:
         """Time a step beside the other ranks, with own threads and with one per core, and the fastest rank alone."""

@@ -208,7 +208,8 @@ def _arithmetic(found: Measurements, serial: float, busy_share: float) -> Figure
         "precision_cost": busy_share * max(0, 1 - lone.peak / lone.peak_fp32),
         "optimizer_part": optimizer / (optimizer + passes),
         "optimizer_cost": busy_share * optimizer / (optimizer + passes),
-        "issuing": lone.issuing or 0.0,
+        "gpu_idle": lone.gpu_idle or 0.0,
+        "gpu_idle_cost": busy_share * (lone.gpu_idle or 0.0),
         "bits": 32 if found.precision == "fp32" else 16,
     }
 

@@ -55,7 +55,7 @@ class Lone:
     peak: float  # FLOP/s of dense products in the run's precision, on one core or GPU
     peak_fp32: float
     lanes: int  # float32 values in a vector register
-    issuing: float | None  # the share of a GPU step in which the host is still handing out work
+    gpu_idle: float | None = None  # the share of a step in which the GPU runs no kernel
 
 
 @dataclass

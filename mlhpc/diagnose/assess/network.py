@@ -1,5 +1,6 @@
 """Timing the all-reduces between the ranks."""
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -9,7 +10,8 @@ from mlhpc.core.distributed.device import synchronize
 from mlhpc.core.distributed.world import World
 from mlhpc.diagnose.assess.measurements import NetworkTimes
 
-_LARGE = 2**22  # floats
+_FIRST_COUNT, _MOST_ON_GPUS = 2**22, 2**28  # floats; GPUs reach their bandwidth only with hundreds of megabytes
+_LONG_ENOUGH = 0.1  # seconds of one all-reduce, in which latency no longer counts
 _SECONDS = 0.5
 
 
@@ -29,14 +31,26 @@ def _best(world: World, work: Callable[[], object], most: int) -> float:
     return min(map(max, zip(*group.all_gather_object(times), strict=True)))
 
 
+def _bandwidth(world: World, most: int) -> float:
+    """Return the bytes a second that each rank sends, at best, in all-reduces that grow to `most` floats."""
+    group, count, rates = world.group, _FIRST_COUNT, []
+    while True:
+        buffer = torch.zeros(count, device=group.device)
+        seconds = _best(world, functools.partial(group.all_reduce, buffer), 15)  # the same on every rank
+        rates.append(2 * (group.size - 1) / group.size * buffer.nbytes / seconds)
+        if count >= most or seconds > _LONG_ENOUGH:
+            return max(rates)
+        count = min(4 * count, most)
+
+
 def measure(world: World, gradients: int) -> NetworkTimes | None:
     """Time all-reduces for a model with so many gradient values. Collective: all ranks must call it."""
     group, depth = world.group, world.ranks_per_node
     if group.size == 1:
         return None
-    small, large = (torch.zeros(count, device=group.device) for count in (1, _LARGE))
+    small = torch.zeros(1, device=group.device)
     latency = _best(world, lambda: group.all_reduce(small), 50)
-    bandwidth = 2 * (group.size - 1) / group.size * large.nbytes / _best(world, lambda: group.all_reduce(large), 15)
+    bandwidth = _bandwidth(world, _MOST_ON_GPUS if world.hardware.on_gpu else gradients)
     within = 0.0
     first = world.rank - world.rank % depth
     in_blocks = group.count(world.node == list(range(first, first + depth))) == group.size

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,8 +16,7 @@ from mlhpc.launch.config.request import Request
 from mlhpc.launch.config.settings import Say
 from mlhpc.launch.modes import single
 from mlhpc.launch.modes.plan import Plan
-from mlhpc.utils import files
-from mlhpc.utils.text import counted
+from mlhpc.utils import files, variables
 
 
 def _in_free_folder(request: Request, say: Say) -> Request:
@@ -33,7 +33,7 @@ def _probe(backend: Backend, config: Path) -> list[str]:
     name, kind = backend.request.description.name, backend.request.site.kind
     command = backend.rank_command("mlhpc.diagnose.assess.probe", name, kind, str(config))
     # An agent would lower this variable to the rank's share, and so hide what it does to `mlhpc train`.
-    threads = backend.environment().get("OMP_NUM_THREADS")
+    threads = variables.expand_all(backend.request.site.env, os.environ).get("OMP_NUM_THREADS")
     return ["env", f"OMP_NUM_THREADS={threads}", *command] if threads else command
 
 
@@ -55,9 +55,7 @@ def _measure(plan: Plan) -> Measurements:
 def assess(request: Request, say: Say) -> verdict.Document:
     plan = single.plan(_in_free_folder(request, say), say)
     name, out = request.description.name, plan.request.out
-    summary = (
-        f"an assessment of {name} with {counted(plan.layout.ranks, 'rank')} on {counted(plan.layout.width, 'node')}"
-    )
+    summary = f"an assessment of {single.describe(plan)}"
     if request.site.needs_job:
         single.submit_and_wait(plan, ["assess", name], summary, out / verdict.FILE, say)
         return versions.ASSESSMENT.read(out / verdict.FILE)

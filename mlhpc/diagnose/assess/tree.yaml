@@ -98,8 +98,8 @@ branches:
     ask: Is the GPU below 80% of its peak?
     test: of_peak < 0.8
     then:
-      ask: Is the host issuing work for 90% of a step?
-      test: issuing >= 0.9
+      ask: Is the GPU idle for 20% of a step?
+      test: gpu_idle >= 0.2
       then: host_bound
       else:
         ask: Is the run in float32?
@@ -252,9 +252,9 @@ causes:
       batch_size.
   host_bound:
     title: The GPU waits for the host
-    cost: arithmetic_cost
+    cost: gpu_idle_cost
     evidence: >-
-      The host is still issuing work for {issuing:.0%} of a step, and the GPU reaches {of_peak:.0%} of its peak.
+      The GPU has no work for {gpu_idle:.0%} of a step, and reaches {of_peak:.0%} of its peak.
     remedy: Set gpu.graphs=true or compile=true, or raise batch_size. profile.steps shows the gaps.
   full_precision:
     title: The tensor cores are unused

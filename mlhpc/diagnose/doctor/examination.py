@@ -103,7 +103,7 @@ class Examination:
         folders["out"] = await self._ask("node.writing", firsts, folder=str(self._options.folder))
         if data.dir:
             folders["data"] = await self._ask("node.reading", firsts, folder=str(data.dir))
-        folders["scratch"] = await self._ask("node.writing", firsts, folder=data.stage_dir and str(data.stage_dir))
+        folders["scratch"] = await self._ask("node.staging", firsts, folder=data.stage_dir and str(data.stage_dir))
         if os.path.isdir("/dev/shm"):
             folders["memory"] = await self._ask("node.writing", firsts, folder="/dev/shm")
 

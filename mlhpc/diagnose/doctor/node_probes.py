@@ -6,7 +6,6 @@ import platform
 import re
 import secrets
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,6 +17,8 @@ import psutil
 
 import mlhpc
 from mlhpc.cluster import cpus
+from mlhpc.launch.backends.mpi import find_mpiexec
+from mlhpc.utils import variables
 from mlhpc.utils.programs import lines_of
 
 Answer = dict[str, Any]
@@ -81,6 +82,10 @@ def writing(folder: str | None) -> Answer:
     return {"path": str(wanted), "free": shutil.disk_usage(path).free, "kind": _file_system(path)}
 
 
+def staging(folder: str | None) -> Answer:
+    return writing(folder and variables.expand_path(folder, "data.stage_dir"))
+
+
 def reading(folder: str) -> Answer:
     with os.scandir(folder) as entries:
         empty = next(entries, None) is None
@@ -119,9 +124,7 @@ def _library(mpi: Any) -> str:
 
 def mpi_library() -> Answer:
     """Name the library that mpi4py loads, and the mpiexec that a launch would find."""
-    program = shutil.which(
-        "mpiexec", path=os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
-    )
+    program = find_mpiexec("mpiexec", os.environ.get("PATH", ""))
     said = " ".join(lines_of(program, "--version")) if program else ""
     return {"library": _library(_mpi(start=False)), "mpiexec": program, "said": said}
 
@@ -147,4 +150,4 @@ def mpi_world(most: int) -> Answer:
     return answer
 
 
-PROBES = {probe.__name__: probe for probe in (facts, writing, reading, mpi_library, mpi_world)}
+PROBES = {probe.__name__: probe for probe in (facts, writing, staging, reading, mpi_library, mpi_world)}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlhpc.cluster import hostlist
 from mlhpc.cluster.rank_env import Placement
-from mlhpc.core.config import schema
+from mlhpc.core.config import overrides, schema
 from mlhpc.core.config.settings import Settings
 from mlhpc.errors import InputError
 
@@ -48,7 +48,7 @@ class DoctorOptions:
     def words(self) -> list[str]:
         """Return the arguments that give another process these options."""
         values = schema.flat(self.settings)
-        pairs = [f"{key}={values[key]}" for key in KEYS if values[key] is not None]
+        pairs = overrides.words({key: values[key] for key in KEYS if values[key] is not None})
         return ["--quick", *pairs] if self.quick else pairs
 
 

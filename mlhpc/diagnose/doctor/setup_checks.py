@@ -217,7 +217,7 @@ def scratch_folders(evidence: Evidence) -> CheckResults:
     if remote := [rank for rank, answer in good(scratch).items() if _NETWORK_FILE_SYSTEMS.fullmatch(answer["kind"])]:
         answer = scratch[remote[0]]
         yield CheckResult(WARN, f"{answer['path']} is on {answer['kind']} on {few(evidence.nodes(remote))}", remedy)
-    remedy = "loaders pass their batches through it; enlarge it (docker --shm-size), or set data.workers=0"
+    remedy = "NCCL and MPI use it between the ranks of a node; enlarge it (docker --shm-size)"
     yield from evidence.errors(memory, "cannot write to /dev/shm", remedy, WARN)
     yield from _room(evidence, memory, _ROOM, remedy)
     if answers := [answer for kind in (scratch, memory) for answer in good(kind).values()]:

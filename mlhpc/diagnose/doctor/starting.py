@@ -16,6 +16,7 @@ from mlhpc.diagnose.doctor.options import DEFAULTS, KEYS, DoctorOptions, listed
 from mlhpc.diagnose.doctor.rank import Announce, take_part
 from mlhpc.errors import InputError, RunError
 from mlhpc.launch import backends
+from mlhpc.launch.backends.slurm import gpu_options
 from mlhpc.launch.config import request, resources
 from mlhpc.launch.config.layout import Layout
 from mlhpc.launch.config.request import Request
@@ -52,7 +53,7 @@ def _salloc(asked: Request) -> list[str]:
         "nodes": site.nodes or min(machine.nodes or 2, 2),
         **{name: getattr(site, name) for name in ("account", "partition", "reservation", "qos", "constraint")},
         "exclude": ",".join(site.exclude),
-        "gres": machine.gpus and f"gpu:{machine.gpus}",
+        **(gpu_options(site, machine.gpus, shared=True) if machine.gpus else {}),
         "time": 15,
     }
     return ["salloc", "--exclusive", *(f"--{name}={value}" for name, value in options.items() if value)]
@@ -62,8 +63,6 @@ def _across(asked: Request, options: DoctorOptions) -> Message:
     """Start as many ranks on each node as a launch would fill it with, bound in the same way, and return the report."""
     machine = resources.find(asked, for_script=False)
     names, each = list(machine.hosts)[: machine.nodes], asked.site.ranks_per_node or machine.gpus or 1
-    if not names:
-        raise InputError("site.exclude leaves no node of this job to check")
     layout = Layout(len(names) * each, len(names), 1, 1, each, machine.cpus_per_rank(each), machine.gpus > 0)
     backend = backends.choose(asked, machine, layout)
     files.check_writable(options.folder, "the ranks' rendezvous (out)")

@@ -1,5 +1,6 @@
 """The part of a package that repeats its runs: benchmarks/<benchmark>/implementations/."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlhpc import __version__
+from mlhpc.errors import InputError
+from mlhpc.formats import launch_record
 from mlhpc.formats.redaction import SCRIPT_SUFFIXES, SETTINGS_FILES
 from mlhpc.formats.versions import IMPLEMENTATION
 from mlhpc.submission.findings import Finding, warning
@@ -19,7 +22,7 @@ from mlhpc.submission.reading.records import CONFIG, RESULT, StoredRun, record_o
 from mlhpc.submission.reading.run import Run
 from mlhpc.submission.scoring.result import Result
 from mlhpc.utils import files
-from mlhpc.utils.text import counted
+from mlhpc.utils.text import counted, printable
 from mlhpc.utils.values import count
 
 _RECORDED = ("torch", "numpy", "mlperf-logging")
@@ -48,7 +51,14 @@ case $run in
 {cases}
     *) echo "no settings were kept for $run" >&2; exit 2 ;;
 esac
-exec ${{LAUNCHER-$launcher}} mlhpc train {benchmark} --config "$here/runs/$run/config.yaml" "$@"
+config=$here/runs/$run/config.yaml
+{commands}if [ -n "$shape" ] && [ -z "${{LAUNCHER+set}}" ]; then
+    # launch.yaml has the site: its launcher, binding, container, variables and wrapper.
+    read -ra words <<<"$shape"
+    site=$here/runs/${{run%/*}}/launch.yaml
+    exec mlhpc launch run {benchmark} --config "$site" --config "$config" "${{words[@]}}" "$@"
+fi
+exec ${{LAUNCHER-$launcher}} mlhpc train {benchmark} --config "$config" "$@"
 """
 _README = """# {benchmark} on {system}
 
@@ -60,8 +70,10 @@ The code is in `../{code}`. {origin}
 ./run_and_time.sh {example} out=again   # and data.dir=DATA, if the data has moved
 ```
 
-`run_and_time.sh` repeats one run, with its settings and seed, on as many ranks as it had; `LAUNCHER` replaces the
-command that starts them. For a throughput result, start every run under `runs/weak` at once, each on its own nodes.
+`run_and_time.sh` repeats one run, with its settings and seed, on as many ranks as it had. A run of `mlhpc launch`
+starts with the site's binding, container and variables from `launch.yaml`, and from a Slurm login node as a job of its
+own. Add words such as `site.account=NAME` to change those, or set `LAUNCHER` to start plain ranks with that command.
+For a throughput result, start every run under `runs/weak` at once, each on its own nodes.
 A value that reads `WITHHELD` may have been a credential; put your own site's in its place.
 
 | Path | Content |
@@ -90,7 +102,9 @@ def _copy_records(placed: Placed, home: Path, notes: list[Finding]) -> dict[str,
         for file in (CONFIG, RESULT, "metrics.jsonl"):
             if (record.folder / file).is_file():
                 shutil.copyfile(record.folder / file, home / "runs" / key / file)
-    for path in folder.path.iterdir():
+    # The sizes of a strong-scaling sweep share one batch script, which lies in the folder above them.
+    shared = folder.location.parent.glob("job-*.sbatch") if (folder.location.parent / "sweep.json").is_file() else ()
+    for path in (*shared, *folder.path.iterdir()):
         if path.is_file() and (path.name in SETTINGS_FILES or path.suffix in SCRIPT_SUFFIXES):
             (home / "runs" / place).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, home / "runs" / place / file_name(path.name))
@@ -131,6 +145,22 @@ def _launcher(record: StoredRun) -> str:
     return launcher.format(ranks=ranks, nodes=nodes, per_node=-(-ranks // nodes)) if ranks > 1 else ""
 
 
+def _start(folder: Path) -> dict[str, Any] | None:
+    """Return how the launch in a folder started its runs, if it has recorded that and kept its settings."""
+    with contextlib.suppress(InputError):
+        if (folder / launch_record.SETTINGS_FILE).is_file():
+            return launch_record.read(folder).start
+    return None
+
+
+def _shape(record: StoredRun, start: dict[str, Any] | None) -> str:
+    """Return the settings that give one run the nodes that it had, and its share of each."""
+    if start is None:
+        return ""
+    nodes, room = count(record.section("hardware").get("nodes")) or 1, count(start["ranks_per_node"]) or 1
+    return f"site.nodes=null launch.nodes_per_run={nodes} site.ranks_per_node={room}"
+
+
 def _requirements(recorded: Mapping[str, Any]) -> str:
     """Pin the dependencies. A build's label such as +cpu is dropped, since no package index takes it."""
     ours = {name: str(recorded[name]) for name in _RECORDED if recorded.get(name)}
@@ -143,8 +173,17 @@ def _requirements(recorded: Mapping[str, Any]) -> str:
 
 
 def _write_scripts(home: Path, benchmark: str, code: str, origin: str, records: Mapping[str, StoredRun]) -> None:
-    cases = "\n".join(f"    {key}) launcher={shlex.quote(_launcher(record))} ;;" for key, record in records.items())
-    words = {"benchmark": benchmark, "code": code, "cases": cases, "example": next(iter(records))}
+    starts = {place: _start(home / "runs" / place) for place in PLACES.values()}
+    cases, commands = [], ""
+    for key, record in records.items():
+        shape = _shape(record, starts[key.partition("/")[0]])
+        cases.append(f"    {key}) launcher={shlex.quote(_launcher(record))} shape={shlex.quote(shape)} ;;")
+    for place, start in starts.items():
+        if start:
+            launcher, rank = (printable(shlex.join(map(str, start[key]))) for key in ("launcher", "rank"))
+            commands += f"# The first {place} run was started by: {launcher}\n# and each of its ranks by: {rank}\n"
+    words = {"benchmark": benchmark, "code": code, "example": next(iter(records))}
+    words |= {"cases": "\n".join(cases), "commands": commands}
     for name, purpose, body in (
         ("setup.sh", "Install the code in a new environment: setup.sh [FOLDER]", _SETUP),
         (

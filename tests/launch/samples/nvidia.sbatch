@@ -17,7 +17,7 @@
 
 # With exec, Slurm's signals reach the supervisor.
 exec /env/bin/python -m mlhpc launch throughput cosmoflow --config /dev/stdin <<'END OF SETTINGS'
-format: 1
+format: 2
 benchmark: cosmoflow
 checkpoint:
   every: never

@@ -5,6 +5,14 @@ import torch
 
 import mlhpc
 
+SMALL = {
+    "data.generate": {"train": 8, "validation": 4},
+    "batch_size": 4,
+    "precision": "fp32",
+    "device": "cpu",
+    "seed": 1,
+}
+
 
 def point(random):
     x = random.normal(size=3).astype(np.float32)

@@ -17,7 +17,7 @@ from mlhpc.formats.usage import Usage
 from mlhpc.rules import BenchmarkRules
 
 # Our own records. The RCP checker picks lines by substring, so their text avoids the official keys.
-RUN_RECORD = "mlhpc_run"  # {"format", "version", "official", "reasons", "deviations"}, and a plug-in's "rules"
+RUN_RECORD = "mlhpc_run"  # format, version, official, reasons, deviations; and a plug-in's rules and base
 RESUMED_RECORD = "mlhpc_resumed"  # {"epoch", "step"}; the log is then unofficial and has no valid time
 USAGE_RECORD = "mlhpc_usage"  # {"format"} and the fields of `Usage`; follows run_stop
 EFFECTIVE_BATCH_RECORD = "effective_batch_size"  # samples per optimiser update, over all ranks
@@ -58,12 +58,16 @@ class RunLog:
         for key, value in records.items():
             self._write("event", key, value, None, metadata)
 
-    def eligibility(self, deviations: Sequence[Reason], plug_in: BenchmarkRules | None = None) -> None:
+    def eligibility(
+        self, deviations: Sequence[Reason], plug_in: BenchmarkRules | None = None, base: str | None = None
+    ) -> None:
         """Say whether the run is official, and why not. With its rules, a plug-in's log can be scored anywhere."""
         value = versions.RUN_RECORD.stamped({"version": __version__, "official": not deviations})
         value |= {"reasons": reasons.texts(deviations), "deviations": reasons.documents(deviations)}
         if plug_in is not None:
             value["rules"] = {"target": dataclasses.asdict(plug_in.target), "runs": plug_in.runs}
+        if base is not None:
+            value["base"] = base
         self._write("event", RUN_RECORD, value, None, {})
 
     def usage(self, usage: Usage) -> None:

@@ -2,10 +2,12 @@
 
 import pytest
 
+import mlhpc
 from mlhpc.formats.mllog import RunLog
 from mlhpc.rules import BenchmarkRules, Target
 from mlhpc.submission.reading import run
 from tests.support.logs import ORIGIN_MS
+from tests.support.steps import SMALL
 from tests.support.training import TINY, train
 
 RULES = BenchmarkRules(Target("eval_skill", "skill", 0.5, True), 3)
@@ -71,3 +73,11 @@ def test_a_real_run_is_checked_where_its_plug_in_is_not_installed(tmp_path, cli)
     assert "tides is not an MLPerf HPC benchmark" in result["unofficial_because"]
     assert result["runs"][0]["minutes"] == pytest.approx(trained["seconds"] / 60)
     assert result["peak_host_memory_bytes"] == trained["peak_host_memory_bytes"] > 0
+
+
+def test_the_leaderboard_ranks_a_derived_run_with_its_base_where_its_plug_in_is_not_installed(tmp_path, cli):
+    derived = mlhpc.derive("narrow", "", base="cosmoflow", benchmark=mlhpc.find("cosmoflow").benchmark())
+    for seed, benchmark in enumerate([derived, "cosmoflow"]):
+        mlhpc.train(benchmark, SMALL, out=tmp_path / str(seed), seed=seed, target=9, hparams={"conv_size": 1})
+    (board,) = cli("leaderboard", tmp_path / "0", tmp_path / "1", "--out", tmp_path / "site", "--json").json["boards"]
+    assert (board["benchmark"], len(board["rows"])) == ("cosmoflow", 2)

@@ -115,7 +115,7 @@ class _Attempt:
                 self._wait_for_instances(barrier.STAGED, untimed_since)
             self._flush_caches()
             plug_in_rules = None if setup.description.name in OFFICIAL else setup.description.rules
-            log.eligibility(self.recorder.deviations, plug_in_rules)
+            log.eligibility(self.recorder.deviations, plug_in_rules, setup.description.base)
             self._wait_for_instances(barrier.READY, untimed_since)
             # A run that starts its clock stays in a time to solution for good, so one that must stop does not.
             if self.supervision.in_launch and (signal := self._stop_signal()):

@@ -176,6 +176,12 @@ class Run:
         return _own_record(self.value(RUN_RECORD), self.path)
 
     @property
+    def base(self) -> str | None:
+        """Return the benchmark that, by the log, a plug-in derives from."""
+        stated = self.eligibility.get("base")
+        return stated if isinstance(stated, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", stated) else None
+
+    @property
     def rules(self) -> BenchmarkRules | None:
         """Return the benchmark's rules. For a plug-in that is not installed here, the log states them."""
         return (

@@ -119,9 +119,13 @@ def _nothing_to_show(result: Result) -> InputError:
     return InputError(f"{cause.place}: {cause.message}. {cause.remedy}")
 
 
-def _base(benchmark: str, otherwise: str | None) -> str | None:
+def _base(result: Result, otherwise: str | None) -> str | None:
+    if result.benchmark is None or result.benchmark in OFFICIAL:
+        return None
+    if logged := [run.base for run in result.runs if run.base]:
+        return _only(logged, "the benchmark that they derive from", result)
     try:
-        return None if benchmark in OFFICIAL else registry.find(benchmark).base
+        return registry.find(result.benchmark).base
     except InputError:
         return otherwise
 
@@ -129,7 +133,7 @@ def _base(benchmark: str, otherwise: str | None) -> str | None:
 def of(result: Result, base: str | None = None) -> ResultSummary:
     """Summarise a result. One that has no quality to show, or whose runs are not alike, is refused.
 
-    `base` is the benchmark that its plug-in derives from, in case the plug-in is not installed here.
+    `base` is the benchmark that its plug-in derives from, in case neither the logs nor an installed plug-in say.
     """
     folder, rules = result.folder, result.rules
     if rules is None or result.benchmark is None:
@@ -145,7 +149,7 @@ def of(result: Result, base: str | None = None) -> ResultSummary:
     if not finished:
         raise _nothing_to_show(result)
 
-    benchmark = _base(result.benchmark, base) or result.benchmark
+    benchmark = _base(result, base) or result.benchmark
     fallback = lineage.digest(sorted(run.fingerprint for run in finished))
     data = _only((lineage.of(run, records[run.name], benchmark, fallback) for run in finished), "their data", result)
     few = folder.metric == "tts" and len(runs) < rules.runs and not folder.organisation

@@ -104,7 +104,7 @@ def _lines(document: dict[str, Any], indent: str = "") -> Iterator[str]:
 
 
 def report(document: dict[str, Any], as_json: bool) -> None:
-    from mlhpc.core.distributed.device import processor_name
+    from mlhpc.cluster.node import processor_name
 
     document = {"processor": processor_name(), "cores": cores(), **document}
     print(json.dumps(document, indent=2) if as_json else "\n".join(_lines(document)))

@@ -12,7 +12,7 @@ NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str] | None:
-    """The devices that the environment allows, as torch would be told them. None if it sets no limit."""
+    """Return the devices that the environment allows, as torch would be told them, or None if it sets no limit."""
     for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
         if name in environment:
             devices = [word for word in environment[name].split(",") if word not in ("", "-1", "NoDevFiles")]
@@ -22,7 +22,7 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str] | None:
 
 
 def gpu_variables(environment: Mapping[str, str], first: int, count: int) -> dict[str, str]:
-    """Show a run only its own devices. HIP reads CUDA's variable too, unless its own is set."""
+    """Return the variables that show a run only its own devices. HIP reads CUDA's, unless its own is set."""
     devices = (visible_gpus(environment) or list(map(str, range(first + count))))[first : first + count]
     if len(devices) < count:
         raise ValueError(f"it needs GPUs {first} to {first + count - 1}, and fewer are visible (site.gpus_per_node)")

@@ -1,4 +1,4 @@
-"""Compiled GPU kernels stay on the node. By default they lie in a shared home, where many writers corrupt them."""
+"""Keeps compiled GPU kernels on the node. By default they lie in a shared home, where many writers corrupt them."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _VARIABLES = (
 
 
 def cache_variables() -> dict[str, str]:
-    """Makes a folder for each cache. Empty if the place is not this user's own."""
+    """Make a folder for each cache, and return the variables that name them; none if another user owns the place."""
     root = Path(tempfile.gettempdir(), f"mlhpc-kernels-{os.getuid()}")
     with contextlib.suppress(OSError):
         root.mkdir(0o700, exist_ok=True)

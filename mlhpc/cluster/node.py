@@ -1,8 +1,9 @@
-"""What this node reports of itself, as fields of a system description."""
+"""The facts that this node reports of itself, for results, the doctor and the system description."""
 
 import contextlib
 import csv
 import platform
+import re
 from collections import Counter
 from collections.abc import Iterable
 from importlib import metadata
@@ -11,9 +12,11 @@ from pathlib import Path
 import psutil
 
 from mlhpc import __version__
+from mlhpc.cluster import cpus
 from mlhpc.utils.programs import lines_of
 from mlhpc.utils.values import count, number
 
+LIBRARIES = ("torch", "numpy", "mlperf-logging", "mpi4py")
 _SYS = Path("/sys")
 _NVIDIA_QUERY = "--query-gpu=name,memory.total,clocks.max.sm,pcie.link.gen.max,pcie.link.width.max"
 
@@ -24,7 +27,51 @@ def _read(path: Path) -> str:
     return ""
 
 
-def _tally(things: Iterable[str]) -> str:
+def cpu_fact(name: str) -> str:
+    """Return a field of the first processor in /proc/cpuinfo, or "" if there is none."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            key, _, value = line.partition(":")
+            if key.strip() == name:
+                return value.strip()
+    return ""
+
+
+def processor_name() -> str:
+    return cpu_fact("model name") or platform.processor() or platform.machine()
+
+
+def machine_id() -> str:
+    """Identify the hardware. Containers have host names of their own, and yet may share their processors."""
+    return _read(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
+
+
+def core_count() -> int | None:
+    """Count the physical cores of the node or the container, which are those that its first process may use."""
+    with contextlib.suppress(OSError):
+        return cpus.allowed_cores(pid=1).bit_count()
+    return None
+
+
+def has_gpu_driver() -> bool:
+    return Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()
+
+
+def gpu_driver_version() -> str | None:
+    found = re.search(r"\s(\d{3,}\.[\d.]+)\s", _read(Path("/proc/driver/nvidia/version")))
+    return found[1] if found else None
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """Return the versions of mlhpc, Python, and those of `packages` that are installed."""
+    found = {"mlhpc": __version__, "python": platform.python_version()}
+    for name in packages:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _counted(things: Iterable[str]) -> str:
     return ", ".join(f"{number}x {thing}" for thing, number in sorted(Counter(things).items()))
 
 
@@ -49,12 +96,12 @@ def _storage() -> dict[str, str]:
     kinds = {"NVMe SSD" if disk.name.startswith("nvme") else _disk_kind(disk) for disk in disks}
     return {
         "host_storage_type": "" if "" in kinds else ", ".join(sorted(kinds)),
-        "host_storage_capacity": _tally(f"{int(_read(disk / 'size')) * 512 / 1e9:.0f} GB" for disk in disks),
+        "host_storage_capacity": _counted(f"{int(_read(disk / 'size')) * 512 / 1e9:.0f} GB" for disk in disks),
     }
 
 
 def _disk_kind(disk: Path) -> str:
-    """A virtual disk says that it spins, whatever lies behind it."""
+    """Return "SSD", "HDD", or "" for a virtual disk, which says that it spins whatever lies behind it."""
     rotational = _read(disk / "queue" / "rotational")
     return {"0": "SSD", "1": "HDD"}.get(rotational, "") if disk.name.startswith("sd") else ""
 
@@ -67,7 +114,7 @@ def _network() -> str:
     ]
     cards = (card for card in _SYS.glob("class/net/*") if (card / "device").exists())
     speeds = (count(_read(card / "speed")) for card in cards)
-    return _tally(fabric or (f"Ethernet {speed / 1000:g} Gb/s" for speed in speeds if speed))
+    return _counted(fabric or (f"Ethernet {speed / 1000:g} Gb/s" for speed in speeds if speed))
 
 
 def _nvidia() -> dict[str, str]:
@@ -94,29 +141,25 @@ def _amd() -> dict[str, str]:
 
 
 def hardware() -> dict[str, str]:
-    """A field is blank where the node does not say."""
-    # A driver without its tool still shows that there are accelerators, though not how many.
-    unnamed = Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()
+    """Return the hardware fields of a system description. A field is blank where the node does not say."""
     return {
         **_processors(),
         "host_memory_capacity": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         **_storage(),
         "host_networking": _network(),
-        **(_nvidia() or _amd() or {"accelerators_per_node": "" if unnamed else "0"}),
+        # A driver without its tool still shows that there are accelerators, though not how many.
+        **(_nvidia() or _amd() or {"accelerators_per_node": "" if has_gpu_driver() else "0"}),
     }
 
 
 def software() -> dict[str, str | dict[str, str]]:
-    versions = {"mlhpc": __version__, "python": platform.python_version(), "kernel": platform.release()}
-    for name in ("torch", "numpy", "mlperf-logging", "mpi4py", "nvidia-nccl-cu12", "nvidia-nccl-cu13"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
+    stack = versions(*LIBRARIES, "nvidia-nccl-cu12", "nvidia-nccl-cu13") | {"kernel": platform.release()}
     system = platform.system()
     with contextlib.suppress(OSError):
         system = platform.freedesktop_os_release()["PRETTY_NAME"]
-    torch = versions.pop("torch", None)
+    torch = stack.pop("torch", None)
     return {
         "framework": f"PyTorch {torch}" if torch else "",
-        "other_software_stack": versions,
+        "other_software_stack": stack,
         "operating_system": system,
     }

@@ -42,7 +42,7 @@ def _call(item: Any) -> Any:
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
-    """The results as they come. Only a few items are under way at a time; closing the generator abandons them."""
+    """Yield the results as they come. A few items are under way at a time; closing the generator abandons them."""
     if workers <= 1:
         yield from map(work, items)
         return

@@ -1,4 +1,4 @@
-"""Keeping hold of child processes, so that none outlives a launch."""
+"""Keeps hold of child processes, so that none outlives a launch."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 def on_parent_death(number: int) -> Callable[[], None]:
-    """For `preexec_fn`. Other systems than Linux rely on the keepers' missing the supervisor."""
+    """Return a `preexec_fn` that has Linux send the child this signal when its parent dies."""
     parent = os.getpid()
 
     def arrange() -> None:
@@ -37,7 +37,7 @@ def adopt_orphans() -> None:
 
 
 def ended_within(child: subprocess.Popen[bytes], seconds: float) -> bool:
-    """Without `Popen.wait`'s twenty wake-ups a second, where the system allows."""
+    """Wait for the child to end, without `Popen.wait`'s twenty wake-ups a second where the system allows."""
     if child.poll() is not None:
         return True
     try:
@@ -55,7 +55,7 @@ def kill_descendants(pid: int) -> None:
     try:
         while pid == os.getpid() and os.waitpid(-1, os.WNOHANG)[0]:
             pass
-    except ChildProcessError:  # the usual case, which saves a keeper the import and reading all of /proc
+    except ChildProcessError:  # the usual case, which saves an agent the import and reading all of /proc
         return
     import psutil
 
@@ -66,6 +66,7 @@ def kill_descendants(pid: int) -> None:
 
 
 def ending(status: int) -> str:
+    """Describe how a process ended, given its return code."""
     if status >= 0:
         return f"exited with status {status}"
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
@@ -73,6 +74,7 @@ def ending(status: int) -> str:
 
 
 def comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+    """Poll the condition until it holds or the time is up, and return whether it holds."""
     deadline = time.monotonic() + seconds
     while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -1,20 +1,20 @@
-"""Asking other programs, any of which may be absent, broken or slow."""
+"""Asks other programs, any of which may be absent, broken or slow."""
 
 import os
 import subprocess
 
-_PATIENCE_SECONDS = 20
+_TIMEOUT_SECONDS = 20
 
 
 def output_of(*command: str) -> bytes | None:
-    """What the program prints, or None if it gives no answer."""
+    """Return what the program prints, or None if it fails or takes too long."""
     try:
         return subprocess.run(
             command,
             capture_output=True,
             stdin=subprocess.DEVNULL,
             env={**os.environ, "LC_ALL": "C"},
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             check=True,
         ).stdout
     except (OSError, subprocess.SubprocessError):

@@ -1,4 +1,4 @@
-"""Turning a scheduler's warning, or Ctrl-C, into a request to stop at the next safe point."""
+"""Turns a scheduler's warning, or Ctrl-C, into a request to stop at the next safe point."""
 
 import contextlib
 import signal

@@ -1,4 +1,4 @@
-"""Tuning glibc's allocator for tensors."""
+"""Tunes glibc's allocator for tensors."""
 
 import contextlib
 import ctypes
@@ -12,4 +12,4 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
-        libc.mallopt(_FAST_BINS, 0)  # their crumbs would keep large free blocks from joining
+        libc.mallopt(_FAST_BINS, 0)  # small blocks in these would keep large free ones from merging

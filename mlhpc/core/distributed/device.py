@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import platform
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from mlhpc.cluster.kernel_caches import cache_variables
+from mlhpc.cluster.node import cpu_fact
 from mlhpc.cluster.rank_env import requested_threads
 from mlhpc.core.config.settings import GPU_BACKENDS, Settings
 from mlhpc.core.distributed.allocator import keep_freed_memory
@@ -82,7 +81,7 @@ class Hardware:
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:
-    """What autocast would compute in at this point; None if it is off."""
+    """Return the type that autocast would compute in at this point, or None if it is off."""
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
 
@@ -91,21 +90,8 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[ob
     return torch.autocast(device.type, enabled=False) if autocast_type(device) else contextlib.nullcontext()
 
 
-def cpu_fact(name: str) -> str:
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        for line in lines:
-            key, _, value = line.partition(":")
-            if key.strip() == name:
-                return value.strip()
-    return ""
-
-
-def processor_name() -> str:
-    return cpu_fact("model name") or platform.processor() or platform.machine()
-
-
 def cpu_precision(flags: str) -> str:
-    """A processor without bfloat16 instructions emulates them, many times slower than float32."""
+    """Choose bfloat16 only where the processor has it, since its emulation is many times slower than float32."""
     return "bf16" if {"amx_bf16", "avx512_bf16"} & set(flags.split()) else "fp32"
 
 
@@ -145,7 +131,7 @@ def device_type(settings: Settings) -> str:
 
 
 def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
-    """Choose for this rank, and set torch up accordingly."""
+    """Settle every `auto` for this rank, and set torch up accordingly."""
     workers, kind = settings.data.workers, device_type(settings)
     if kind != "cpu":
         module = getattr(torch, kind)

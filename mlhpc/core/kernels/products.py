@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mlhpc.core.distributed.device import cpu_fact
+from mlhpc.cluster.node import cpu_fact
 
 _LEAST_MULTIPLICATIONS = 4e6  # to pay for oneDNN's slower call
 _PATCH_BYTES = 2**23  # at a time, so that they stay in the cache

@@ -1,1 +1,1 @@
-"""Measuring a run's energy and memory, and profiling its steps."""
+"""Measures a run's energy and memory, and profiles its steps."""

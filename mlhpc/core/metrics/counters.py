@@ -29,13 +29,13 @@ def _words(path: Path) -> list[str]:
 
 
 def _ticks(path: Path) -> int | None:
-    """The first word. Cray's files go on with a unit, and since version 3 with a time."""
+    """Read the number that a counter's file begins with. Cray's files go on with a unit, and may add a time."""
     words = _words(path)
     return int(words[0]) if words and words[0].isdecimal() else None
 
 
 def _rapl() -> list[Counter]:
-    """Packages and their memory, which a package's counter leaves out.
+    """Return the counters of the processor packages and of their memory, which a package's counter leaves out.
 
     `core` and `uncore` are parts of a package, `psys` contains it, and intel-rapl-mmio repeats it. AMD's zones have
     Intel's name too.
@@ -50,7 +50,7 @@ def _rapl() -> list[Counter]:
 
 
 def of_node() -> list[Counter]:
-    """Unreadable ones too, so that one socket of two is not taken for the node."""
+    """Return the node's counters, even unreadable ones, so that one socket of two is not taken for the node."""
     whole = SYSFS / "cray" / "pm_counters" / "energy"  # cpu_energy, memory_energy and accel*_energy are parts of it
     found = [Counter(CRAY, CRAY, functools.partial(_ticks, whole), 1.0)] if _words(whole) else []
     with contextlib.suppress(OSError):
@@ -59,7 +59,7 @@ def of_node() -> list[Counter]:
 
 
 def of_gpu(uuid: str) -> list[Counter]:
-    """By UUID, since NVML numbers the devices without regard to CUDA_VISIBLE_DEVICES. Volta and later have one."""
+    """Return an NVIDIA GPU's counter (Volta and later). NVML ignores CUDA_VISIBLE_DEVICES, so this goes by UUID."""
     name, device = "GPU-" + uuid.removeprefix("GPU-"), ctypes.c_void_p()
     try:
         nvml = ctypes.CDLL(NVML_LIBRARY)

@@ -1,4 +1,4 @@
-"""Joules from counters that wrap, fail, and are read by several runs at once."""
+"""Adds up joules from counters that wrap, fail, and are read by several runs at once."""
 
 import collections
 import contextlib
@@ -14,11 +14,11 @@ from mlhpc.core.metrics.counters import CRAY, NVML, SOURCES, Counter
 from mlhpc.utils import files
 
 SHARED_MEMORY = Path("/dev/shm")
-_BLIND_SECONDS = 60  # the shortest range of a RAPL counter, 65 kJ, lasts that long at 1.1 kW
+_WRAP_SECONDS = 60  # the shortest range of a RAPL counter, 65 kJ, lasts that long at 1.1 kW
 
 
-class _Roll:
-    """Who on this node is on the clock, and with which counters. Each holds a lock on a file that lists them."""
+class _Readers:
+    """The runs on this node that are on the clock. Each holds a lock on a file that lists the counters it reads."""
 
     def __init__(self, parts: Iterable[str]) -> None:
         home = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else Path(tempfile.gettempdir())
@@ -32,7 +32,7 @@ class _Roll:
         aside.rename(self._path)
 
     def others(self) -> collections.Counter[str]:
-        """How many others read each counter."""
+        """Return how many other runs read each counter."""
         readers: collections.Counter[str] = collections.Counter()
         for path in self._folder.glob("[!.]*"):
             with contextlib.suppress(OSError), path.open(encoding="utf-8", errors="replace") as entry:
@@ -49,8 +49,8 @@ class _Roll:
             self._path.unlink()
 
 
-class _Tally:
-    """One counter's joules since its first reading; None once they cannot be known."""
+class _Total:
+    """One counter's joules since its first reading, which become None once they cannot be known."""
 
     def __init__(self, counter: Counter) -> None:
         self.counter = counter
@@ -58,7 +58,7 @@ class _Tally:
         self.joules: float | None = None if self._ticks is None else 0.0
 
     def _read(self) -> int | None:
-        """Cray's files refuse a read that meets an update."""
+        """Read the counter, trying again since Cray's files refuse a read that meets an update."""
         return next((ticks for _ in range(3) if (ticks := self.counter.read()) is not None), None)
 
     def advance(self, share: float, last: bool) -> None:
@@ -71,7 +71,7 @@ class _Tally:
         step = ticks - self._ticks
         if step < 0 and limit:
             step += limit
-        was_reset, may_have_lapped = step < 0, limit and now - self._read_at > _BLIND_SECONDS
+        was_reset, may_have_lapped = step < 0, limit and now - self._read_at > _WRAP_SECONDS
         self.joules = (
             None if was_reset or may_have_lapped else self.joules + share * step * self.counter.joules_per_tick
         )
@@ -79,33 +79,33 @@ class _Tally:
 
 
 class EnergyMeter:
-    """Counts from its making. What a counter gains between two samples is split evenly among all who read it."""
+    """Counts from when it is made. What a counter gains between two samples is split evenly among all who read it."""
 
     def __init__(self, counters: Sequence[Counter]) -> None:
-        self._tallies = [_Tally(counter) for counter in counters]
-        self._roll: _Roll | None = None
-        if parts := [tally.counter.part for tally in self._tallies if tally.joules is not None]:
-            with contextlib.suppress(OSError):  # without a roll the share is unknown, and so is the energy
-                self._roll = _Roll(parts)
+        self._totals = [_Total(counter) for counter in counters]
+        self._readers: _Readers | None = None
+        if parts := [each.counter.part for each in self._totals if each.joules is not None]:
+            with contextlib.suppress(OSError):  # without the list of readers the share is unknown, and so is the energy
+                self._readers = _Readers(parts)
 
     def sample(self, last: bool = False) -> None:
-        if self._roll is not None:
-            others = self._roll.others()
-            for tally in self._tallies:
-                tally.advance(1 / (1 + others[tally.counter.part]), last)
+        if self._readers is not None:
+            others = self._readers.others()
+            for each in self._totals:
+                each.advance(1 / (1 + others[each.counter.part]), last)
 
     def stop(self) -> dict[str, float]:
-        """Joules by source, for those whose counters all served. One that stands still, as in many VMs, did not."""
-        if self._roll is None:
+        """Return the joules of each source whose counters all worked. One that stands still, as in VMs, did not."""
+        if self._readers is None:
             return {}
         self.sample(last=True)
-        self._roll.leave()
-        self._roll = None
-        failed = {tally.counter.source for tally in self._tallies if not tally.joules}
+        self._readers.leave()
+        self._readers = None
+        failed = {each.counter.source for each in self._totals if not each.joules}
         joules: dict[str, float] = collections.defaultdict(float)
-        for tally in self._tallies:
-            if tally.joules and tally.counter.source not in failed:
-                joules[tally.counter.source] += tally.joules
+        for each in self._totals:
+            if each.joules and each.counter.source not in failed:
+                joules[each.counter.source] += each.joules
         return dict(joules)
 
 

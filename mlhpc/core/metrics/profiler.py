@@ -20,7 +20,7 @@ class Tracer:
         self._world, self._folder, self._say = world, folder, say
 
     def watching(self, batches: Iterator[Batch], steps: range) -> Iterator[Batch]:
-        """The batches of these steps. A step lasts from the request for its batch to the request for the next."""
+        """Yield the batches of these steps. A step lasts from the request for its batch to that for the next."""
         if self._spans:
             for chosen, group in itertools.groupby(steps, lambda step: any(step in span for span in self._spans)):
                 stretch = list(group)

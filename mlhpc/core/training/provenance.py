@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import mlhpc
-from mlhpc.core.distributed.device import processor_name
+from mlhpc.cluster import node
 from mlhpc.core.distributed.world import World
 
 
@@ -28,12 +28,10 @@ def _revision() -> str | None:
 
 def versions() -> dict[str, Any]:
     return {
-        "mlhpc": mlhpc.__version__,
+        **node.versions("numpy", "mlperf-logging"),
         "revision": _revision(),
-        "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda or torch.version.hip,
-        **{name: metadata.version(name) for name in ("numpy", "mlperf-logging")},
     }
 
 
@@ -41,7 +39,7 @@ def hardware(world: World) -> dict[str, Any]:
     chosen = world.hardware
     return {
         "host": platform.node(),
-        "processor": processor_name(),
+        "processor": node.processor_name(),
         "accelerator": chosen.gpu_name,
         "nodes": world.node_count,
         "launcher": world.launcher,

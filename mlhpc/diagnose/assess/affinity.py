@@ -1,7 +1,6 @@
 """The processors that a rank really has: not shared with other ranks, nor taken by other work."""
 
 import contextlib
-import os
 import socket
 import time
 from collections.abc import Iterator
@@ -9,17 +8,17 @@ from collections.abc import Iterator
 import psutil
 
 from mlhpc.cluster import cpus
+from mlhpc.cluster.node import machine_id
 from mlhpc.core.distributed.world import World
 from mlhpc.diagnose.assess.measurements import CpuShare
-from mlhpc.diagnose.doctor.node_probes import machine_id
 
 
 class Affinity:
     def __init__(self, world: World) -> None:
         self._group, host, mask = world.group, socket.gethostname(), cpus.allowed_cores()
-        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        allowed = cpus.allowed()
         machine = machine_id()
-        everyone = world.group.all_gather_object([machine, mask, sum(1 << cpu for cpu in allowed)])
+        everyone = world.group.all_gather_object([machine, mask, cpus.mask(allowed)])
         near = [rank for rank, (where, _, _) in enumerate(everyone) if where == machine]
         self._masks: dict[int, int] = {rank: everyone[rank][2] for rank in near}
         self._parts = {cpu: 1 / sum(mask >> cpu & 1 for mask in self._masks.values()) for cpu in allowed}

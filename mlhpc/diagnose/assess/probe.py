@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from mlhpc.cluster import rank_env
+from mlhpc.cluster.node import processor_name
 from mlhpc.core.config import loader as config_loader
 from mlhpc.core.config import registry
 from mlhpc.core.config.registry import Description
@@ -20,7 +21,6 @@ from mlhpc.core.config.settings import Settings
 from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
-from mlhpc.core.distributed.device import processor_name
 from mlhpc.core.distributed.world import World, join
 from mlhpc.core.training.setup import Setup, build, find_data, settle
 from mlhpc.diagnose.assess import measurements, network, operations

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mlhpc.cluster.node import processor_name
 from mlhpc.core.distributed import rendezvous
-from mlhpc.core.distributed.device import is_gpu, processor_name, visible_gpu_type
+from mlhpc.core.distributed.device import is_gpu, visible_gpu_type
 from mlhpc.core.distributed.roster import Route, store_address
 from mlhpc.diagnose.doctor.node_probes import Answer, timed_sums
 

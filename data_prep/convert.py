@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,49 @@ from mlhpc.core.config.registry import Description
 from mlhpc.core.data import jobs, packed
 from mlhpc.core.data.conversion import Conversion, Converter
 from mlhpc.core.data.datasets import is_packed, open_data
+from mlhpc.core.data.extents import Extent
 from mlhpc.core.data.jobs import Job
-from mlhpc.core.data.source import GENERATED_MARK
+from mlhpc.core.data.source import GENERATED_MARK, describe_contents
 from mlhpc.data_prep import packing, runner
 from mlhpc.data_prep.runner import Plan
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.utils.files import write_json
 
+_THREADS = 16  # on a parallel file system each look at a file is a round trip
+
 
 def _fingerprint(source: Path, paths: Iterable[Path | str]) -> str:
-    """A resumed conversion must not mix two sources. Times are left out, so the same files give the same bytes."""
+    """Return a digest of the files' names and some sizes. It leaves times out, so equal files give equal output."""
     names = list(map(str, paths))
     sizes = [os.path.getsize(name) for name in names[:: max(1, len(names) // 1000)] if os.path.exists(name)]
     return packed.digest([[name.removeprefix(str(source)) for name in names], sizes])
+
+
+def _state(source: Path, paths: Iterable[Path | str], root: Path) -> str:
+    """Return a digest that changes when any of the files is replaced, and refuse a `root` that was made before that.
+
+    It covers the size and time of every file, and pieces of the content of some, since a copy can keep its time.
+    """
+    names = [name for name in map(str, [*paths, source / GENERATED_MARK]) if os.path.exists(name)]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        found = list(pool.map(os.stat, names))
+        pieces = list(pool.map(lambda name: Extent.of_file(name).digest(), names[:: -(-len(names) // 1000) or 1]))
+    state = packed.digest([[(status.st_size, status.st_mtime_ns) for status in found], pieces])
+    making = root / jobs.MAKING
+    earlier = versions.MAKING.read(making) if making.exists() else {}
+    if earlier.get("source") != str(source):
+        return state
+    if "source_state" in earlier:
+        has_changed = earlier["source_state"] != state
+    else:  # of an older release
+        has_changed = any(status.st_mtime_ns > making.stat().st_mtime_ns for status in found)
+    if has_changed:
+        raise InputError(
+            f"files in {source} have changed since {root} was converted from them, so it holds old samples; "
+            "convert into an empty folder, or delete that one first"
+        )
+    return state
 
 
 def _from_raw(converter: Converter, source: Path, paths: list[Path], root: Path, options: Conversion) -> Plan:
@@ -33,16 +63,18 @@ def _from_raw(converter: Converter, source: Path, paths: list[Path], root: Path,
     recipe: dict[str, Any] = {"to": "official", "source": str(source), "source_files": _fingerprint(source, paths)}
     recipe |= {name: getattr(options, name) for name in converter.options}
     sampled = paths[:: max(1, len(paths) // 100)]
-    size = converter.growth * sum(path.stat().st_size for path in sampled) * len(paths) / len(sampled)
-    return Plan(recipe, stages, int(size))
+    size = sum(converter.growth(path) * path.stat().st_size for path in sampled) * len(paths) / len(sampled)
+    return Plan(recipe, stages, int(size), {"source_state": _state(source, paths, root)})
 
 
 def _to_packed(description: Description, source: Path, root: Path, options: Conversion) -> Plan:
     data = open_data(description, dataclasses.replace(description.settings().data, dir=source))
-    identity = _fingerprint(source, (path for split in data.sources for path in split.files()))
+    paths = [path for split in data.sources for path in split.files()]
+    identity, companions = _fingerprint(source, paths), description.data_format().companions
+    notes = {"source_state": _state(source, [*paths, *(source / name for name in companions)], root)}
     stages, size = packing.plan(description.name, data, identity, root, options.file_bytes)
     recipe = {"to": "packed", "source": str(source), "source_files": identity, "file_bytes": options.file_bytes}
-    return Plan(recipe, stages, size, lambda folder: packing.stripe(folder, options.stripes))
+    return Plan(recipe, stages, size, notes, lambda folder: packing.stripe(folder, options.stripes))
 
 
 def _plan(description: Description, source: Path, root: Path, options: Conversion) -> Plan:
@@ -52,7 +84,8 @@ def _plan(description: Description, source: Path, root: Path, options: Conversio
     converter = description.converter() if description.converter else None
     paths = converter.find(source) if converter else []
     if options.to == "official" and not paths:
-        raise InputError(f"{source} holds no raw data of {description.name}; for official files, use --to packed")
+        lacking = f"{source} holds no raw data of {description.name} ({describe_contents(source)})"
+        raise InputError(f"{lacking}; for official files, use --to packed")
     if converter and paths and options.to != "packed":
         plan = _from_raw(converter, source, paths, root, options)
     else:

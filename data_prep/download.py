@@ -1,5 +1,6 @@
 """Getting a published data set into a folder."""
 
+import contextlib
 import fcntl
 import os
 import shlex
@@ -15,7 +16,7 @@ from mlhpc.errors import InputError, suggest
 from mlhpc.utils import files
 from mlhpc.utils.progress import Progress
 
-_WORK = ".download"
+_WORK, _LOCK = ".download", "mlhpc.lock"
 
 
 def find_set(description: Description, name: str) -> Download:
@@ -81,6 +82,18 @@ def _room_needed(archives: dict[str, Archive], root: Path) -> float:
     return content + largest
 
 
+def _tidy(work: Path, data_set: Download) -> None:
+    """Remove what a download keeps while it is under way. The folder may also hold files of the user's."""
+    with contextlib.suppress(OSError):
+        for archive in data_set.archives:
+            for ending in (".unpacking", ".unpacked"):
+                shutil.rmtree(work / f"{archive.name}{ending}", ignore_errors=True)
+            for ending in (".partial.version", ".done"):
+                (work / f"{archive.name}{ending}").unlink(missing_ok=True)
+        (work / _LOCK).unlink()
+        work.rmdir()
+
+
 def download(benchmark: str, data_set: Download, root: Path, base_url: str | None, checksum: bool) -> dict[str, Any]:
     work = root / _WORK
     base_url = base_url or data_set.base_url
@@ -95,12 +108,12 @@ def download(benchmark: str, data_set: Download, root: Path, base_url: str | Non
         archives = {f"{base_url.rstrip('/')}/{archive.name}": archive for archive in left}
         files.check_room(root, _room_needed(archives, root), "the data set, with its archive while it is unpacked,")
         work.mkdir(parents=True, exist_ok=True)
-        with (work / "lock").open("wb") as lock:
+        with (work / _LOCK).open("ab") as lock:
             if not files.try_lock(lock, fcntl.LOCK_EX):
                 raise InputError(f"another download into {root} is under way; wait for it, or stop it")
             jobs.mark_making(root, recipe, complete=False)
             for url, archive in archives.items():
                 _get(archive, url, root, checksum, Progress(True))
             jobs.mark_making(root, recipe, complete=True)
-    shutil.rmtree(work, ignore_errors=True)
+    _tidy(work, data_set)
     return {**recipe, "dir": str(root), "downloaded": not was_complete, "raw": data_set.raw}

@@ -5,7 +5,7 @@ from typing import Any
 
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Generate
-from mlhpc.core.data.source import generation
+from mlhpc.core.data.generated import generation
 from mlhpc.data_prep import runner
 
 

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Plan:
     recipe: Mapping[str, Any]  # equal for two plans that give the same files; has `command` and `benchmark`
     stages: Stages
     size: int = 0  # roughly the bytes that will be written; 0 if unknown
+    notes: Mapping[str, Any] = field(default_factory=dict)  # stored with the recipe, but not compared
     prepare: Callable[[Path], object] = id  # is given the root before anything is written into it
 
 
@@ -36,7 +37,7 @@ def _claim(root: Path, plan: Plan) -> bool:
     files.check_room(root, plan.size * len(left) / max(len(kept), 1), "the data set")
     root.mkdir(parents=True, exist_ok=True)
     plan.prepare(root)
-    jobs.mark_making(root, plan.recipe, complete=False)
+    jobs.mark_making(root, {**plan.recipe, **plan.notes}, complete=False)
     return True
 
 
@@ -69,7 +70,7 @@ def make(root: Path, planner: Callable[[], Plan], workers: int | None) -> dict[s
             written = sum(_run_stage(stage, world, workers or world.cores, progress) for stage in stages)
             if world.is_root:
                 shutil.rmtree(root / SCRATCH, ignore_errors=True)
-                jobs.mark_making(root, planned[0].recipe, complete=True)
+                jobs.mark_making(root, {**planned[0].recipe, **planned[0].notes}, complete=True)
     if not planned:
         return None
     plan = planned[0]

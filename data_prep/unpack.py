@@ -1,5 +1,6 @@
 """Unpacking a tar archive that nobody vouches for."""
 
+import lzma
 import os
 import shutil
 import tarfile
@@ -12,14 +13,33 @@ from mlhpc.utils.files import check_room
 from mlhpc.utils.progress import Progress
 
 _CHECKED_FROM = 2**26  # bytes of a member at which its room is checked first
+_MOST_GROWTH, _GRACE_BYTES = 200, 2**26  # an archive may unpack to so many times its size, and so much more
+_MEMBER_BYTES = 4096  # what a member counts beside its content, so that millions of empty ones are refused too
+_MOST_HEADER_BYTES = 2**20
+_EXTENDED = (
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+)
+
+
+class _BoundedHeader(tarfile.TarInfo):
+    """tarfile would read an extended header into memory, whatever its length."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:  # the hook that tarfile has for subclasses
+        if self.type in _EXTENDED and self.size > _MOST_HEADER_BYTES:
+            raise tarfile.TarError(f"a header has {self.size:,} bytes, above the limit of {_MOST_HEADER_BYTES:,}")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 def unpack(archive: Path, folder: Path, name: str, progress: Progress) -> None:
     """Only plain files and folders come out, all inside `folder`. Files left whole by an earlier attempt are kept."""
-    size = archive.stat().st_size
+    size, unpacked = archive.stat().st_size, 0
     remedy = f"delete {archive} and download it again"
     try:
-        with archive.open("rb") as stream, tarfile.open(fileobj=stream) as tar:
+        with archive.open("rb") as stream, tarfile.open(fileobj=stream, tarinfo=_BoundedHeader) as tar:
             while (member := tar.next()) is not None:
                 tar.members.clear()  # type: ignore[attr-defined]  # it would keep half a million
                 inner = PurePosixPath(member.name)
@@ -27,6 +47,9 @@ def unpack(archive: Path, folder: Path, name: str, progress: Progress) -> None:
                     raise InputError(f"{name} is unsafe: {member.name!r} points outside it; {remedy}")
                 if not (member.isfile() or member.isdir()):
                     raise InputError(f"{name} is unsafe: {member.name!r} is a link or a device; {remedy}")
+                unpacked += _MEMBER_BYTES + member.size
+                if unpacked > _MOST_GROWTH * size + _GRACE_BYTES:
+                    raise InputError(f"{name} unpacks to over {_MOST_GROWTH} times its size, the limit; {remedy}")
                 path = folder / inner
                 if member.isfile() and not (path.is_file() and path.stat().st_size == member.size):
                     if member.size >= _CHECKED_FROM:
@@ -40,7 +63,7 @@ def unpack(archive: Path, folder: Path, name: str, progress: Progress) -> None:
             ending = tar.fileobj.read(2**24)
             if len(ending) < tarfile.BLOCKSIZE or any(ending):
                 raise tarfile.ReadError("it breaks off")
-    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RecursionError, OSError) as error:
         if getattr(error, "errno", None):
             raise
         cause = "it is something else, such as a web page" if "\n" in str(error) else error

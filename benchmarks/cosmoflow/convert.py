@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from mlhpc.benchmarks.cosmoflow.data import SUFFIX, TARGETS, write_file
+from mlhpc.core.data import hdf5
 from mlhpc.core.data.conversion import Conversion, Converter, files_under
 from mlhpc.core.data.jobs import Job, Stages
 from mlhpc.core.data.source import SPLITS, damaged
 from mlhpc.errors import InputError
+
+_LARGEST_SIDE, _MOST_CHANNELS = 4096, 64  # official universes have 512 and 4
 
 
 def find(source: Path) -> list[Path]:
@@ -24,7 +26,7 @@ def find(source: Path) -> list[Path]:
 @contextlib.contextmanager
 def _universe(path: Path) -> Iterator[Any]:
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with hdf5.open_file(path) as file:
             yield file
     except (OSError, KeyError, ValueError, RuntimeError, AttributeError) as error:
         raise damaged(path, f"is not a whole universe with `full` and `unitPar` ({error})") from None
@@ -42,8 +44,10 @@ def _cut(output: Path, path: Path, shape: tuple[int, ...], options: Conversion) 
         with _universe(path) as file:
             if file["full"].shape != shape:
                 raise damaged(path, f"has the shape {file['full'].shape}, where the first universe has {shape}")
+            if file["full"].dtype.kind not in "iu" or file["unitPar"].nbytes > 16 * TARGETS:
+                raise damaged(path, f"has no whole numbers in `full`, or more than {TARGETS} numbers in `unitPar`")
             counts, targets = file["full"][tuple(slice(start, start + side) for start in corner)], file["unitPar"][()]
-        if counts.dtype.kind not in "iu" or not 0 <= counts.min() <= counts.max() < 2**15:
+        if not 0 <= counts.min() <= counts.max() < 2**15:
             raise damaged(path, "has counts that are not whole numbers from 0 to 32767")
         if np.size(targets) != TARGETS or not np.isfinite(targets).all():
             raise damaged(path, f"has no {TARGETS} finite numbers in `unitPar`")
@@ -65,6 +69,9 @@ def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> St
         shape = file["full"].shape
     if len(shape) != 4 or min(shape[:3]) < options.side:
         raise InputError(f"{paths[0]} has the shape {shape}, which holds no cube of side {options.side}; lower --side")
+    if max(shape[:3]) > _LARGEST_SIDE or shape[3] > _MOST_CHANNELS:
+        limit = f"{_LARGEST_SIDE:,} cells a side and {_MOST_CHANNELS} channels"
+        raise InputError(f"{paths[0]} has the shape {shape}, above the limit of {limit}")
     last = int(np.prod([size // options.side for size in shape[:3]])) - 1
     jobs = [
         Job(root / split / _name(path, last), _cut, (path, shape, options))
@@ -77,4 +84,4 @@ def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> St
     return [jobs]
 
 
-CONVERTER = Converter(find, plan, growth=0.2, options=("side", "gzip", "validation_share"))
+CONVERTER = Converter(find, plan, growth=lambda path: 0.2, options=("side", "gzip", "validation_share"))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlhpc.core.data import hdf5
 from mlhpc.errors import InputError
 
 
@@ -20,7 +21,7 @@ def read(path: Path) -> list[Tensor]:
     if not h5py.is_hdf5(path):
         raise InputError(f"{path} is not a checkpoint of cosmoflow: it is neither ours nor a Keras HDF5 file")
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with hdf5.open_file(path) as file:
             root = file.get("model_weights", file)  # `save_weights` leaves that level out
             layers = [root[name] for name in _names(root, "layer_names")]
             arrays = [np.asarray(layer[name], np.float32) for layer in layers for name in _names(layer, "weight_names")]

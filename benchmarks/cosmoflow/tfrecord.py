@@ -69,8 +69,8 @@ def _inflated(content: memoryview) -> memoryview:
     return memoryview(_inflate(io.BytesIO(content), size + 1))  # several members, or trouble to be named
 
 
-def check_length(path: Path) -> None:
-    """Compare the length that a file states at its start with the one that its end shows."""
+def _lengths(path: Path) -> tuple[int, int]:
+    """Return the payload's length as the start of a file states it, and as its end shows it. Only those are read."""
     with path.open("rb") as stream:
         start, size = stream.read(_HEADER), stream.seek(0, os.SEEK_END)
         if _is_gzip(start):
@@ -78,7 +78,16 @@ def check_length(path: Path) -> None:
             size = int.from_bytes(stream.read(), "little")
             stream.seek(0)
             start = _inflate(stream, _HEADER)
-    if size != _HEADER + _stated_length(start) + _FOOTER:
+    return _stated_length(start), size - _HEADER - _FOOTER
+
+
+def stated_length(path: Path) -> int:
+    return _lengths(path)[0]
+
+
+def check_length(path: Path) -> None:
+    stated, shown = _lengths(path)
+    if stated != shown:
         read_payload(path)  # names the fault, if it is one
 
 

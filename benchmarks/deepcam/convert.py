@@ -47,4 +47,4 @@ def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> St
     return [links, *statistics.stages(root, train)]
 
 
-CONVERTER = Converter(find, plan, growth=0)
+CONVERTER = Converter(find, plan, growth=lambda path: 0)

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from mlhpc.benchmarks.deepcam.settings import OFFICIAL_SHAPE, DataSettings
+from mlhpc.core.data import hdf5
 from mlhpc.core.data.source import (
     SPLITS,
     Complain,
@@ -37,7 +38,7 @@ MAX_SAMPLE_BYTES = 2**31  # 38 times an official one
 def reading(path: Path) -> Iterator[Any]:
     """The file's `climate` group. Locks are off: many parallel file systems refuse them."""
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with hdf5.open_file(path) as file:
             yield file["climate"]
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError) as error:
         if isinstance(error, OSError) and error.errno:
@@ -84,8 +85,8 @@ def _read_file_into(path: Path, out: Sample) -> None:
     with reading(path) as climate:
         _check_shape(path, climate, fields.shape)
         climate["data"].read_direct(fields)
-        labels = climate["labels_0"][()]
-    if labels.dtype.kind not in "iu" or not 0 <= labels.min() <= labels.max() < CLASSES:
+        labels = climate["labels_0"][()] if climate["labels_0"].dtype.kind in "iu" else None
+    if labels is None or not 0 <= labels.min() <= labels.max() < CLASSES:
         raise damaged(path, "has labels other than the integers 0, 1 and 2")
     # One pass without a temporary; no physical value comes near to overflowing the sum.
     with np.errstate(all="ignore"):
@@ -131,7 +132,13 @@ def split(settings: DataSettings, name: str, complain: Complain) -> Fields:
     assert root is not None
     if not (root / name).exists() and root.name not in SPLITS and any(root.glob(f"data*{SUFFIX}")):
         raise InputError(f"{root} is not split yet; run `mlhpc data convert deepcam {root} DST` and set data.dir=DST")
-    return Fields(split_folder(root, name), SUFFIX)
+    folder = split_folder(root, name)
+    try:
+        return Fields(folder, SUFFIX)
+    except InputError as error:
+        if any(folder.glob("*.npy")):
+            raise InputError(f"{error}. That is NVIDIA's layout; name the HDF5 files that it was made from") from None
+        raise
 
 
 def probe(settings: DataSettings, sources: Sequence[Any]) -> Traits:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mlhpc.core.data.source import DataFormat
     from mlhpc.core.translate.tables import Translator
 
+_SIZE = "121,266 and 15,158 samples, 8.8 TiB"
 _COLLECTION = "0b226e2c-4de0-11ea-971a-021304b0cca7"
 
 
@@ -56,6 +57,6 @@ DEEPCAM = Description(
     benchmark=_benchmark,
     translator=_translator,
     converter=_converter,
-    downloads=(Download("official", "121,266 and 15,158 samples, 8.8 TiB", globus=_COLLECTION),),
+    downloads=(Download("official", _SIZE, globus=_COLLECTION, inner_folder="All-Hist"),),
     rates=Rates({"h100": 82}, batch_size=2),
 )

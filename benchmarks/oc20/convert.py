@@ -1,99 +1,36 @@
-"""OC20's raw download, extended XYZ files with a list of frames beside each, to LMDB databases."""
+"""Converts frames with forces, in any format that ASE reads, to LMDB databases. OC20's raw download is one such."""
 
-import io
-import lzma
-import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
 
-import numpy as np
-
-from mlhpc.benchmarks.oc20.data import RAW_SUFFIXES, frame_fields, to_sample, write_database
+from mlhpc.benchmarks.oc20 import raw
+from mlhpc.benchmarks.oc20.data import RAW_SUFFIXES, write_database
 from mlhpc.core.data.conversion import Conversion, Converter, files_under
-from mlhpc.core.data.jobs import Job, Stages
-from mlhpc.core.data.source import damaged
-from mlhpc.errors import InputError
+from mlhpc.core.data.jobs import MAKING, Job, Stages
+from mlhpc.core.data.source import GENERATED_MARK
+from mlhpc.utils.progress import Progress
+from mlhpc.utils.text import counted
 
-_UNREADABLE = (lzma.LZMAError, EOFError, OSError, ValueError, KeyError, IndexError, RuntimeError)
+_NEVER_FRAMES = (".txt", ".md", ".py", ".sh", ".tar", ".tgz", ".npz", ".pkl", ".pt")
 
 
 def find(source: Path) -> list[Path]:
-    """The files of frames, with 10 after 9. Where one lies both packed and unpacked, it counts once."""
-    found = {(path.parent, path.name.removesuffix(".xz").zfill(64)): path for path in files_under(source, RAW_SUFFIXES)}
+    """Return the files of frames, with 10 after 9. One that lies there both packed and unpacked counts once."""
+    paths = list(files_under(source, ("",)))
+    if any(path.suffix == ".lmdb" for path in paths):  # official data, whose stray files are not for converting
+        paths = [path for path in paths if raw.unpacked_name(path).endswith(".extxyz")]
+    paths = [path for path in paths if not raw.unpacked_name(path).endswith(_NEVER_FRAMES)]
+    chosen = {path for path in paths if path.name.endswith(RAW_SUFFIXES) or raw.has_forces(path)}
+    others = [path for path in paths if path not in chosen and path.name not in (GENERATED_MARK, MAKING)]
+    if chosen and others:
+        passed_over = f"{counted(len(others), 'file')} in which ASE finds no forces, such as {others[0]}"
+        Progress(True).say(f"warning: passing over {passed_over}")
+    found = {(path.parent, raw.unpacked_name(path).zfill(64)): path for path in sorted(chosen)}
     return [found[key] for key in sorted(found)]
 
 
-def _open(path: Path) -> TextIO:
-    return lzma.open(path, "rt", encoding="utf-8-sig") if path.suffix == ".xz" else path.open(encoding="utf-8-sig")
-
-
-def _list_beside(path: Path) -> Path:
-    stem = path.name.removesuffix(".xz").removesuffix(".extxyz")
-    for listing in (path.with_name(f"{stem}.txt.xz"), path.with_name(f"{stem}.txt")):
-        if listing.exists():
-            return listing
-    raise InputError(f"{path} has no {stem}.txt.xz beside it; unpack the whole download")
-
-
-def _identities(path: Path) -> list[tuple[int, int, float]]:
-    """Each frame's system, number and reference energy."""
-    try:
-        with _open(path) as stream:
-            lines = [line.strip() for line in stream if line.strip()]
-    except _UNREADABLE as error:
-        raise damaged(path, f"cannot be read ({error})") from None
-    identities = []
-    for number, line in enumerate(lines, 1):
-        match = re.fullmatch(r"random(\d+),frame(\d+)(?:,([-+]?[\d.]+(?:[eE][-+]?\d+)?))?", line)
-        try:
-            identities.append((int(match[1]), int(match[2]), float(match[3] or 0)))  # type: ignore[index]
-        except (TypeError, ValueError):
-            raise damaged(path, f"has {line[:60]!r} on line {number}, not random<N>,frame<N>,<energy>") from None
-    return identities
-
-
-def _fields(atoms: Any, sid: int, fid: int, reference_energy: float) -> dict[str, Any]:
-    results = atoms.calc.results if atoms.calc else {}  # these are free of the constraint, which would zero forces
-    if "forces" not in results or not math.isfinite(results.get("energy", math.nan)):
-        raise ValueError("lacks its forces or its energy")
-    fixed = np.zeros(len(atoms), bool)
-    for constraint in atoms.constraints:
-        fixed[constraint.index] = True
-    identity = {"y": float(results["energy"]) - reference_energy, "sid": sid, "fid": fid}
-    tags = atoms.get_tags().astype(np.int64)
-    fields = frame_fields(
-        atoms.positions, atoms.cell.array, atoms.numbers, results["forces"], fixed, tags=tags, **identity
-    )
-    to_sample(fields)
-    return fields
-
-
-def _frames(path: Path) -> Iterator[dict[str, Any]]:
-    from ase.io.extxyz import read_xyz
-
-    listing = _list_beside(path)
-    identities, count = _identities(listing), 0
-    try:
-        with _open(path) as stream:
-            # Frame by frame: ASE would first index the whole file, and seeking in an xz stream starts it over.
-            while (header := stream.readline()).strip():
-                if count < len(identities):
-                    text = header + "".join(line for _, line in zip(range(int(header) + 1), stream, strict=False))
-                    yield _fields(next(read_xyz(io.StringIO(text))), *identities[count])
-                count += 1
-                if count > len(identities):
-                    break
-    except (*_UNREADABLE, StopIteration) as error:
-        raise damaged(path, f"has a bad frame, number {count + 1} ({error})") from None
-    if count != len(identities):
-        held = "more" if count > len(identities) else count
-        raise damaged(path, f"has {held} frames, but {listing.name} lists {len(identities)}")
-
-
 def _convert(output: Path, path: Path) -> None:
-    write_database(output, _frames(path))
+    write_database(output, raw.frames(path))
 
 
 def _split_names(source: Path, folders: list[Path]) -> dict[Path, Path]:
@@ -114,7 +51,6 @@ def _split_names(source: Path, folders: list[Path]) -> dict[Path, Path]:
 def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> Stages:
     folders: dict[Path, list[Path]] = {}
     for path in paths:
-        _list_beside(path)
         folders.setdefault(path.parent, []).append(path)
     names = _split_names(source, list(folders))
     return [
@@ -126,4 +62,8 @@ def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> St
     ]
 
 
-CONVERTER = Converter(find, plan, growth=40)
+def growth(path: Path) -> float:
+    return 54 if path.suffix in (".xz", ".gz", ".bz2") else 10
+
+
+CONVERTER = Converter(find, plan, growth)

@@ -31,9 +31,11 @@ from mlhpc.errors import InputError
 from mlhpc.utils.files import replacing, write_text
 
 ELEMENTS = 95  # rows of the embedding table
+MOST_ATOMS = 2**15 - 1  # edges name their atoms in 16 bits
 TRAIN_FOLDERS = ("train", "s2ef/2M/train", "2M/train", "s2ef/200k/train", "200k/train")
 VALIDATION_FOLDERS = ("val", "val_id", "validation", "s2ef/all/val_id", "all/val_id")
-RAW_SUFFIXES = (".extxyz.xz", ".extxyz")
+TEXT_SUFFIXES = tuple(text + packing for text in (".extxyz", ".xyz") for packing in ("", ".xz", ".gz", ".bz2"))
+RAW_SUFFIXES = (*TEXT_SUFFIXES, ".traj", ".aselmdb")
 _OPEN_AT_MOST = 512  # databases per process
 
 # py-lmdb refuses a second handle on a file, and a handle must not cross a fork.
@@ -106,7 +108,7 @@ def to_sample(fields: Mapping[str, Any]) -> Sample:
     """What training needs of a frame, checked, in the narrowest types that hold it."""
     pos = _array(fields, "pos", -1, 3).astype(np.float32)
     atoms, cell = len(pos), _array(fields, "cell", 1, 3, 3)[0].astype(np.float32)
-    if not 0 < atoms < 2**15:
+    if not 0 < atoms <= MOST_ATOMS:
         raise ValueError(f"has {atoms} atoms")
     if "edge_index" in fields:
         edges = _array(fields, "edge_index", 2, -1)
@@ -164,13 +166,14 @@ class Frames(SourceInParts):
 
 
 def _refuse_raw(folder: Path) -> None:
-    if not any(folder.glob("*.lmdb")) and any(
-        any(folder.glob(f"{depth}*{suffix}")) for suffix in RAW_SUFFIXES for depth in ("", "*/", "*/*/")
-    ):
+    if any(folder.glob("*.lmdb")):
+        return
+    nearby = itertools.chain.from_iterable(folder.glob(f"{depth}[!.]*") for depth in ("", "*/", "*/*/"))
+    if raw := next((path for path in nearby if path.name.endswith(RAW_SUFFIXES)), None):
         root = folder.parent if folder.name in (*TRAIN_FOLDERS, *VALIDATION_FOLDERS) else folder
         raise InputError(
             f"{folder} holds raw frames, not LMDB databases; run `mlhpc data convert oc20 {root} DST` "
-            "and set data.dir=DST"
+            f"and set data.dir=DST (that takes files such as {raw.name})"
         )
 
 
@@ -213,6 +216,10 @@ def frame_fields(
     }
 
 
+def frame_list(database: Path) -> Path:
+    return database.with_name(database.stem.replace("data.", "data_log.") + ".txt")
+
+
 def write_database(path: Path, frames: Iterable[Mapping[str, Any]]) -> int:
     """Write `data.NNNN.lmdb`, whole or not at all, and its list of frames. Returns their number."""
     names: list[str] = []
@@ -232,5 +239,5 @@ def write_database(path: Path, frames: Iterable[Mapping[str, Any]]) -> int:
                 transaction.put(b"length", pickle.dumps(len(names), 3))
             used = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
         os.truncate(aside, used)
-        write_text(path.with_name(path.stem.replace("data.", "data_log.") + ".txt"), "".join(names))
+        write_text(frame_list(path), "".join(names))
     return len(names)

@@ -57,6 +57,12 @@ OC20 = Description(
     translator=_translator,
     converter=_converter,
     downloads=(
+        Download(
+            "lmdb",
+            "2,000,000 and 999,866 frames as ready LMDBs, which submitters use",
+            globus="7008326a-def1-11eb-9b4d-47c0f9282fb8",
+            page="https://portal.nersc.gov/project/dasrepo/mlperf-oc20/",
+        ),
         Download("official", "2,000,000 and 999,866 raw frames, 5.1 GB", _META, (_TRAIN, _VALIDATION), raw=True),
         Download("200k", "200,000 and 999,866 raw frames, 2.0 GB", _META, (_TRIAL, _VALIDATION), raw=True),
     ),

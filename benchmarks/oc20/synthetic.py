@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mlhpc.benchmarks.oc20.data import frame_fields, write_database
+from mlhpc.benchmarks.oc20.data import frame_fields, frame_list, write_database
 from mlhpc.benchmarks.oc20.graph import find_edges
 from mlhpc.benchmarks.oc20.settings import CUTOFF, Generate
 from mlhpc.core.data.jobs import Job, Stages
@@ -57,10 +57,9 @@ def _write(output: Path, recipe: Generate, numbers: range) -> None:
 
 
 def generate(root: Path, recipe: Generate) -> Stages:
-    return [
-        [
-            Job(root / split / f"data.{part:04}.lmdb", _write, (recipe, range(count)[start : start + _FRAMES_PER_FILE]))
-            for split, count in (("train", recipe.train), ("val", recipe.validation))
-            for part, start in enumerate(range(0, count, _FRAMES_PER_FILE))
-        ]
-    ]
+    jobs = []
+    for split, count in (("train", recipe.train), ("val", recipe.validation)):
+        for part, start in enumerate(range(0, count, _FRAMES_PER_FILE)):
+            path, numbers = root / split / f"data.{part:04}.lmdb", range(count)[start : start + _FRAMES_PER_FILE]
+            jobs.append(Job(path, _write, (recipe, numbers), beside=(frame_list(path),)))
+    return [jobs]

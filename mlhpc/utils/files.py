@@ -17,11 +17,13 @@ from mlhpc.utils.text import byte_size
 
 _MAX_JSON_BYTES, _MAX_JSON_VALUES = 100_000_000, 5_000_000
 
+LEFTOVER = ".*.mlhpc-????????.part"  # the pattern of the names that `replacing` writes to
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a hidden name to write to, and rename it to `path` once it is whole and on disk."""
-    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    aside = path.with_name(f".{path.name}.mlhpc-{secrets.token_hex(4)}.part")
     try:
         yield aside
         with aside.open("rb") as written:
@@ -36,7 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def remove_leftovers(folder: Path) -> None:
     """Delete what a killed writer left aside. No other writer may be at work in the folder."""
-    for aside in folder.glob(".*.part"):
+    for aside in folder.glob(LEFTOVER):
         aside.unlink(missing_ok=True)
 
 

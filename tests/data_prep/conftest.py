@@ -4,7 +4,7 @@ import pytest
 
 from mlhpc.core.config import registry
 from mlhpc.core.data import jobs
-from mlhpc.core.data.source import generation
+from mlhpc.core.data.generated import generation
 from tests.support.training import TINY, settings_of
 
 

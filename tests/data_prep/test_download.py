@@ -1,5 +1,6 @@
 """Against a server on the loopback interface."""
 
+import gzip
 import http.server
 import io
 import shlex
@@ -8,6 +9,9 @@ import threading
 
 import pytest
 
+from mlhpc.data_prep import unpack
+from mlhpc.errors import InputError
+from mlhpc.utils.progress import Progress
 from tests.support.commands import mlhpc, mlhpc_json
 from tests.support.data import contents, mounted
 
@@ -120,3 +124,43 @@ def test_free_space_is_checked_first(server, tmp_path):
 def test_deepcam_gets_its_globus_command(tmp_path):
     command = mlhpc_json("data", "download", "deepcam", tmp_path / "a $(b)", "--endpoint=mine")["globus_command"]
     assert shlex.split(command)[-2:] == ["0b226e2c-4de0-11ea-971a-021304b0cca7:/", f"mine:{tmp_path}/a $(b)/"]
+    said = mlhpc("data", "download", "deepcam", tmp_path).stdout
+    assert said.endswith(f"then: mlhpc data verify deepcam {tmp_path}/All-Hist\n")
+
+
+def test_the_ready_databases_are_offered_before_the_raw_frames(server, tmp_path):
+    said = download(server, "oc20", tmp_path / "raw", status=3).stderr
+    assert "--set lmdb" in said.splitlines()[0] and "mlperf-oc20/" in said.splitlines()[0]
+    for words in (["--set=lmdb"], ["--globus"]):
+        said = mlhpc("data", "download", "oc20", tmp_path, *words).stdout
+        assert "7008326a-def1-11eb-9b4d-47c0f9282fb8:/" in said and "then: mlhpc data verify oc20" in said
+
+
+def test_a_download_leaves_the_users_hidden_files_alone(server, tmp_path):
+    (tmp_path / ".download").mkdir()
+    (tmp_path / ".download" / "lock").write_text("mine")
+    server.files[SMALL] = archive({"train/a": b"a"})
+    download(server, "cosmoflow", tmp_path, "--set=small")
+    assert contents(tmp_path / ".download") == {"lock": b"mine"}
+
+
+def header(size, kind=tarfile.REGTYPE):
+    member = tarfile.TarInfo("a")
+    member.size, member.type = size, kind
+    return member.tobuf(tarfile.GNU_FORMAT)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (header(10**9), "over 200 times its size"),
+        (header(0, tarfile.DIRTYPE) * 50_000, "over 200 times its size"),
+        (header(10**10, tarfile.GNUTYPE_LONGNAME), "a header has 10,000,000,000 bytes, above the limit"),
+        (header(0, tarfile.XHDTYPE) * 5000, "not a whole tar archive"),
+    ],
+    ids=["a huge member", "endless members", "a huge header", "endless headers"],
+)
+def test_an_archive_beyond_the_limits_is_refused(content, said, tmp_path):
+    (tmp_path / "a.tgz").write_bytes(gzip.compress(content))
+    with pytest.raises(InputError, match=said):
+        unpack.unpack(tmp_path / "a.tgz", tmp_path, "a.tgz", Progress(False))

@@ -20,6 +20,8 @@ class Download:
     archives: tuple[Archive, ...] = ()
     globus: str | None = None  # a collection
     raw: bool = False
+    inner_folder: str = ""  # where a Globus transfer puts the data's root, under its destination
+    page: str | None = None  # a web page that offers the same files, to be fetched by hand
 
 
 @dataclass(frozen=True, eq=False)

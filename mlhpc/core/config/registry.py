@@ -39,7 +39,7 @@ class Description:
     base: str | None = None  # the benchmark that this is a changed form of, whose data and config files serve it too
     converter: Callable[[], "Converter"] | None = None  # of its raw data; imports late too
     own_hparams: tuple[str, ...] = ()  # the names under `hparams` that a plug-in adds
-    downloads: tuple[Download, ...] = ()
+    downloads: tuple[Download, ...] = ()  # the first is the advised one
     rates: Rates | None = None
 
     @property

@@ -25,7 +25,7 @@ class Conversion:
 class Converter:
     find: Callable[[Path], list[Path]]  # the raw files under a source folder
     plan: Callable[[Path, list[Path], Path, Conversion], Stages]  # from the source, those files, and the new root
-    growth: float  # the size of the output over that of the input
+    growth: Callable[[Path], float]  # roughly, the size of a raw file's output over its own
     options: tuple[str, ...] = ()  # the fields of `Conversion` that change the output
 
 

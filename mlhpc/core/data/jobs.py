@@ -11,7 +11,7 @@ from mlhpc.errors import InputError
 from mlhpc.formats import versions
 
 MAKING = "making.json"  # how the data set in a folder is being, or was, made
-SCRATCH = ".scratch"  # under the root: what one stage leaves for the next
+SCRATCH = ".mlhpc-scratch"  # under the root: what one stage leaves for the next
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Job:
     output: Path
     work: Callable[..., Any]  # a module's own function, so that it can be sent to the other ranks
     arguments: tuple[Any, ...] = ()
+    beside: tuple[Path, ...] = ()  # other files that it writes
 
     def run(self) -> None:
         self.output.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlhpc.core.config.settings import DataSettings, Generate
 from mlhpc.core.data.jobs import Job, Stages
+from mlhpc.core.data.packed import MAX_RECORD_BYTES
 from mlhpc.core.data.source import (
     GENERATED_MARK,
     SPLITS,
@@ -37,6 +38,8 @@ def _read_numpy(path: Path) -> Mapping[str, Any]:
         if stream.read(2) != b"PK":
             raise ValueError("not an archive from numpy.savez")
     with np.load(path, allow_pickle=False) as arrays:
+        if (size := sum(member.file_size for member in arrays.zip.infolist())) > MAX_RECORD_BYTES:
+            raise ValueError(f"it unpacks to {size:,} bytes, above the limit of {MAX_RECORD_BYTES:,}")
         return dict(arrays)
 
 

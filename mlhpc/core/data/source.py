@@ -1,5 +1,6 @@
 """What the core knows of data on disk: splits of numbered samples, each a few named arrays."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -12,12 +13,10 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from mlhpc.core.config.settings import Generate
-from mlhpc.core.data.jobs import Job, Stages, refuse_unfinished
+from mlhpc.core.data.jobs import Stages, refuse_unfinished
 from mlhpc.errors import InputError
-from mlhpc.formats import versions
 from mlhpc.formats.reasons import Deviation, Reason
-from mlhpc.utils.files import write_json
+from mlhpc.utils.text import counted, printable
 
 T = TypeVar("T")
 Sample = dict[str, np.ndarray]
@@ -176,6 +175,19 @@ def sample_random(seed: int, split: str, index: int) -> np.random.RandomState:
     return np.random.RandomState([seed, zlib.crc32(split.encode()), index])
 
 
+def describe_contents(folder: Path) -> str:
+    """Return what a folder does hold, for a message about what it lacks."""
+    kinds: dict[str, list[str]] = {}
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.name.startswith("."):
+                kind = "folder" if entry.is_dir() else f"*{os.path.splitext(entry.name)[1]} file"
+                kinds.setdefault(kind.removeprefix("* "), []).append(entry.name)
+    commonest = sorted(kinds.items(), key=lambda item: (-len(item[1]), item[0]))[:4]
+    listed = [f"{counted(len(names), kind)} such as {printable(min(names))}" for kind, names in commonest]
+    return f"it holds {', '.join(listed)}" if listed else "it is empty"
+
+
 def list_files(folder: Path, suffix: str) -> list[str]:
     """Sorted names with the suffix. Hidden ones, such as macOS's `._*` and unfinished copies, are passed over."""
     refuse_unfinished(folder)
@@ -184,7 +196,7 @@ def list_files(folder: Path, suffix: str) -> list[str]:
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}") from None
     if not names:
-        raise InputError(f"{folder} holds no *{suffix} files; is data.dir the root of this benchmark's data?")
+        raise InputError(f"{folder} holds no *{suffix} files; {describe_contents(folder)}")
     return names
 
 
@@ -200,10 +212,4 @@ def split_folder(root: Path, *choices: str) -> Path:
     nearby = [found.parents[len(Path(choice).parts) - 1] for choice in choices for found in root.glob(f"*/{choice}")]
     nearby += [root.parent for choice in choices if (root.parent / choice).is_dir()]
     hint = f"did you mean data.dir={nearby[0]}?" if nearby else "it must be the root of the data set"
-    raise InputError(f"data.dir {root} has no folder {choices[0]}/; {hint}")
-
-
-def generation(data_format: DataFormat, root: Path, recipe: Generate) -> Stages:
-    """The jobs that write a data set, marked so that no run on it passes for official."""
-    mark = Job(root / GENERATED_MARK, write_json, (versions.GENERATED.stamped(vars(recipe)),))
-    return [[mark], *data_format.generate(root, recipe)]
+    raise InputError(f"data.dir {root} has no folder {choices[0]}/ ({describe_contents(root)}); {hint}")

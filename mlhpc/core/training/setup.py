@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import secrets
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,13 @@ from mlhpc.core.benchmark import selfcheck
 from mlhpc.core.benchmark.base import Benchmark
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Batching, Settings, plan_batches
-from mlhpc.core.data import jobs
+from mlhpc.core.data import generated
 from mlhpc.core.data.datasets import open_data
-from mlhpc.core.data.source import GENERATED_MARK, Data, generation
+from mlhpc.core.data.source import Data
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed.world import World
 from mlhpc.core.training import checkpoint
 from mlhpc.errors import InputError
-from mlhpc.formats import versions
 from mlhpc.rules import Target
 from mlhpc.utils.progress import Progress
 
@@ -61,7 +59,7 @@ def find_data(
     description: Description, settings: Settings, batching: Batching | None, scratch: Path, world: World
 ) -> Data:
     """Open the user's data, or generate some in `scratch`. Without `batching`, only validation is opened."""
-    data_format, wanted, sampler = description.data_format(), settings.data, description.benchmark().sampler
+    wanted, sampler = settings.data, description.benchmark().sampler
 
     if not wanted.given:
         count = sampler.fitting(wanted.generate.train, batching) if batching else wanted.generate.train
@@ -71,13 +69,7 @@ def find_data(
             )
         recipe = dataclasses.replace(wanted.generate, train=count)
         edited = not (description.official or description.base or settings.resume)  # a plug-in's code may have been
-        if not (scratch / GENERATED_MARK).exists():
-            if scratch.exists() and any(scratch.glob("[!.]*")):
-                raise InputError(f"{scratch} is in the way of the generated data; choose another out")
-        elif edited or not vars(recipe).items() <= versions.GENERATED.read(scratch / GENERATED_MARK).items():
-            shutil.rmtree(scratch)  # from a refused start. Equal data stays: a live run may be reading it
-        for _ in jobs.run_here(scratch, generation(data_format, scratch, recipe)):
-            world.watchdog.progress()
+        generated.provide(description, scratch, recipe, not edited, world.watchdog.progress)
         wanted = dataclasses.replace(wanted, dir=scratch)
     data = open_data(description, wanted, with_train=batching is not None)
     if batching and data.train:

@@ -1,0 +1,47 @@
+"""Compares stretches of files cheaply, and leaves none of what it has read in the page cache."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+_PIECE_BYTES = 4096
+_BLOCK_BYTES = 2**20
+
+
+class Extent(NamedTuple):
+    """A whole file, or a record in one."""
+
+    path: str
+    offset: int
+    length: int
+    checksum: int | None = None  # if one is stored
+
+    @classmethod
+    def of_file(cls, path: str) -> "Extent":
+        return cls(path, 0, os.path.getsize(path))
+
+    def _blocks(self, starts: Iterable[int], size: int) -> Iterator[bytes]:
+        with open(self.path, "rb", buffering=0) as file:
+            _advise(file.fileno(), 0, 0, "POSIX_FADV_RANDOM")
+            for start in starts:
+                at = self.offset + start
+                block = os.pread(file.fileno(), min(size, self.length - start), at)
+                _advise(file.fileno(), max(0, at - _PIECE_BYTES), size + 2 * _PIECE_BYTES, "POSIX_FADV_DONTNEED")
+                yield block
+
+    def digest(self) -> str:
+        """Return a digest of three short pieces: from a third of the way, from two thirds, and from the end."""
+        starts = (self.length // 3, 2 * self.length // 3, max(0, self.length - _PIECE_BYTES))
+        return hashlib.sha256(b"".join(self._blocks(starts, _PIECE_BYTES))).hexdigest()
+
+    def has_content_of(self, other: "Extent") -> bool:
+        starts = range(0, self.length, _BLOCK_BYTES)
+        pairs = zip(self._blocks(starts, _BLOCK_BYTES), other._blocks(starts, _BLOCK_BYTES), strict=True)
+        return self.length == other.length and all(ours == theirs for ours, theirs in pairs)
+
+
+def _advise(descriptor: int, offset: int, length: int, advice: str) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        os.posix_fadvise(descriptor, offset, length, getattr(os, advice))

@@ -14,6 +14,8 @@ cpus_per_node: 64
 cpu_bind: cores
 env:
   NCCL_DEBUG: WARN
+  NVIDIA_VISIBLE_DEVICES: all # or Pyxis shows no GPU to an image that does not set it; Slurm still picks among them
+  NVIDIA_DRIVER_CAPABILITIES: compute,utility
 container:
   runtime: pyxis
   image: /shared/images/mlhpc.sqsh

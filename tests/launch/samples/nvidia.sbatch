@@ -28,6 +28,8 @@ site:
   cpu_bind: cores
   env:
     NCCL_DEBUG: WARN
+    NVIDIA_VISIBLE_DEVICES: all
+    NVIDIA_DRIVER_CAPABILITIES: compute,utility
   container:
     runtime: pyxis
     image: /shared/images/mlhpc.sqsh

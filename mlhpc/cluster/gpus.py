@@ -13,7 +13,7 @@ NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str] | None:
     """Return the devices that the environment allows, as torch would be told them, or None if it sets no limit."""
-    for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+    for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"):
         if name in environment:
             devices = [word for word in environment[name].split(",") if word not in ("", "-1", "NoDevFiles")]
             # ROCr acts below HIP, which numbers what it leaves from 0.
@@ -26,7 +26,7 @@ def gpu_variables(environment: Mapping[str, str], first: int, count: int) -> dic
     devices = (visible_gpus(environment) or list(map(str, range(first + count))))[first : first + count]
     if len(devices) < count:
         raise ValueError(f"it needs GPUs {first} to {first + count - 1}, and fewer are visible (site.gpus_per_node)")
-    names = ["CUDA_VISIBLE_DEVICES", *({"HIP_VISIBLE_DEVICES"} & environment.keys())]
+    names = ["CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", *({"HIP_VISIBLE_DEVICES"} & environment.keys())]
     return dict.fromkeys(names, ",".join(devices))
 
 

@@ -196,7 +196,8 @@ def test_slurms_gpus_are_counted(text, count):
 
 
 def test_a_run_is_shown_only_its_own_of_the_visible_gpus():
-    assert gpus.gpu_variables({"ROCR_VISIBLE_DEVICES": "4,5,6,7"}, 2, 2) == {"CUDA_VISIBLE_DEVICES": "2,3"}
+    assert gpus.gpu_variables({"ROCR_VISIBLE_DEVICES": "4,5,6,7"}, 2, 2)["CUDA_VISIBLE_DEVICES"] == "2,3"
+    assert gpus.gpu_variables({"ZE_AFFINITY_MASK": "0.0,0.1,1.0,1.1"}, 2, 2)["ZE_AFFINITY_MASK"] == "1.0,1.1"
     assert set(gpus.gpu_variables({"HIP_VISIBLE_DEVICES": "4,5,6,7"}, 2, 2).values()) == {"6,7"}
     with pytest.raises(ValueError, match="fewer are visible"):
         gpus.gpu_variables({"CUDA_VISIBLE_DEVICES": "0"}, 1, 1)

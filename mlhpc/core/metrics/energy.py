@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from mlhpc.core.metrics.counters import CRAY, NVML, SOURCES, Counter
+from mlhpc.core.metrics.counters import CRAY, NVML, Counter
 from mlhpc.utils import files
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -109,11 +109,12 @@ class EnergyMeter:
         return dict(joules)
 
 
-def total(ranks: Sequence[Mapping[str, float]], nodes: int) -> tuple[float | None, list[str]]:
-    """A run's joules and their sources: those that every node gave, or for GPUs every rank, and that do not overlap."""
-    sources = [
-        source for source in SOURCES if sum(source in own for own in ranks) == (len(ranks) if source == NVML else nodes)
-    ]
+def total(by_source: Mapping[str, tuple[float, int]], ranks: int, nodes: int) -> tuple[float | None, list[str]]:
+    """Return a run's joules and their sources, given each source's joules and the number of ranks that read it.
+
+    A source counts if every node gave it, or for GPUs every rank, and if no other contains it.
+    """
+    sources = [source for source, (_, readers) in by_source.items() if readers == (ranks if source == NVML else nodes)]
     if CRAY in sources:
         sources = [CRAY]
-    return (sum(own.get(source, 0) for own in ranks for source in sources) if sources else None), sources
+    return (sum(by_source[source][0] for source in sources) if sources else None), sources

@@ -1,8 +1,7 @@
-"""A run's energy and memory: measured beside the training by each rank, and brought together once the clock stops."""
+"""A run's energy and memory: each rank measures them beside the training, and they are reduced after the clock."""
 
 import multiprocessing
 import threading
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,13 +9,13 @@ import torch
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.distributed.device import device_module, is_gpu
 from mlhpc.core.metrics import counters, energy, memory
-from mlhpc.formats.usage import Usage, largest
+from mlhpc.formats.usage import Usage
 
 PERIOD_SECONDS = 0.5
 
 
 class Reading(NamedTuple):
-    """Of one rank. 0 means none."""
+    """What one rank measured. A peak of 0 is unknown."""
 
     joules: dict[str, float]  # by source
     host_bytes: int
@@ -24,26 +23,25 @@ class Reading(NamedTuple):
 
 
 class Meters:
-    """Make them once the loader's processes exist. Of a node's ranks, one `reads_node`; each reads its own GPU."""
+    """Make these once the loader's processes exist. Each rank reads its own GPU, and one on each node `reads_node`."""
 
     def __init__(self, device: torch.device, reads_node: bool) -> None:
         self.reading: Reading | None = None  # once stopped
-        self._gpu = device if is_gpu(device) else None
+        self._device = device
         self._counters = counters.of_node() if reads_node else []
-        if device.type == "cuda" and (
-            uuid := getattr(device_module(device).get_device_properties(device), "uuid", None)
-        ):
-            self._counters += counters.of_gpu(str(uuid))
-        if self._gpu is not None:  # the warm-up's peak has the workspaces of every algorithm that cuDNN tried
-            device_module(device).reset_peak_memory_stats(device)
+        if is_gpu(device):
+            module = device_module(device)
+            module.reset_peak_memory_stats(device)  # the warm-up's peak has the workspaces of all that cuDNN tried
+            if uuid := getattr(module.get_device_properties(device), "uuid", None):
+                self._counters += counters.of_gpu(str(uuid))
         self._workers = [child.pid for child in multiprocessing.active_children() if child.pid]
         self._joules: dict[str, float] = {}
         self._stopping = threading.Event()
-        self._sampler = threading.Thread(target=self._keep_sampling, name="meters", daemon=True)
+        self._thread = threading.Thread(target=self._keep_sampling, name="meters", daemon=True)
 
     def start(self) -> None:
         self._energy = energy.EnergyMeter(self._counters)
-        self._sampler.start()
+        self._thread.start()
 
     def _keep_sampling(self) -> None:
         while not self._stopping.wait(PERIOD_SECONDS):
@@ -51,18 +49,22 @@ class Meters:
         self._joules = self._energy.stop()
 
     def stop(self, patience: float = 5.0) -> None:
-        """The sampler takes the last readings too, so that a driver that hangs cannot hold up the result."""
+        """Stop measuring. The thread takes the last readings too, so a driver that hangs cannot hold up the result."""
         self._stopping.set()
-        self._sampler.join(patience)
-        on_device = 0 if self._gpu is None else device_module(self._gpu).max_memory_reserved(self._gpu)
+        self._thread.join(patience)
+        device = self._device
+        on_device = device_module(device).max_memory_reserved(device) if is_gpu(device) else 0
         self.reading = Reading(self._joules, memory.peak_bytes(self._workers), on_device)
 
 
-def gathered(own: Reading, group: Group) -> list[Reading]:
-    """Return every rank's reading. Collective: all ranks must call it."""
-    return group.all_gather_object(own)
-
-
-def usage_of(ranks: Sequence[Reading], nodes: int) -> Usage:
-    joules, sources = energy.total([rank.joules for rank in ranks], nodes)
-    return Usage(joules, sources, largest(r.host_bytes for r in ranks), largest(r.device_bytes for r in ranks))
+def reduce_usage(own: Reading, group: Group, nodes: int) -> Usage:
+    """Return the energy of all ranks together, and the peaks of the largest. Collective: all ranks must call it."""
+    device = group.device if group.size > 1 else "cpu"  # a lone rank also calls this after its GPU has failed
+    rows = [[round(own.joules.get(source, 0) * 1e6), source in own.joules] for source in counters.SOURCES]
+    sums = group.read(group.all_reduce(torch.tensor(rows, device=device)))
+    host, gpu = group.read(group.all_reduce(torch.tensor([own.host_bytes, own.device_bytes], device=device), "max"))
+    by_source = {
+        source: (micro / 1e6, readers) for source, (micro, readers) in zip(counters.SOURCES, sums, strict=True)
+    }
+    joules, sources = energy.total(by_source, group.size, nodes)
+    return Usage(joules, sources, host or None, gpu or None)

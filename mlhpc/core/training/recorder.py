@@ -65,9 +65,10 @@ class Recorder:
         }
         self.log.events({key: value for key, value in header.items() if value is not None})
 
-    def log_usage(self, ranks: list[meters.Reading]) -> None:
-        """Log the energy and memory of all attempts so far, and keep them for the result."""
-        self._usage = Usage.of_all([*self._earlier_usage, meters.usage_of(ranks, self._setup.world.node_count)])
+    def log_usage(self, own: meters.Reading) -> None:
+        """Log the energy and memory of all attempts so far, and keep them for the result. Collective."""
+        world = self._setup.world
+        self._usage = Usage.of_all([*self._earlier_usage, meters.reduce_usage(own, world.group, world.node_count)])
         self.log.usage(self._usage)
 
     def write_result(

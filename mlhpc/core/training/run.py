@@ -17,7 +17,6 @@ from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.world import RUNS, World, join
-from mlhpc.core.metrics import meters
 from mlhpc.core.step.train_step import TrainStep
 from mlhpc.core.step.warmup import warmed_up_step
 from mlhpc.core.training import resume
@@ -209,7 +208,7 @@ class _Attempt:
         signal = self._stop_signal() if stop_reason is StopReason.SIGNAL else None
         try:
             assert loop.meters.reading is not None
-            self.recorder.log_usage(meters.gathered(loop.meters.reading, self._world.group))
+            self.recorder.log_usage(loop.meters.reading)
             if stop_reason is StopReason.SIGNAL or not settings.checkpoint.never:
                 loop.save()
         finally:  # the result stands even if there is no room for the checkpoint
@@ -222,7 +221,7 @@ class _Attempt:
             if self.recorder.result is None and self._loop is not None:
                 self._loop.stop_clock("aborted")
                 if self._world.size == 1 and self._loop.meters.reading:  # other ranks cannot be asked now
-                    self.recorder.log_usage([self._loop.meters.reading])
+                    self.recorder.log_usage(self._loop.meters.reading)
         with contextlib.suppress(OSError):
             if self.recorder.result is None:
                 self.recorder.write_result(StopReason.ERROR, error)

@@ -108,7 +108,7 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint_that_resumes_exactly(n
         wait_for(out, "train_mae", 2)
         for process in [real_process(ranks[1]), *real_process(ranks[1]).children()]:
             process.send_signal(number)
-        assert [rank.wait(60) for rank in ranks] == [0, 0]
+        assert [rank.wait(60) for rank in ranks] == [128 + number] * 2
     (stop,) = (record for record in records(out) if record["key"] == "run_stop")
     assert (result_of(out)["status"], stop["metadata"]["status"]) == ("aborted", "aborted")
     if number == signal.SIGTERM:
@@ -164,7 +164,9 @@ def test_a_run_that_is_going_cannot_be_resumed_beside_it(tmp_path):
         assert process.poll() is None
 
 
-def test_ranks_wait_at_a_closed_gate_beyond_their_deadline_and_stop_without_starting_the_clock(tmp_path, monkeypatch):
+def test_ranks_wait_at_a_closed_start_barrier_beyond_their_deadline_and_stop_without_starting_the_clock(
+    tmp_path, monkeypatch
+):
     out, pulse = tmp_path / "run", tmp_path / "pulse"
     notes.write(tmp_path / "notice", {"time": 0, "gates": {barrier.STAGED: 0}})
     ticket = barrier.Ticket(str(tmp_path / "notice"), str(pulse), 0.1, 0.1, untimed_seconds=3600)
@@ -174,7 +176,7 @@ def test_ranks_wait_at_a_closed_gate_beyond_their_deadline_and_stop_without_star
         time.sleep(16)
         assert notes.read(pulse)["phase"] == barrier.READY
         ranks[0].terminate()
-        assert [rank.wait(60) for rank in ranks] == [0, 0]
+        assert [rank.wait(60) for rank in ranks] == [128 + signal.SIGTERM] * 2
     assert result_of(out)["status"] == "aborted" and logged(out, "init_stop") and not logged(out, "run_start")
 
 

@@ -11,6 +11,14 @@ from mlhpc.core.metrics import counters, energy
 from mlhpc.core.metrics.counters import CRAY, NVML, RAPL_DRAM, RAPL_PACKAGE
 from mlhpc.core.metrics.energy import EnergyMeter
 
+
+def total(ranks, nodes):
+    sums = {
+        name: (sum(own.get(name, 0) for own in ranks), sum(name in own for own in ranks)) for name in counters.SOURCES
+    }
+    return energy.total(sums, len(ranks), nodes)
+
+
 RANGE = 262_143_328_850
 ZONES = {
     "intel-rapl:0": "package-0",
@@ -114,7 +122,7 @@ def test_no_counter_a_still_one_and_a_wrap_of_unknown_range_give_nothing(node, m
     node.burn(RANGE // 10**6 - 1)
     assert meter.stop().keys() == {RAPL_DRAM}
     monkeypatch.setattr(counters, "SYSFS", tmp_path / "absent")
-    assert energy.total([started().stop()], 1) == (None, [])
+    assert total([started().stop()], 1) == (None, [])
 
 
 def test_a_suspended_run_cannot_know_how_often_a_counter_wrapped(node, monkeypatch):
@@ -132,11 +140,11 @@ def test_crays_node_counter_replaces_all_others_and_a_reset_withdraws_it(node, s
     meter = started()
     node.burn(100)
     node.set_cray(40_750, stamp)
-    assert energy.total([{**meter.stop(), NVML: 300}], 1) == (750, [CRAY])
+    assert total([{**meter.stop(), NVML: 300}], 1) == (750, [CRAY])
     meter = started()
     node.burn(100)
     node.set_cray(12, stamp)
-    assert energy.total([meter.stop()], 1) == (pytest.approx(400), [RAPL_PACKAGE, RAPL_DRAM])
+    assert total([meter.stop()], 1) == (pytest.approx(400), [RAPL_PACKAGE, RAPL_DRAM])
 
 
 def test_runs_that_share_a_node_add_up_to_it_and_a_dead_one_takes_no_share(node, tmp_path):
@@ -159,10 +167,10 @@ def test_runs_that_share_a_node_add_up_to_it_and_a_dead_one_takes_no_share(node,
 
 def test_only_sources_that_cover_every_node_or_gpu_count():
     full, gpu = {RAPL_PACKAGE: 10, RAPL_DRAM: 1, NVML: 100}, {NVML: 100}
-    assert energy.total([full, gpu, full, gpu], 2) == (422, [RAPL_PACKAGE, RAPL_DRAM, NVML])
-    assert energy.total([full, gpu, gpu, gpu], 2) == (400, [NVML])
-    assert energy.total([{**full, CRAY: 999}, gpu, {RAPL_PACKAGE: 10}, gpu], 2) == (20, [RAPL_PACKAGE])
-    assert energy.total([full, {}], 2) == (None, [])
+    assert total([full, gpu, full, gpu], 2) == (422, [RAPL_PACKAGE, RAPL_DRAM, NVML])
+    assert total([full, gpu, gpu, gpu], 2) == (400, [NVML])
+    assert total([{**full, CRAY: 999}, gpu, {RAPL_PACKAGE: 10}, gpu], 2) == (20, [RAPL_PACKAGE])
+    assert total([full, {}], 2) == (None, [])
 
 
 NVML_STAND_IN = """

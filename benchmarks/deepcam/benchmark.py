@@ -44,6 +44,7 @@ def iou(predictions: Tensor, labels: Tensor) -> Tensor:
 class DeepCam(Benchmark[Settings]):
     sampler = Sampler(Remainder.CARRY, reference_permutation)
     step_records = ("train_accuracy", "train_loss")
+    input_facts = ("minval", "maxval")
 
     def _check_fit(self) -> None:
         height, width, stored = self.facts["shape"]

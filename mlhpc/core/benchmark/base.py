@@ -51,6 +51,7 @@ class Benchmark(ABC, Generic[SettingsT]):
 
     sampler = Sampler()
     step_records = ()  # type: tuple[str, ...]  # MLLOG keys for the latest training batch, averaged over ranks
+    input_facts = ()  # type: tuple[str, ...]  # the `facts` that scale the input, which a checkpoint brings along
     initial_loss_scale = 2.0**16  # in float16, of the mean loss of a rank's batch
 
     @abstractmethod

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core.config import layers, schema
+from mlhpc.core.config import layers, overrides, schema
 from mlhpc.core.config.merging import Values
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
@@ -79,7 +79,7 @@ def conflicts(description: Description, settings: Settings, stored: dict[str, An
     """Describe each setting of the model that is not the one that its weights were trained with."""
     now, keys = schema.flat(settings), _model_keys(description)
     return [
-        f"{key}={schema.plain(value)}, not {now.get(key)}"
+        f"{key}={overrides.shown(schema.plain(value))}, not {overrides.shown(now.get(key))}"
         for key, value in stored.items()
         if key.startswith("hparams.") and key in keys and schema.plain(value) != now.get(key)
     ]

@@ -5,13 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mlhpc.core.benchmark.base import Benchmark
 from mlhpc.core.benchmark.weights import read_torch_file
+from mlhpc.core.config import trained
+from mlhpc.core.config.registry import Description
+from mlhpc.core.config.settings import Settings
 from mlhpc.errors import InputError, RunError
-from mlhpc.formats import versions
+from mlhpc.formats import checkpoint_header, versions
 from mlhpc.utils.files import replacing
 
 
@@ -25,7 +29,7 @@ def save(path: Path, benchmark: str, content: Mapping[str, Any]) -> None:
 
 
 def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
-    """The content of a checkpoint that mlhpc wrote; None for any other file."""
+    """Return the content of a checkpoint that mlhpc wrote, or None for any other file."""
     try:
         with path.open("rb") as stream:
             start = stream.read(4)
@@ -50,13 +54,39 @@ def check_fit(state: Mapping[str, Tensor], model: nn.Module, path: Path, benchma
         raise InputError(
             f"{path} is not a checkpoint of {benchmark}: it lacks {missing[0]} and {len(missing) - 1} more"
         )
-    advice = "it was trained with other model settings or another sample shape"
-    advice += "; add its run's settings with --config FOLDER/config.yaml"
+    advice = "it was trained with other model settings or another sample shape; give those of its run"
     if missing or extra:
         raise InputError(f"{path} {f'lacks {missing[0]}' if missing else f'has an extra {extra[0]}'}; {advice}")
     for name, value in wanted.items():
         if state[name].shape != value.shape:
             raise InputError(f"{path}: {name} is {tuple(state[name].shape)}, not {tuple(value.shape)}; {advice}")
+
+
+def trained_facts(path: Path, description: Description, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the data's facts, but with the input scaled as it was when the checkpoint was trained."""
+    header, result = checkpoint_header.read(path) or {}, dict(facts)
+    stored = header.get("facts", {}) if header.get("benchmark") == description.name else {}
+    for name in stored.keys() & set(description.benchmark().input_facts):
+        if np.shape(stored[name]) != np.shape(facts[name]):
+            raise InputError(
+                f"{path} was trained on data whose {name} has the shape {np.shape(stored[name])}, "
+                f"and this data's has {np.shape(facts[name])}"
+            )
+        result[name] = stored[name]
+    return result
+
+
+def review_settings(path: Path, description: Description, settings: Settings, strict: bool) -> str | None:
+    """Return a warning if the model may not be the one that a checkpoint was trained as. With `strict`, it must be."""
+    stored = trained.read(description, path)
+    if stored is None:
+        if (checkpoint_header.read(path) or {}).get("benchmark") != description.name:
+            return None  # the reference's checkpoints are of the reference's model, unless the user says otherwise
+        return f"{path} is from an older release, and its run's config.yaml is not beside it; the model may differ"
+    conflicts = trained.conflicts(description, settings, stored)
+    if conflicts and strict:
+        raise InputError(f"{path} was trained with {'; '.join(conflicts)}; leave the model's settings out")
+    return f"{path} was trained with {'; '.join(conflicts)}" if conflicts else None
 
 
 def load_weights(path: Path, name: str, benchmark: Benchmark[Any], model: nn.Module) -> None:

@@ -11,17 +11,17 @@ from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.distributed.world import join
-from mlhpc.core.training import eligibility
+from mlhpc.core.training import checkpoint, eligibility
 from mlhpc.core.training.setup import build, find_data, settle
 from mlhpc.core.training.validation import validate
-from mlhpc.errors import InputError, RunError
+from mlhpc.errors import RunError
 from mlhpc.formats import reasons
 
 
 def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None:
     """Run one rank of an evaluation. Return the figures on rank 0, and None on the others."""
-    if asked.weights is None:
-        raise InputError("evaluate needs weights=FILE, a checkpoint of ours or of the reference")
+    weights = asked.weights
+    assert weights is not None  # as `loader.load_for_evaluation` ensures
     with join(asked) as world, contextlib.ExitStack() as cleanup:
 
         def make_scratch() -> Path:
@@ -33,6 +33,7 @@ def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None
             return scratch / "data"
 
         settings, batching = settle(description, asked, world)
+        world.from_root(lambda: checkpoint.review_settings(weights, description, settings, strict=True))
         data = world.from_root(lambda: find_data(description, settings, None, make_scratch(), world))
         setup = build(description, settings, batching, data, world)
         pipeline = cleanup.enter_context(contextlib.closing(Pipeline(data, setup.benchmark, world)))

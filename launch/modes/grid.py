@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlhpc.cluster import slurm
+from mlhpc.core.config import overrides
 from mlhpc.errors import InputError, MlhpcError
 from mlhpc.formats import launch_record, versions
 from mlhpc.formats.launch_record import SKIPPED, Document, Instance
@@ -102,7 +103,7 @@ class GridMode(Stage):
                 reasons = preflight.runnable(own, machine, layout, warn, surveys)
                 container.mounts(own)
             except InputError as error:
-                raise InputError(f"at {' '.join(axes.words(values))}: {error}" if values else str(error)) from None
+                raise InputError(f"at {' '.join(overrides.words(values))}: {error}" if values else str(error)) from None
             self.points.append(Plan(own, machine, alone, len(_owed(own.out, self.seeds)), [_TRIAL, *reasons], values))
         runs = sum(point.runs for point in self.points)
         layout = dataclasses.replace(layout, slots=min(layout.slots, max(1, runs)))  # a rank keeps its share of a node

@@ -85,7 +85,10 @@ def _with_dollars_doubled(value: Any, *keys: str) -> Any:
     return variables.escaped(value) if isinstance(value, str) else value
 
 
-def keep_dollars_in_settings(settings: Document) -> Document:
+def upgrade_settings(settings: Document) -> Document:
+    data = settings.get("data")
+    if isinstance(data, dict) and any(map(data.get, ("dir", "train_dir", "val_dir"))):
+        settings = {"preset": "mini", **settings}  # which was the default on any data
     for keys in (("data", "stage_dir"), ("site", "env"), ("site", "container", "mounts")):
         settings = _with_dollars_doubled(settings, *keys)
     return settings

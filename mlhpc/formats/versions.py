@@ -62,7 +62,7 @@ def from_fields(kind: type[T], stored: Mapping[str, Any]) -> T:
     return kind(**{name: stored[name] for name in names if name in stored})
 
 
-CONFIG = Format("config.yaml", [upgrades.keep_dollars_in_settings])
+CONFIG = Format("config.yaml", [upgrades.upgrade_settings])
 CHECKPOINT = Format("checkpoint.pt")
 RESULT = Format("result.json", [upgrades.add_codes_to_result])
 METRICS = Format("a line of metrics.jsonl")

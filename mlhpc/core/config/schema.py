@@ -271,14 +271,3 @@ def flat(settings: Any, prefix: str = "") -> dict[str, Any]:
         else:
             values[prefix + field.name] = plain(value)
     return values
-
-
-def merged(schema: Any, base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections merge key by key. Lists, tables and a section that names its `type` are replaced whole."""
-    hints, result = get_type_hints(schema), dict(base)
-    for name, value in layer.items():
-        kind, _ = _unwrap(hints[name])
-        if dataclasses.is_dataclass(kind) and value is not None and "type" not in value:
-            value = merged(kind, base.get(name) or {}, value)
-        result[name] = value
-    return result

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mlhpc.cluster import rank_env, slurm
-from mlhpc.core.config import loader, registry, schema
+from mlhpc.core.config import loader, merging, registry, schema
 from mlhpc.core.config.settings import Settings, Timeouts
 from mlhpc.diagnose.doctor.links import Message
 from mlhpc.diagnose.doctor.options import DEFAULTS, KEYS, DoctorOptions, listed
@@ -86,7 +86,7 @@ def examine(
         raise InputError(f"the doctor has no use for {key}; it takes site, site.*, {', '.join(KEYS)}")
     in_job = place.launcher == "none" and slurm.job_id() and listed("SLURM_JOB_NODELIST")
     if not (in_job or any(map(_is_site, pairs))):
-        settings = schema.built(Settings, schema.merged(Settings, DEFAULTS, own))
+        settings = schema.built(Settings, merging.merged(Settings, DEFAULTS, own))
         return take_part(DoctorOptions(settings, quick, nodes), place, announce, complain)
     asked = _request(["site=slurm", *pairs] if in_job else pairs)
     options = DoctorOptions(asked.settings, quick, nodes)

@@ -21,7 +21,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.cluster.gpus import cpus_of
+from mlhpc.cluster.cpus import equal_part
 from mlhpc.diagnose.assess import measurements
 from perf import harness
 from tests.support import cluster
@@ -76,7 +76,7 @@ def _many_threads(benchmark: str, folder: Path) -> Iterator[Start]:
 @contextlib.contextmanager
 def _busy_neighbour(benchmark: str, folder: Path) -> Iterator[Start]:
     with contextlib.ExitStack() as stack:
-        for cpu in cpus_of(1, 2):
+        for cpu in equal_part(1, 2):
             # In a session of its own, as a rank is: Linux may divide a processor among sessions first.
             words = ["taskset", "-c", str(cpu), sys.executable, "-c", "while True: pass"]
             stack.callback(stack.enter_context(subprocess.Popen(words, start_new_session=True)).kill)

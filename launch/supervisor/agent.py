@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from types import FrameType
 
-from mlhpc.cluster import gpus, rank_env
+from mlhpc.cluster import cpus, gpus, rank_env
 from mlhpc.cluster.kernel_caches import cache_variables
 from mlhpc.core.distributed import barrier
 from mlhpc.errors import MlhpcError, RunError
@@ -114,8 +114,8 @@ class Agent:
         layout = self._layout
         if self._spec.pins and hasattr(os, "sched_setaffinity"):
             task = slot % layout.lanes * layout.depth + rank % layout.depth
-            if cpus := gpus.cpus_of(task, layout.ranks_per_node):
-                os.sched_setaffinity(0, cpus)
+            if own := cpus.equal_part(task, layout.ranks_per_node):
+                os.sched_setaffinity(0, own)
 
     def _watch(self, child: subprocess.Popen[bytes], index: int, rank: int, slot_note: Path | None) -> bool:
         """Wait for the rank to end, and return True if it did so by itself."""

@@ -49,6 +49,15 @@ def share(own: int, node: Sequence[int], limit: float | None = None) -> int:
     return max(1, int(count + 1e-6))
 
 
+def equal_part(index: int, parts: int) -> set[int]:
+    """Return the CPUs of one of `parts` equal sets of this process's physical cores; none if the cores are too few."""
+    by_core: dict[int, set[int]] = {}
+    for cpu in sorted(allowed()):
+        by_core.setdefault(physical_core(cpu), set()).add(cpu)
+    each = len(by_core) // parts
+    return set().union(*list(by_core.values())[index * each : (index + 1) * each])
+
+
 def available() -> int:
     """Return how many cores this process has if it is alone on the node."""
     own = allowed_cores()

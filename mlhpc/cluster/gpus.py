@@ -1,11 +1,8 @@
 """Which GPUs a rank may use, and which CPUs lie near them."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
-
-from mlhpc.cluster import cpus
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
@@ -45,12 +42,3 @@ def local_cpus(address: str) -> int:
         return int((PCI_DEVICES / address / "local_cpus").read_text().replace(",", ""), 16)
     except (OSError, ValueError):
         return 0
-
-
-def cpus_of(seat: int, seats: int) -> set[int]:
-    """An equal part of this process's physical cores, with all their threads. Empty if there are too few."""
-    by_core: dict[int, set[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        by_core.setdefault(cpus.physical_core(cpu), set()).add(cpu)
-    each = len(by_core) // seats
-    return set().union(*list(by_core.values())[seat * each : (seat + 1) * each])

@@ -1,22 +1,18 @@
 """What a rank can find out without torch. Each probe takes and returns plain JSON."""
 
-import contextlib
 import os
 import platform
-import re
 import secrets
 import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-import mlhpc
-from mlhpc.cluster import cpus
+from mlhpc.cluster import cpus, node
 from mlhpc.launch.backends.mpi import find_mpiexec
 from mlhpc.utils import variables
 from mlhpc.utils.programs import lines_of
@@ -26,39 +22,18 @@ _FIRST_COUNT = 2**16  # float32 numbers in an all-reduce
 _LONG_ENOUGH = 0.1  # seconds of one
 
 
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(path).read_text(errors="replace").strip()
-    return ""
-
-
-def machine_id() -> str:
-    """Identify the hardware. Containers have host names of their own, and yet may share their processors."""
-    return _read("/proc/sys/kernel/random/boot_id") or platform.node()
-
-
-def _node_cores() -> int | None:
-    """Count the physical cores of the node or the container, which are those that its first process may use."""
-    with contextlib.suppress(AttributeError, OSError):
-        return len(set(map(cpus.physical_core, os.sched_getaffinity(1))))
-    return None
-
-
 def facts() -> Answer:
-    versions = {"mlhpc": mlhpc.__version__, "python": platform.python_version(), "kernel": platform.release()}
-    for name in ("torch", "numpy", "mlperf-logging", "mpi4py"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    if driver := re.search(r"\s(\d{3,}\.[\d.]+)\s", _read("/proc/driver/nvidia/version")):
-        versions["GPU driver"] = driver[1]
+    versions = node.versions(*node.LIBRARIES) | {"kernel": platform.release()}
+    if driver := node.gpu_driver_version():
+        versions["GPU driver"] = driver
     return {
         "versions": versions,
         "cores": cpus.allowed_cores(),
-        "node_cores": _node_cores(),
+        "node_cores": node.core_count(),
         "quota": cpus.quota(),
         "memory": psutil.virtual_memory().total,
-        "gpu_driver": Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists(),
-        "machine": machine_id(),
+        "gpu_driver": node.has_gpu_driver(),
+        "machine": node.machine_id(),
     }
 
 

@@ -77,6 +77,8 @@ class Hyperparameters(settings.Hyperparameters):
 
 @dataclass
 class Settings(settings.Settings):
+    GPU_DEFAULTS: ClassVar[settings.GpuDefaults] = settings.GpuDefaults("fp16", batch_size=8, eval_batch_size=8)
+
     data: DataSettings = field(default_factory=DataSettings)
     hparams: Hyperparameters = field(default_factory=Hyperparameters)
 

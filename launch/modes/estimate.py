@@ -76,7 +76,7 @@ def _measured(home: Path, instance: Instance, validation: int | None) -> Documen
 def epochs_of(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, float, str]:
     """Return the epochs to expect, the most that there can be, and the grounds for the expectation."""
     description, settings = plan.request.description, plan.request.settings
-    batching = plan_batches(settings, plan.request.ranks, description.batch_size)
+    batching = plan_batches(settings, plan.request.ranks, description.batch_size, plan.layout.on_gpus)
     most, limit = float(settings.max_epochs), "max_epochs"
     if settings.max_steps and settings.max_steps * batching.per_step < most * train_samples:
         most, limit = settings.max_steps * batching.per_step / train_samples, "max_steps"

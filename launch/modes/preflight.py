@@ -113,7 +113,7 @@ def runnable(request: Request, machine: Machine, layout: Layout, warn: Say, surv
     description, settings = request.description, request.settings
     files.check_writable(request.out, "out")
     _refuse_backend(request)
-    batching = plan_batches(settings, request.ranks, description.batch_size)
+    batching = plan_batches(settings, request.ranks, description.batch_size, layout.on_gpus)
     for warning in settings.review(batching):
         warn(warning)
     _check_shape(request, machine, layout, warn)

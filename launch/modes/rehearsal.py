@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.cluster import slurm
-from mlhpc.core.config.settings import plan_batches
+from mlhpc.core.config.settings import plan_batches, plan_eval_batch_size
 from mlhpc.errors import InputError, MlhpcError
 from mlhpc.formats import launch_record, versions
 from mlhpc.formats.control import run_files
@@ -42,9 +42,9 @@ def _was_killed(scratch: Path) -> bool:
 def _shortened(plan: Plan, out: Path, survey: preflight.Survey) -> Plan:
     """Cut a plan down to a few whole updates and as many batches of validation, with a target that cannot be met."""
     request, settings = plan.request, plan.request.settings
-    batching = plan_batches(settings, request.ranks, request.description.batch_size)
+    batching = plan_batches(settings, request.ranks, request.description.batch_size, plan.layout.on_gpus)
     steps = -(-request.launch.rehearsal_steps // batching.accumulation) * batching.accumulation
-    samples = steps * request.ranks * (settings.eval_batch_size or batching.size)
+    samples = steps * request.ranks * plan_eval_batch_size(settings, batching, plan.layout.on_gpus)
     # A staged copy of fewer samples could not serve the real launch, and would take its room.
     is_cut = survey.validation is not None and samples < survey.validation and settings.data.stage_dir is None
     runs = plan.layout.slots if request.metric == THROUGHPUT else 1

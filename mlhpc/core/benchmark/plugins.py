@@ -14,7 +14,7 @@ from mlhpc import rules
 from mlhpc.core.config import registry, schema
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.schema import setting
-from mlhpc.core.config.settings import Hyperparameters, Settings
+from mlhpc.core.config.settings import GpuDefaults, Hyperparameters, Settings
 from mlhpc.errors import InputError
 
 if TYPE_CHECKING:
@@ -172,7 +172,9 @@ def derive(
     """
     _check_name(name)
     original = registry.find(base)
-    settings = _with_hyperparameters(name, original.settings, hparams)
+    # The base's precision and batch sizes on a GPU are known to suit only its own model.
+    untuned = type("Settings", (original.settings,), {"GPU_DEFAULTS": GpuDefaults()})
+    settings = _with_hyperparameters(name, untuned, hparams)
     return dataclasses.replace(
         original,
         name=name,

@@ -99,7 +99,7 @@ class CacheSettings:
 @dataclass
 class GpuSettings:
     tf32: bool = setting(False, "let precision=fp32 use TensorFloat-32")
-    graphs: bool = setting(False, "replay forward and backward passes from CUDA graphs; not yet run on a GPU")
+    graphs: bool = setting(False, "replay the passes and the update from CUDA graphs")
     pin_memory: bool = setting(True, "pin the loader's memory, and copy from it without waiting")
     side_stream: bool = setting(True, "make those copies on a stream of their own")
 
@@ -148,8 +148,19 @@ class Submission:
     platform: str = setting(UNSPECIFIED, "the system's name")
 
 
+@dataclass(frozen=True)
+class GpuDefaults:
+    """What `auto` means for a benchmark on a GPU. Where a size is None, it is the same as on a CPU."""
+
+    precision: str = "bf16"
+    batch_size: int | None = None  # the largest with which a rank takes its share of `global_batch_size`
+    eval_batch_size: int | None = None
+
+
 @dataclass
 class Settings:
+    GPU_DEFAULTS: ClassVar[GpuDefaults] = GpuDefaults()
+
     preset: str = setting("mini", "the starting point for all other settings")
     out: Path | None = setting(None, "the run's folder; by default a new one under runs/")
     seed: int | None = setting(None, "by default a fresh one", at_least=0, below=2**63)
@@ -157,17 +168,21 @@ class Settings:
     max_steps: int | None = setting(None, "stop, and validate, after so many batches per rank", at_least=1)
     batch_size: int | None = setting(None, "samples per rank and step", at_least=1)
     global_batch_size: int | None = setting(None, "samples per update, to hold on any number of ranks", at_least=1)
-    eval_batch_size: int | None = setting(None, "validation samples per batch; by default batch_size", at_least=1)
+    eval_batch_size: int | None = setting(
+        None, "validation samples per batch; by default batch_size, or more on a GPU", at_least=1
+    )
     target: float | None = setting(None, "stop at this validation quality; by default the official one", at_least=0)
     weights: Path | None = setting(None, "start from this checkpoint's weights, ours or the reference's")
     resume: bool = setting(False, "continue the run in out")
     device: str = setting("auto", "where to compute", choices=("auto", "cpu", *GPU_BACKENDS))
     precision: str = setting("auto", "float32, or mixed precision", choices=("auto", "fp32", "bf16", "fp16"))
     channels_last: bool | None = setting(None, "memory layout of convolutions; by default what suits the device")
-    compile: bool = setting(False, "use torch.compile")
+    compile: bool = setting(False, "compile the model before the clock; OpenCatalyst's whole step")
     backend: str = setting("auto", "what carries the gradients", choices=("auto", "nccl", "xccl", "gloo", "mpi"))
     threads: int | None = setting(None, "compute threads per rank; by default from its cores", at_least=1)
-    warmup_batches: int | None = setting(None, "untimed steps on made-up data; by default 1, or 3 on a GPU", at_least=0)
+    warmup_batches: int | None = setting(
+        None, "untimed updates on synthetic data; by default 1, or 3 on a GPU", at_least=0
+    )
     log_every: int = setting(0, "steps between training records in the MLLOG; 0: at each epoch's end", at_least=0)
     rules: str = setting(rules.LATEST_RULES, "the MLPerf HPC rule set", choices=rules.RULE_SETS)
     submission: Submission = field(default_factory=Submission)
@@ -209,7 +224,7 @@ class Batching:
         return self.per_step * self.accumulation
 
 
-def plan_batches(settings: Settings, ranks: int, usual_size: int) -> Batching:
+def plan_batches(settings: Settings, ranks: int, usual_size: int, on_gpu: bool = False) -> Batching:
     """Fill in the batch size and the accumulation so that they give `global_batch_size`, where that is set."""
     whole, size = settings.global_batch_size, settings.batch_size
     accumulation = settings.hparams.gradient_accumulation_frequency
@@ -223,6 +238,8 @@ def plan_batches(settings: Settings, ranks: int, usual_size: int) -> Batching:
             f"or global_batch_size={-(-whole // ranks) * ranks}"
         )
     share = whole // ranks
+    if on_gpu:
+        usual_size = settings.GPU_DEFAULTS.batch_size or usual_size
     if size is None:
         size = share // accumulation if accumulation else max(n for n in range(1, usual_size + 1) if share % n == 0)
     batching = Batching(ranks, size, accumulation or share // size)
@@ -235,3 +252,8 @@ def plan_batches(settings: Settings, ranks: int, usual_size: int) -> Batching:
             f"set {' '.join(f'{key}=auto' for key in given)}, or let go of it with global_batch_size=null"
         )
     return batching
+
+
+def plan_eval_batch_size(settings: Settings, batching: Batching, on_gpu: bool) -> int:
+    least = settings.GPU_DEFAULTS.eval_batch_size if on_gpu else None
+    return settings.eval_batch_size or max(batching.size, least or 1)

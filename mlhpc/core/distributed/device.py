@@ -141,7 +141,7 @@ def configure(settings: Settings, local_rank: int, cores: int) -> Hardware:
         torch.backends.cudnn.allow_tf32 = settings.gpu.tf32 or settings.precision != "fp32"
         torch.backends.cuda.matmul.allow_tf32 = settings.gpu.tf32  # what autocast leaves in float32 needs its digits
         has_bf16 = module.is_bf16_supported(including_emulation=False)
-        precision, backend = "bf16" if has_bf16 else "fp16", GPU_BACKENDS[kind]
+        precision, backend = settings.GPU_DEFAULTS.precision if has_bf16 else "fp16", GPU_BACKENDS[kind]
         workers = min(max(cores - 1, 1), 12) if workers is None else workers
         threads = max(1, cores - workers)
     else:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mlhpc.core.distributed.device import full_precision
+from mlhpc.errors import InputError
 
 Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], Sequence[Any]]
@@ -102,3 +103,15 @@ class Compiled:
         with torch.no_grad(), full_precision(self._state[0].device):
             self._kernel = _inductor.compile(trace.graph, list(trace.arguments))
         self._guards = self._shapes.produce_guards_expression(self._dynamic_sizes(trace.inputs))
+
+
+def require_compiler(device: torch.device) -> None:
+    """Compile a trifle, and refuse the run if this node cannot."""
+    try:
+        torch.compile(lambda x: x + 1, fullgraph=True)(torch.zeros(2, device=device))
+    except RuntimeError as error:
+        cause = next((line for line in str(error).splitlines() if line.strip() and not line.endswith(":")), "")
+        needed = "a C++ compiler (g++, or $CXX)" if device.type == "cpu" else "Triton and a C compiler (gcc, or $CC)"
+        raise InputError(
+            f"compile=true needs {needed}, and a trial failed here ({cause}); install that, or set compile=false"
+        ) from None

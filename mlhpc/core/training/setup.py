@@ -13,12 +13,13 @@ from torch import nn
 from mlhpc.core.benchmark import selfcheck
 from mlhpc.core.benchmark.base import Benchmark
 from mlhpc.core.config.registry import Description
-from mlhpc.core.config.settings import Batching, Settings, plan_batches
+from mlhpc.core.config.settings import Batching, Settings, plan_batches, plan_eval_batch_size
 from mlhpc.core.data import generated
 from mlhpc.core.data.datasets import open_data
 from mlhpc.core.data.source import Data
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed.world import World
+from mlhpc.core.kernels.tracing import require_compiler
 from mlhpc.core.training import checkpoint
 from mlhpc.errors import InputError
 from mlhpc.rules import Target
@@ -44,9 +45,9 @@ class Setup:
 def settle(description: Description, asked: Settings, world: World) -> tuple[Settings, Batching]:
     """Return a copy of the settings with the batch, hardware, seed and target filled in, equal on all ranks."""
     settings, hardware = copy.deepcopy(asked), world.hardware
-    batching = world.from_root(lambda: plan_batches(asked, world.size, description.batch_size))
+    batching = world.from_root(lambda: plan_batches(asked, world.size, description.batch_size, hardware.on_gpu))
     settings.batch_size, settings.hparams.gradient_accumulation_frequency = batching.size, batching.accumulation
-    settings.eval_batch_size = asked.eval_batch_size or batching.size
+    settings.eval_batch_size = plan_eval_batch_size(asked, batching, hardware.on_gpu)
     settings.device, settings.precision, settings.backend = hardware.device.type, hardware.precision, hardware.backend
     if asked.seed is None:
         settings.seed = world.from_root(lambda: 1 + secrets.randbelow(2**31 - 1))
@@ -93,6 +94,7 @@ def build(description: Description, settings: Settings, batching: Batching, data
             value.copy_(world.group.broadcast(value.contiguous()))
     with world.watchdog.computing():
         selfcheck.check(benchmark, model, data)
-    if settings.compile:
-        benchmark.compile(model)
+        if settings.compile:
+            require_compiler(world.hardware.device)
+            benchmark.compile(model)
     return Setup(description, world, settings, data, benchmark, model)

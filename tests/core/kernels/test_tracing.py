@@ -1,7 +1,13 @@
+from unittest import mock
+
 import pytest
 import torch
 
+from mlhpc import InputError, train
 from mlhpc.core.kernels.tracing import Compiled
+from tests.support.commands import MLHPC, mlhpc
+from tests.support.steps import SMALL, Net, described
+from tests.support.training import TINY
 
 
 @pytest.mark.slow
@@ -19,3 +25,19 @@ def test_inductor_compiles_a_double_backward_pass_once_for_any_size():
     found = [list(compiled(batch)) for batch in batches]
     assert len(eager_calls) == 2  # for the trace, and for the size of 1
     torch.testing.assert_close(found, list(map(gradients, batches)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_failed_trial_of_the_compiler_is_refused_before_the_clock(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=RuntimeError("it raised:\nNo working compiler\nHint")))
+    with pytest.raises(InputError, match=r"a trial failed here \(No working compiler\).*set compile=false"):
+        train(described(Net), SMALL, out=tmp_path, compile=True)
+    assert not (tmp_path / "result.json").exists()
+
+
+@pytest.mark.exhaustive
+def test_a_node_without_a_compiler_is_told_what_to_install(tmp_path):
+    absent = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    words = ["train", "oc20", *TINY["oc20"], "compile=true", "device=cpu", f"out={tmp_path / 'run'}"]
+    done = mlhpc(*words, env=absent, launcher=MLHPC, status=2)
+    assert "needs a C++ compiler" in done.stderr and "set compile=false" in done.stderr
+    assert "Traceback" not in done.stderr and not (tmp_path / "run/result.json").exists()

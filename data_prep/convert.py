@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from mlhpc.core.config.registry import Description
 from mlhpc.core.data import jobs, packed
 from mlhpc.core.data.conversion import Conversion, Converter
 from mlhpc.core.data.datasets import is_packed, open_data
-from mlhpc.core.data.extents import Extent
+from mlhpc.core.data.extents import Extent, for_each_file
 from mlhpc.core.data.jobs import Job
 from mlhpc.core.data.source import GENERATED_MARK, describe_contents
 from mlhpc.data_prep import packing, runner
@@ -19,8 +18,6 @@ from mlhpc.data_prep.runner import Plan
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.utils.files import write_json
-
-_THREADS = 16  # on a parallel file system each look at a file is a round trip
 
 
 def _fingerprint(source: Path, paths: Iterable[Path | str]) -> str:
@@ -35,10 +32,9 @@ def _state(source: Path, paths: Iterable[Path | str], root: Path) -> str:
 
     It covers the size and time of every file, and pieces of the content of some, since a copy can keep its time.
     """
-    names = [name for name in map(str, [*paths, source / GENERATED_MARK]) if os.path.exists(name)]
-    with ThreadPoolExecutor(_THREADS) as pool:
-        found = list(pool.map(os.stat, names))
-        pieces = list(pool.map(lambda name: Extent.of_file(name).digest(), names[:: -(-len(names) // 1000) or 1]))
+    names = list(map(str, [*paths, source / GENERATED_MARK]))
+    found = list(filter(None, for_each_file(os.stat, names)))
+    pieces = for_each_file(lambda name: Extent.of_file(name).digest(), names[:: -(-len(names) // 1000)])
     state = packed.digest([[(status.st_size, status.st_mtime_ns) for status in found], pieces])
     making = root / jobs.MAKING
     earlier = versions.MAKING.read(making) if making.exists() else {}

@@ -86,7 +86,7 @@ def verify(description: Description, root: Path, quick: bool, official: bool, wo
     for name, source in sources.items():
         problems += _sample_problems(name, source, quick, workers or cpus.available())
 
-    deviations = deviations_of(traits, settings, list(sources.values()))
+    deviations = deviations_of(data_format, traits, root, list(sources.values())) if sources else []
     wanted = dict(zip(SPLITS, (description.rules.train_samples, description.rules.eval_samples), strict=True))
     counts = {name: sources[name].count if name in sources else 0 for name in SPLITS}
     deviations += [

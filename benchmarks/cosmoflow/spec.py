@@ -21,7 +21,7 @@ def _data_format() -> "DataFormat":
     from mlhpc.benchmarks.cosmoflow import data, synthetic
     from mlhpc.core.data.source import DataFormat
 
-    return DataFormat(data.split, data.probe, synthetic.generate, spec=data.spec)
+    return DataFormat(data.split, data.probe, synthetic.generate, spec=data.spec, is_generated=synthetic.is_generated)
 
 
 def _converter() -> "Converter":

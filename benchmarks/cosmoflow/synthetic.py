@@ -8,8 +8,9 @@ from scipy import ndimage
 from mlhpc.benchmarks.cosmoflow.data import SUFFIX, TARGETS, write_file
 from mlhpc.benchmarks.cosmoflow.settings import Generate
 from mlhpc.core.data.jobs import Job, Stages
-from mlhpc.core.data.source import sample_random
+from mlhpc.core.data.source import Source, sample_random
 
+_PREFIX = "generated_univ_"
 # What each target adds to the log of the mean density at the four times: level, trend, bend and wiggle.
 _HISTORY = 0.6 * np.array([[1, 1, 1, 1], [1, 1, -1, -1], [1, -1, -1, 1], [1, -1, 1, -1]])
 _LOG_DENSITY = 0.3
@@ -28,10 +29,14 @@ def _write(output: Path, recipe: Generate, number: int) -> None:
     write_file(output, *universe(sample_random(recipe.seed, output.parent.name, number), recipe.side))
 
 
+def is_generated(source: Source, index: int) -> bool:
+    return source.path(index).name.startswith(_PREFIX)
+
+
 def generate(root: Path, recipe: Generate) -> Stages:
     return [
         [
-            Job(root / split / f"generated_univ_a{number:08}_000{SUFFIX}", _write, (recipe, number))
+            Job(root / split / f"{_PREFIX}a{number:08}_000{SUFFIX}", _write, (recipe, number))
             for split, count in (("train", recipe.train), ("validation", recipe.validation))
             for number in range(count)
         ]

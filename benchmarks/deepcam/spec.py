@@ -21,7 +21,7 @@ def _data_format() -> "DataFormat":
     from mlhpc.benchmarks.deepcam import data, synthetic
     from mlhpc.core.data.source import DataFormat
 
-    return DataFormat(data.split, data.probe, synthetic.generate, (data.STATISTICS,), data.spec)
+    return DataFormat(data.split, data.probe, synthetic.generate, (data.STATISTICS,), data.spec, synthetic.is_generated)
 
 
 def _converter() -> "Converter":

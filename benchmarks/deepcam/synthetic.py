@@ -8,8 +8,9 @@ from mlhpc.benchmarks.deepcam import statistics
 from mlhpc.benchmarks.deepcam.data import SUFFIX, write_group
 from mlhpc.benchmarks.deepcam.settings import Generate
 from mlhpc.core.data.jobs import Job, Stages
-from mlhpc.core.data.source import Sample, sample_random
+from mlhpc.core.data.source import Sample, Source, sample_random
 
+_PREFIX = "data-generated-"
 # Per channel: a typical value, a typical swing, and how many swings the storm and the band add.
 _CHANNELS = np.array(
     [
@@ -58,9 +59,13 @@ def _write(output: Path, recipe: Generate, number: int) -> None:
     write_group(output, weather(sample_random(recipe.seed, output.parent.name, number), recipe.height, recipe.width))
 
 
+def is_generated(source: Source, index: int) -> bool:
+    return source.path(index).name.startswith(_PREFIX)
+
+
 def generate(root: Path, recipe: Generate) -> Stages:
     train, validation = (
-        [Job(root / split / f"data-generated-{number:08}{SUFFIX}", _write, (recipe, number)) for number in range(count)]
+        [Job(root / split / f"{_PREFIX}{number:08}{SUFFIX}", _write, (recipe, number)) for number in range(count)]
         for split, count in (("train", recipe.train), ("validation", recipe.validation))
     )
     return [train + validation, *statistics.stages(root, [job.output for job in train])]

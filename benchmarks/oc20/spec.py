@@ -23,7 +23,7 @@ def _data_format() -> "DataFormat":
     from mlhpc.benchmarks.oc20 import data, synthetic
     from mlhpc.core.data.source import DataFormat
 
-    return DataFormat(data.split, data.probe, synthetic.generate)
+    return DataFormat(data.split, data.probe, synthetic.generate, is_generated=synthetic.is_generated)
 
 
 def _converter() -> "Converter":

@@ -10,12 +10,13 @@ from mlhpc.benchmarks.oc20.data import frame_fields, frame_list, write_database
 from mlhpc.benchmarks.oc20.graph import find_edges
 from mlhpc.benchmarks.oc20.settings import CUTOFF, Generate
 from mlhpc.core.data.jobs import Job, Stages
-from mlhpc.core.data.source import sample_random
+from mlhpc.core.data.source import Source, sample_random
 
 _FRAMES_PER_FILE = 1000
 _METALS, _ADSORBATES = (29, 78), (6, 8)
 _RADIUS = np.zeros(100)
 _RADIUS[[*_METALS, *_ADSORBATES]] = 1.35, 1.45, 0.85, 0.75  # Angstrom; a bond is at rest at the sum of two
+_VACUUM = 8  # Angstrom
 _DEPTH, _STIFFNESS = 1.5, 1.0  # eV, 1/Angstrom
 
 
@@ -42,13 +43,22 @@ def frame(random: np.random.RandomState, atoms: int, number: int = 0) -> dict[st
     adsorbed = np.array([[0.5, 0.5, 0], [1.5, 1.5, 0]]) * spacing + random.uniform(-0.8, 0.8, (2, 3))
     adsorbed[:, 2] = random.uniform(1.6, 2.4, 2)
     pos = np.concatenate([sites + random.uniform(-0.25, 0.25, sites.shape), adsorbed])
-    pos[:, 2] += 8 - pos[:, 2].min()
-    cell = np.diag([side * spacing, side * spacing, pos[:, 2].max() + 8])
+    pos[:, 2] += _VACUUM - pos[:, 2].min()
+    cell = np.diag([side * spacing, side * spacing, pos[:, 2].max() + _VACUUM])
     numbers = np.concatenate([random.choice(_METALS, slab), random.choice(_ADSORBATES, 2)])
     fixed = np.concatenate([(layer > 0) if layer.any() else row > 0, [False, False]])
     energy, forces = morse(pos, cell, numbers)
     tags = np.concatenate([~fixed[:slab], [2, 2]]).astype(np.int64)
     return frame_fields(pos, cell, numbers, forces, fixed, tags=tags, y=energy, sid=number, fid=0)
+
+
+def is_generated(source: Source, index: int) -> bool:
+    """Tell a frame of ours by its elements, and by the exact vacuum that is below and above it."""
+    sample = source.read(index)
+    numbers, heights = sample["atomic_numbers"], sample["pos"][:, 2]
+    has_our_elements = np.isin(numbers[:-2], _METALS).all() and np.isin(numbers[-2:], _ADSORBATES).all()
+    gaps = [heights.min(), sample["cell"][2, 2] - heights.max()]
+    return bool(has_our_elements and np.allclose(gaps, _VACUUM, rtol=0, atol=1e-4))
 
 
 def _write(output: Path, recipe: Generate, numbers: range) -> None:

@@ -47,6 +47,9 @@ class Deviation(str, enum.Enum):
     GENERATED_DATA = "generated-data"
     SAMPLE_SHAPE = "sample-shape"  # the value is the shape
     SAMPLE_COUNT = "sample-count"  # the value is the count
+    DATA_SUBSET = "data-subset"  # the value is the count before the split was cut
+    REPEATED_DATA = "repeated-data"
+    VALIDATION_IN_TRAINING = "validation-in-training"
     MODEL = "model"
     NOT_MLPERF = "not-mlperf"
     TARGET = "target"  # the value is the run's own target
@@ -61,7 +64,14 @@ class Deviation(str, enum.Enum):
     OTHER = "other"
 
 
-DATA_DEVIATIONS = (Deviation.GENERATED_DATA, Deviation.SAMPLE_SHAPE, Deviation.SAMPLE_COUNT)
+DATA_DEVIATIONS = (
+    Deviation.GENERATED_DATA,
+    Deviation.SAMPLE_SHAPE,
+    Deviation.SAMPLE_COUNT,
+    Deviation.DATA_SUBSET,
+    Deviation.REPEATED_DATA,
+    Deviation.VALIDATION_IN_TRAINING,
+)
 
 
 @dataclass(frozen=True)

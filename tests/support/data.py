@@ -1,12 +1,15 @@
 import contextlib
 import os
+import shutil
 import subprocess
 
 import pytest
 
 from mlhpc.core.config import registry
+from mlhpc.core.data import jobs
 from mlhpc.core.data.datasets import open_data
-from tests.support.training import settings_of
+from mlhpc.core.data.generated import generation
+from tests.support.training import TINY, settings_of
 
 BENCHMARKS = ["cosmoflow", "deepcam", "oc20"]
 
@@ -38,3 +41,19 @@ def mounted(folder, *arguments):
         yield folder
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture(scope="session")
+def generated_roots(tmp_path_factory):
+    roots = {}
+    for name, words in TINY.items():
+        roots[name] = tmp_path_factory.mktemp(name)
+        stages = generation(registry.find(name).data_format(), roots[name], settings_of(name, *words).data.generate)
+        list(jobs.run_here(roots[name], stages))
+    return roots
+
+
+@pytest.fixture
+def official(generated_roots, tmp_path):
+    """Gives a benchmark's generated data, 8 and 5 samples, as a copy that the test may damage."""
+    return lambda name: shutil.copytree(generated_roots[name], tmp_path / f"official {name}")

@@ -3,11 +3,15 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 _PIECE_BYTES = 4096
 _BLOCK_BYTES = 2**20
+_THREADS = 16
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Extent(NamedTuple):
@@ -16,11 +20,13 @@ class Extent(NamedTuple):
     path: str
     offset: int
     length: int
-    checksum: int | None = None  # if one is stored
+    checksum: int | None = None  # of a record
+    inode: tuple[int, int] | None = None  # of a whole file, with its device
 
     @classmethod
     def of_file(cls, path: str) -> "Extent":
-        return cls(path, 0, os.path.getsize(path))
+        status = os.stat(path)
+        return cls(path, 0, status.st_size, inode=(status.st_dev, status.st_ino))
 
     def _blocks(self, starts: Iterable[int], size: int) -> Iterator[bytes]:
         with open(self.path, "rb", buffering=0) as file:
@@ -40,6 +46,23 @@ class Extent(NamedTuple):
         starts = range(0, self.length, _BLOCK_BYTES)
         pairs = zip(self._blocks(starts, _BLOCK_BYTES), other._blocks(starts, _BLOCK_BYTES), strict=True)
         return self.length == other.length and all(ours == theirs for ours, theirs in pairs)
+
+
+def for_each_file(look: Callable[[T], R], items: Sequence[T]) -> list[R | None]:
+    """Look at files in threads, since each look is a round trip to the storage. A look that fails gives None."""
+
+    def look_at_chunk(start: int) -> list[R | None]:
+        found: list[R | None] = []
+        for item in items[start : start + length]:
+            try:
+                found.append(look(item))
+            except OSError:
+                found.append(None)
+        return found
+
+    length = len(items) // _THREADS + 1
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return [result for chunk in pool.map(look_at_chunk, range(0, len(items), length)) for result in chunk]
 
 
 def _advise(descriptor: int, offset: int, length: int, advice: str) -> None:

@@ -24,6 +24,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+from mlhpc.core.data.extents import Extent
 from mlhpc.core.data.source import Sample, Source, SourceInParts, array_bytes, damaged
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
@@ -190,6 +191,11 @@ class PackedFile:
                 offset += len(part)
         return found == checksum and np.array_equal(stored_axes, axes)
 
+    def drop_index(self) -> None:
+        """Drop from the page cache what opening the file has read."""
+        with contextlib.suppress(OSError, AttributeError):
+            os.posix_fadvise(self._file.fileno(), int(self.index["offset"][-1]), 0, os.POSIX_FADV_DONTNEED)
+
     def close(self) -> None:
         self._file.close()
 
@@ -238,6 +244,16 @@ class Packed(SourceInParts):
         for path, numbers in self.spans(indices):
             sizes += self._files.get(path, self._labels[path]).index["length"][numbers.start : numbers.stop].tolist()
         return sizes
+
+    def extents(self, random: np.random.RandomState, most: int) -> list[Extent]:
+        chosen = random.permutation(len(self._paths))[: 4 * math.isqrt(len(self._paths))]
+        extents = []
+        for path in (self._paths[number] for number in chosen):
+            with contextlib.suppress(InputError), contextlib.closing(PackedFile(path, self._labels[path])) as file:
+                entries = file.index[random.permutation(file.count)[: 2 * most // len(chosen) + 1]]
+                extents += [Extent(str(path), *entry) for entry in entries.tolist()]
+                file.drop_index()
+        return extents
 
     def glance(self, index: int) -> None:
         path, number = self.locate(index)

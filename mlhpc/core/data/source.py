@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from mlhpc.core.data.extents import Extent, for_each_file
 from mlhpc.core.data.jobs import Stages, refuse_unfinished
 from mlhpc.errors import InputError
 from mlhpc.formats.reasons import Deviation, Reason
@@ -52,6 +53,12 @@ class Source(ABC):
     def sizes(self, indices: range) -> Sequence[int]:
         """Return the samples' stored bytes, where these differ and tell the cost of training on a sample."""
         return [1] * len(indices)
+
+    def extents(self, random: np.random.RandomState, most: int) -> list[Extent]:
+        """Return a random choice of the files, or of the records where these have checksums, for finding repeats."""
+        paths = list(self.files())
+        chosen = [paths[number] for number in random.permutation(len(paths))[:most]]
+        return list(filter(None, for_each_file(Extent.of_file, chosen)))
 
     def glance(self, index: int) -> None:  # noqa: B027
         """Raise for what is wrong with a sample's file, as far as that shows without reading the sample."""
@@ -131,6 +138,7 @@ class DataFormat:
     generate: Callable[[Path, Any], Stages]  # into an empty root
     companions: tuple[str, ...] = ()  # files that must lie in the root
     spec: Callable[[dict[str, Any]], SampleSpec] | None = None  # from the facts, if all samples have the same shapes
+    is_generated: Callable[[Source, int], bool] = lambda source, index: False  # whether `generate` made a sample
 
 
 def spec_of(sample: Sample) -> SampleSpec:
@@ -151,10 +159,15 @@ def damaged(path: Path, problem: str) -> InputError:
     return error
 
 
+def probed_indices(count: int) -> list[int]:
+    """Return the only samples that are looked at before the clock: the first, the middle and the last."""
+    return sorted({0, count // 2, count - 1})
+
+
 def usual(probe: Callable[[int], T], count: int) -> T:
-    """What the first, middle and last samples agree on most, so that an odd first file is the one to be blamed."""
+    """Return what the probed samples agree on most, so that an odd first file is the one to be blamed."""
     found, errors = [], []
-    for index in sorted({0, count // 2, count - 1}):
+    for index in probed_indices(count):
         try:
             found.append(probe(index))
         except InputError as error:

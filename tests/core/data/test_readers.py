@@ -19,7 +19,7 @@ def test_no_official_cosmoflow_sample_is_read_to_open_the_data_or_to_plan_stagin
     for split, compressed in (("train", True), ("validation", False)):
         (tmp_path / split).mkdir()
         counts = np.zeros((128, 128, 128, 4), np.int16)
-        cosmoflow.write_file(tmp_path / split / "0.tfrecord", counts, np.zeros(4), compressed)
+        cosmoflow.write_file(tmp_path / split / "0.tfrecord", counts, np.ones(4), compressed)
     monkeypatch.delattr(tfrecord, "read_payload")
     data = opened("cosmoflow", tmp_path)
     assert data.facts["shape"] == [128, 128, 128, 4] and not data.deviations

@@ -1,0 +1,1 @@
+from tests.support.data import generated_roots, official  # noqa: F401

@@ -21,7 +21,6 @@ Values = dict[str, Any]
 Place = tuple[Any, ...]  # the keys and list indices that lead to a value
 
 _SHELL_TEXT = re.compile(r"site(\.|$)|cache\.command$")  # settings in which `${...}` is never ours
-_EXPANDED_ON_NODE = "data.stage_dir"
 _NODE_VARIABLE = re.compile(r"\$\$\{?|(\\*)\$\{([A-Z_][A-Z0-9_]*)\}")  # or `$$`, which is a dollar there
 _MERGED_TABLES = ("site.env",)
 _RESOLVER = "oc.env"
@@ -150,6 +149,12 @@ def _resolvers_in(node: Any) -> Iterator[str]:
         yield from _resolvers_in(child)
 
 
+def _is_fixed_path(kind: Any, key: str) -> bool:
+    """Tell whether a setting is a path that no node expands, so that `${NAME}` would become a folder's name."""
+    fields = (field for name, own, field in schema.walk(kind) if name == key and own is Path)
+    return any(not field.metadata.get("limits", schema.Limits()).expanded_on_node for field in fields)
+
+
 def _for_omegaconf(kind: Any, key: str, expression: Expression) -> str:
     """Escape the node's variables, and refuse every resolver but ours: a program may have registered any."""
     from omegaconf import grammar_parser
@@ -159,8 +164,8 @@ def _for_omegaconf(kind: Any, key: str, expression: Expression) -> str:
             return match[0].replace("${", r"\${")
         if len(match[1]) % 2:
             return match[0]
-        if key != _EXPANDED_ON_NODE and schema.kind_of(kind, key) is Path:
-            raise InputError(f"only {_EXPANDED_ON_NODE} takes a node's variables; write ${{{_RESOLVER}:{match[2]}}}")
+        if _is_fixed_path(kind, key):
+            raise InputError(f"this path takes no variable of a node; write ${{{_RESOLVER}:{match[2]}}}")
         return f"\\{match[0]}"
 
     if len(expression) > _MAX_LENGTH:

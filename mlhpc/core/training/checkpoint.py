@@ -76,17 +76,17 @@ def trained_facts(path: Path, description: Description, facts: Mapping[str, Any]
     return result
 
 
-def review_settings(path: Path, description: Description, settings: Settings, strict: bool) -> str | None:
-    """Return a warning if the model may not be the one that a checkpoint was trained as. With `strict`, it must be."""
+def review_settings(path: Path, description: Description, settings: Settings, strict: bool) -> list[str]:
+    """Return warnings if the model may not be the one that a checkpoint was trained as. With `strict`, it must be."""
     stored = trained.read(description, path)
     if stored is None:
         if (checkpoint_header.read(path) or {}).get("benchmark") != description.name:
-            return None  # the reference's checkpoints are of the reference's model, unless the user says otherwise
-        return f"{path} is from an older release, and its run's config.yaml is not beside it; the model may differ"
+            return []  # the reference's checkpoints are of the reference's model, unless the user says otherwise
+        return [f"{path} is from an older release, and its run's config.yaml is not beside it; the model may differ"]
     conflicts = trained.conflicts(description, settings, stored)
     if conflicts and strict:
         raise InputError(f"{path} was trained with {'; '.join(conflicts)}; leave the model's settings out")
-    return f"{path} was trained with {'; '.join(conflicts)}" if conflicts else None
+    return [f"{path} was trained with {conflict}" for conflict in conflicts]
 
 
 def load_weights(path: Path, name: str, benchmark: Benchmark[Any], model: nn.Module) -> None:

@@ -16,6 +16,7 @@ from mlhpc.core.training.setup import build, find_data, settle
 from mlhpc.core.training.validation import validate
 from mlhpc.errors import RunError
 from mlhpc.formats import reasons
+from mlhpc.utils.progress import Progress
 
 
 def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None:
@@ -33,7 +34,8 @@ def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None
             return scratch / "data"
 
         settings, batching = settle(description, asked, world)
-        world.from_root(lambda: checkpoint.review_settings(weights, description, settings, strict=True))
+        for warning in world.from_root(lambda: checkpoint.review_settings(weights, description, settings, strict=True)):
+            Progress(world.is_root).say(f"warning: {warning}")
         data = world.from_root(lambda: find_data(description, settings, None, make_scratch(), world))
         setup = build(description, settings, batching, data, world)
         pipeline = cleanup.enter_context(contextlib.closing(Pipeline(data, setup.benchmark, world)))

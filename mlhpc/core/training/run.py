@@ -19,7 +19,7 @@ from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.world import RUNS, World, join
 from mlhpc.core.step.train_step import TrainStep
 from mlhpc.core.step.warmup import warmed_up_step
-from mlhpc.core.training import resume
+from mlhpc.core.training import checkpoint, resume
 from mlhpc.core.training.loop import Loop, Position
 from mlhpc.core.training.recorder import Announce, Recorder
 from mlhpc.core.training.setup import Setup, build, find_data, settle
@@ -31,6 +31,7 @@ from mlhpc.formats.run_result import RunResult
 from mlhpc.rules import OFFICIAL
 from mlhpc.utils.progress import Progress
 from mlhpc.utils.signals import StopRequest
+from mlhpc.utils.text import counted
 
 
 def train(description: Description, settings: Settings, announce: Announce = lambda result: None) -> RunResult:
@@ -69,8 +70,7 @@ def train(description: Description, settings: Settings, announce: Announce = lam
 def _prepare(description: Description, asked: Settings, world: World, folder: RunFolder) -> Setup:
     """Open the data and build the model. Bad input is refused here, before the run has a log."""
     settings, batching = settle(description, asked, world)
-    for warning in world.from_root(lambda: settings.review(batching)):
-        Progress(world.is_root).say(f"warning: {warning}")
+    world.from_root(lambda: settings.review(batching))  # for its refusals; its warnings follow the run's first line
     world.from_root(lambda: settings.profile.check_ranks(world.size))
     settings.out = folder.path
     data = world.from_root(lambda: find_data(description, settings, batching, folder.generated_data, world))
@@ -125,13 +125,23 @@ class _Attempt:
             stop_reason = self._loop.run(lambda: is_staged if stages_early else self._stage())
         return self._finish(self._loop, stop_reason)
 
+    def _warnings(self) -> list[str]:
+        description, settings = self.setup.description, self.setup.settings
+        warnings = settings.review(self.setup.benchmark.batching)
+        if settings.weights is not None and not settings.resume:
+            warnings += checkpoint.review_settings(settings.weights, description, settings, strict=False)
+        return warnings
+
     def _introduce(self) -> None:
-        setup, say = self.setup, self._progress.say
+        setup, settings, say = self.setup, self.setup.settings, self._progress.say
         hardware, batching = setup.world.hardware, setup.benchmark.batching
         say(
-            f"{setup.description.name}: {batching.ranks} rank(s) on {hardware.device.type} in {hardware.precision}, "
-            f"global batch {batching.effective}, seed {setup.settings.seed}, target {setup.target}"
+            f"{setup.description.name}, preset {settings.preset}: {counted(batching.ranks, 'rank')} on "
+            f"{hardware.device.type} in {hardware.precision}, global batch {batching.effective}, seed {settings.seed}, "
+            f"target {setup.target}"
         )
+        for warning in self._world.from_root(self._warnings):
+            say(f"warning: {warning}")
         say(f"writing to {self.folder.path}")
         if self.position.steps:
             say(f"resuming after step {self.position.steps}")

@@ -90,6 +90,7 @@ def test_the_revision_that_ran_is_packaged_and_not_todays(tmp_path, cli, monkeyp
     checkout = tmp_path / "checkout"
     write_log(checkout / "mlhpc/model.py").write_text("then")
     (checkout / ".gitignore").touch()
+    write_log(checkout / "tests/sample.txt")
     git = ["git", "-C", checkout, "-c", "user.name=a", "-c", "user.email=a@example.org"]
     for words in (["init"], ["add", "."], ["commit", "-m", "then"]):
         subprocess.run([*git, *words], check=True, capture_output=True)

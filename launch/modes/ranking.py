@@ -10,9 +10,10 @@ from typing import Any
 
 from mlhpc.errors import InputError
 from mlhpc.formats import launch_record, versions
-from mlhpc.formats.launch_record import SKIPPED, SUCCESS, Document, Instance
+from mlhpc.formats.launch_record import FAILED, SKIPPED, SUCCESS, Document, Instance
 from mlhpc.launch.supervisor import outcome, recovery
 from mlhpc.launch.supervisor.campaign import SWEEP_FILE
+from mlhpc.utils.values import Spread
 
 Row = dict[str, Any]
 
@@ -52,8 +53,13 @@ def _row(out: Path, entry: Document, higher_is_better: bool) -> Row:
     runs = _runs(folder)
     ended = [run for run in runs if not (run.is_open or run.interrupted or run.status == SKIPPED)]
     converged = [run for run in ended if run.status == SUCCESS]
-    qualities = [epoch["eval_metric"] for run in runs for epoch in outcome.epochs(folder, run.index)]
-    qualities += [run.eval_metric for run in runs]
+    best = max if higher_is_better else min
+    qualities = []  # each seed's best
+    for run in runs:
+        measured = [*(epoch["eval_metric"] for epoch in outcome.epochs(folder, run.index)), run.eval_metric]
+        if known := [quality for quality in measured if quality is not None]:
+            qualities.append(best(known))
+    quality, seconds = Spread.of(qualities), Spread.of(run.seconds for run in converged)
     return {
         **entry,
         "runs": len(runs),
@@ -62,20 +68,25 @@ def _row(out: Path, entry: Document, higher_is_better: bool) -> Row:
         "resumed": sum(run.resumes > 0 for run in runs),
         "seconds": statistics.median(run.seconds or 0 for run in converged) if converged else None,
         "epochs": statistics.median(run.epochs or 0 for run in converged) if converged else None,
-        "best_quality": (max if higher_is_better else min)((q for q in qualities if q is not None), default=None),
+        "mean_seconds": seconds.mean,
+        "seconds_spread": seconds.deviation,
+        "best_quality": best(qualities, default=None),
+        "mean_quality": quality.mean,
+        "quality_spread": quality.deviation,
+        "failed": sum(run.status == FAILED for run in ended),
         "reason": next((run.reason for run in runs if run.status != SUCCESS and run.reason), None),
     }
 
 
 def ranked(rows: list[Row], higher_is_better: bool) -> list[Row]:
-    """Give each point its places. Reaching the target more often counts first, so one lucky seed wins nothing."""
+    """Give each point its places. Every seed counts, so one lucky seed wins nothing."""
 
     def merit(row: Row, first: str, second: str) -> tuple[float, ...]:
         quality = math.inf
-        if row["best_quality"] is not None:
-            quality = -row["best_quality"] if higher_is_better else row["best_quality"]
+        if row["mean_quality"] is not None:
+            quality = -row["mean_quality"] if higher_is_better else row["mean_quality"]
         if not row["converged"]:
-            return 0, quality
+            return 0, quality == math.inf, row["failed"] / max(1, row["ended"]), quality
         return -row["converged"] / row["ended"], row[first], row[second], quality
 
     by_epochs = sorted(rows, key=lambda row: merit(row, "epochs", "seconds"))

@@ -98,6 +98,7 @@ class Plot:
     x: Axis
     y: Axis
     legend: dict[str, str] = field(default_factory=dict)  # label: classes
+    areas: list[Mark] = field(default_factory=list)
     lines: list[Mark] = field(default_factory=list)
     dots: list[Mark] = field(default_factory=list)
     levels: list[Mark] = field(default_factory=list)
@@ -111,10 +112,17 @@ class Plot:
     def _place(self, x: float, y: float) -> tuple[float, float]:
         return self.x.place(x), round(100 - self.y.place(y), 2)
 
-    def line(self, kind: str, title: str, points: Sequence[tuple[float, float]]) -> None:
+    def _corners(self, points: Sequence[tuple[float, float]]) -> str:
         kept = [*points[: -1 : math.ceil(len(points) / _MOST_POINTS)], points[-1]]
-        corners = (f"{10 * x:.0f},{10 * y:.0f}" for x, y in (self._place(*point) for point in kept))
-        self.lines.append(Mark(kind, title, path=f"M{' '.join(corners)}"))
+        return " ".join(f"{10 * x:.0f},{10 * y:.0f}" for x, y in (self._place(*point) for point in kept))
+
+    def line(self, kind: str, title: str, points: Sequence[tuple[float, float]]) -> None:
+        self.lines.append(Mark(kind, title, path=f"M{self._corners(points)}"))
+
+    def area(self, kind: str, title: str, spans: Sequence[tuple[float, float, float]]) -> None:
+        """Shade between two edges. Each span is an x and the two values of y there."""
+        one, other = [(x, y) for x, y, _ in spans], [(x, y) for x, _, y in reversed(spans)]
+        self.areas.append(Mark(kind, title, path=f"{self._corners(one)} {self._corners(other)}"))
 
     def dot(self, kind: str, title: str, x: float, y: float) -> None:
         self.dots.append(Mark(kind, title, *self._place(x, y)))

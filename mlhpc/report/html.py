@@ -20,7 +20,7 @@ from mlhpc import __version__
 from mlhpc.rules import epoch_unit
 from mlhpc.submission.scoring.result import UNVERIFIED
 from mlhpc.utils.credentials import redact
-from mlhpc.utils.text import ABSENT, byte_size, counted, duration, energy, number, percent
+from mlhpc.utils.text import ABSENT, byte_size, counted, duration, energy, number, percent, with_spread
 
 _TEMPLATES = Path(__file__).with_name("templates")
 # Control characters, halves of surrogate pairs (from file names that are not UTF-8) and overrides of text direction.
@@ -53,8 +53,8 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     made.filters.update({form.__name__: form for form in (number, duration, percent, byte_size, energy, counted)})
-    made.filters.update(shown=_shown)
-    made.globals.update(version=__version__, unverified=UNVERIFIED, epoch_unit=epoch_unit)
+    made.filters.update(shown=_shown, with_spread=with_spread)
+    made.globals.update(version=__version__, unverified=UNVERIFIED, epoch_unit=epoch_unit, duration=duration)
     return made
 
 

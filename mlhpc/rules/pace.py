@@ -33,6 +33,13 @@ class Band:
         share = (epoch - self.epochs[upper - 1]) / (self.epochs[upper] - self.epochs[upper - 1])
         return edge[upper - 1] + share * (edge[upper] - edge[upper - 1])
 
+    def until(self, epoch: float) -> list[tuple[float, float, float]]:
+        """Return the epochs up to this one, each with the slow and the fast edge there."""
+        epochs = [at for at in self.epochs if at < epoch]
+        if self.epochs[0] <= epoch <= self.epochs[-1]:
+            epochs.append(epoch)
+        return [(at, self._at(self.slow, at), self._at(self.fast, at)) for at in epochs]
+
     def judge(self, curve: Sequence[tuple[float, float]]) -> str | None:
         """Judge a run by its evaluations, each an epoch and a quality, up to the first that meets the target."""
         met = [index for index, (_, quality) in enumerate(curve) if self.target.met_by(quality)]

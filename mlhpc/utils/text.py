@@ -1,7 +1,7 @@
 """Numbers, units, plurals and tables as people read them. Whatever is not a finite number shows as a dash."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mlhpc.utils import values
@@ -59,6 +59,11 @@ def percent(share: Any) -> str:
 def counted(count: Any, noun: str, plural: str = "") -> str:
     """Put a count before its noun: 1 run, 2 runs. Give the `plural` where adding an s does not make it."""
     return f"{number(count)} {noun if count == 1 else plural or noun + 's'}"
+
+
+def with_spread(spread: values.Spread, form: Callable[[Any, int], str] = number) -> str:
+    """Format a mean and its standard deviation, such as 0.1235 ± 0.0042."""
+    return f"{form(spread.mean, 4)} ± {form(spread.deviation, 2)}" if spread.deviation else form(spread.mean, 4)
 
 
 def printable(text: str) -> str:

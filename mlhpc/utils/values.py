@@ -1,7 +1,9 @@
-"""Numbers out of files that anyone may have written."""
+"""Numbers out of files that anyone may have written, and their spread."""
 
 import math
-from typing import Any
+import statistics
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 
 def number(value: Any) -> float | None:
@@ -18,3 +20,14 @@ def number(value: Any) -> float | None:
 def count(value: Any) -> int | None:
     parsed = number(value)
     return int(parsed) if parsed is not None and 0 <= parsed < 2**53 and parsed.is_integer() else None
+
+
+class Spread(NamedTuple):
+    mean: float | None
+    deviation: float | None  # the sample's standard deviation, which needs two values
+
+    @classmethod
+    def of(cls, values: Iterable[Any]) -> "Spread":
+        """Summarise those of the values that are finite numbers."""
+        known = [value for value in map(number, values) if value is not None and abs(value) < 1e300]
+        return cls(statistics.fmean(known) if known else None, statistics.stdev(known) if len(known) > 1 else None)

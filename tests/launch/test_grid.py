@@ -1,6 +1,7 @@
 """Sweeps over settings and seeds."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -105,14 +106,14 @@ def test_a_grid_that_is_known_to_fail_is_refused(words, said, tmp_path):
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 4), st.integers(1, 4), st.integers(0, 9))), st.booleans())
 def test_points_rank_by_convergence_then_time_and_the_rest_by_quality(points, higher):
     rows = [
-        {"folder": k, "ended": 2, "converged": n, "seconds": s, "epochs": e, "best_quality": q or None}
+        {"folder": k, "ended": 2, "converged": n, "seconds": s, "epochs": e, "mean_quality": q or None, "failed": 0}
         for k, (n, s, e, q) in enumerate(points)
     ]
     ranked = ranking.ranked(rows, higher)
     for place, figure in (("place", "seconds"), ("place_by_epochs", "epochs")):
         ordered = sorted(ranked, key=lambda row: row[place])
         reached = [(-row["converged"], row[figure]) for row in ordered if row["converged"]]
-        rest = [row["best_quality"] for row in ordered[len(reached) :]]
+        rest = [row["mean_quality"] for row in ordered[len(reached) :]]
         assert reached == sorted(reached) and not any(row["converged"] for row in ordered[len(reached) :])
         assert rest == sorted(filter(None, rest), reverse=higher) + [None] * rest.count(None)
 
@@ -173,8 +174,29 @@ def test_real_runs_are_ranked_and_an_interrupted_grid_resumes(out):
     assert best["best_quality"] <= 0.4 < worst["best_quality"] == min(line["eval_metric"] for line in epochs)
 
 
+def test_a_point_that_misses_the_target_is_ranked_by_all_its_seeds_and_not_its_luckiest(tmp_path):
+    sweep = shutil.copytree(SAMPLES / "grid-1", tmp_path / "sweep")
+
+    def rank(*points):
+        for index, seeds in enumerate(points):
+            record = json.loads((file := sweep / f"point-{index}/launch.json").read_text())
+            ended = record["instances"][0] | {"status": "aborted", "reason": "max_epochs was reached"}
+            record["instances"] = [
+                ended
+                | {"index": seed, "seed": seed, "eval_metric": quality}
+                | ({} if quality else {"status": "failed"})
+                for seed, quality in enumerate(seeds)
+            ]
+            file.write_text(json.dumps(record))
+        return [point["folder"] for point in status.read(sweep)["points"]]
+
+    assert rank([0.5, None], [0.6, 0.7]) == rank([0.5, 0.9], [0.6, 0.7]) == ["point-1", "point-0"]
+    assert "0.65 ± 0.071" in here("status", sweep, status=1).stdout
+
+
 def test_a_grid_of_format_1_is_still_read():
     state = status.read(SAMPLES / "grid-1")
-    assert state["points"] == json.loads((SAMPLES / "grid-1/sweep.json").read_text())["ranking"]
+    stored = json.loads((SAMPLES / "grid-1/sweep.json").read_text())["ranking"]
+    assert [{key: point[key] for key in stored[0]} for point in state["points"]] == stored
     assert axes.words(state["points"][0]["settings"]) == ["hparams.lr_schedule.base_lr=0.01"]
     assert "max_epochs was reached" in here("status", SAMPLES / "grid-1").stdout

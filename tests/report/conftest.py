@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from mlhpc.report import results
+
 LAPTOP, PHONE = 1280, 390
 
 
@@ -53,3 +55,21 @@ def visit(chromium):
     yield show
     context.close()
     assert not faults
+
+
+@pytest.fixture
+def show(tmp_path, visit):
+    def build(*paths, width=1280):
+        results.write(paths, tmp_path / "report.html")
+        return visit(tmp_path / "report.html", width)
+
+    return build
+
+
+def text(page, selector="body"):
+    return " ".join(page.locator(selector).first.text_content().split())
+
+
+def column(page, table, index):
+    cells = page.locator(f"[aria-label='{table}'] tbody tr:not([hidden]) > :nth-child({index})")
+    return [" ".join(cell.split()) for cell in cells.all_text_contents()]

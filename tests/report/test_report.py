@@ -14,31 +14,13 @@ from mlhpc.report import charts, results
 from mlhpc.report.results import epochs, instances, scaling, sources, summary, traces
 from mlhpc.report.results.groups import ChartGroup, by_benchmark
 from mlhpc.submission import check
+from tests.report.conftest import PHONE, column, text
 from tests.support import logs as writing
 from tests.support.commands import REPOSITORY, shared
 
 FORMATS = REPOSITORY / "tests" / "formats"
-PHONE = 390
 MARKUP = """</title></script></svg><img src="nowhere.png" onerror="alert(1)"><b id=planted>&amp;'"""
 GENERATED = ["the data is generated"]
-
-
-@pytest.fixture
-def show(tmp_path, visit):
-    def build(*paths, width=1280):
-        results.write(paths, tmp_path / "report.html")
-        return visit(tmp_path / "report.html", width)
-
-    return build
-
-
-def text(page, selector="body"):
-    return " ".join(page.locator(selector).first.text_content().split())
-
-
-def column(page, table, index):
-    cells = page.locator(f"[aria-label='{table}'] tbody tr:not([hidden]) > :nth-child({index})")
-    return [" ".join(cell.split()) for cell in cells.all_text_contents()]
 
 
 def entry_at(path, metric=None):

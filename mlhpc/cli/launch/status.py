@@ -12,7 +12,8 @@ from mlhpc.cli.output import Output
 from mlhpc.launch import status
 from mlhpc.launch.config import axes
 from mlhpc.launch.supervisor.state import LOST
-from mlhpc.utils.text import counted, printable, table
+from mlhpc.utils.text import counted, printable, table, with_spread
+from mlhpc.utils.values import Spread
 
 EXAMPLE = "mlhpc status runs/night --watch"
 _SHOWN = 40
@@ -60,15 +61,15 @@ def _ranking(state: dict[str, Any]) -> str:
     points = state["points"]
     keys = list(points[0]["settings"])
     header = ["place", "point", *(key.removeprefix("hparams.") for key in keys), "converged", "seconds", "epochs"]
-    rows = (
-        [
-            *(point["place"], point["folder"], *(axes.shown(point["settings"].get(key)) for key in keys)),
-            *(f"{point['converged']}/{point['runs']}", point["seconds"], point["epochs"], point["place_by_epochs"]),
-            point["best_quality"],
-            "; ".join(filter(None, [f"{point['resumed']} resumed" if point["resumed"] else "", point["reason"]])),
-        ]
-        for point in points
-    )
+    rows = []
+    for point in points:
+        seconds = Spread(point["mean_seconds"], point["seconds_spread"])
+        quality = Spread(point["mean_quality"], point["quality_spread"])
+        notes = [f"{point['resumed']} resumed" if point["resumed"] else "", point["reason"]]
+        row = [point["place"], point["folder"], *(axes.shown(point["settings"].get(key)) for key in keys)]
+        row += [f"{point['converged']}/{point['runs']}", seconds.mean and with_spread(seconds), point["epochs"]]
+        row += [point["place_by_epochs"], quality.mean and with_spread(quality), "; ".join(filter(None, notes))]
+        rows.append(row)
     return table([*header, "by epochs", "best quality", "note"], rows)
 
 

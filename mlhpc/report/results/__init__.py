@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mlhpc.errors import InputError
 from mlhpc.report import html
-from mlhpc.report.results import curves, epochs, groups, instances, phases, scaling, sources, summary
+from mlhpc.report.results import curves, epochs, experiments, groups, instances, phases, scaling, sources, summary
 from mlhpc.report.results.sources import Material
 from mlhpc.utils import files
 
@@ -23,7 +23,7 @@ def check_destination(out: Path) -> None:
 
 
 def save(material: Material, out: Path) -> None:
-    modules = (curves, epochs, groups, instances, phases, scaling, summary)
+    modules = (curves, epochs, experiments, groups, instances, phases, scaling, summary)
     values = vars(material) | {module.__name__.rpartition(".")[2]: module for module in modules}
     page = html.render("results/report.html.j2", ["charts.css", "results/report.css"], ["results/report.js"], **values)
     try:

@@ -32,7 +32,7 @@ def _curves(group: ChartGroup) -> list[_Curve]:
         if member.pruned:
             kind, legend = "pruned", "Pruned"
         elif member.epochs is None:
-            kind, legend = "failed", "Did not converge"
+            kind, legend = "failed", "Not converged"
         elif 1 < len(members) <= _MOST_COLOURED and not group.entries[0].is_throughput:
             kind, legend = f"c{index}", member.name
         else:
@@ -52,10 +52,11 @@ def plots(group: ChartGroup) -> list[Plot]:
     if not curves:
         return []
     points = [point for curve in curves for point in curve.member.trace.points]
-    target = next((entry.target for entry in group.entries if entry.target), None)
-    targets = sorted({entry.target.value for entry in group.entries if entry.target})
-    name = f"Validation {target.metric}" if target else "Validation quality"
-    y = charts.quality_axis(name, [point.quality for point in points], targets)
+    qualities, targets = [point.quality for point in points], group.targets
+    if group.band:
+        spans = group.band.until(max(point.epoch or 0 for point in points))
+        qualities += [edge for _, *edges in spans for edge in edges]
+    y = charts.quality_axis(group.quality_name, qualities, targets)
     unit, seconds = charts.time_unit(max(point.seconds or 0 for point in points))
     word = group.entries[0].epoch_unit
     for title, along, column, scale in (
@@ -78,5 +79,7 @@ def plots(group: ChartGroup) -> list[Plot]:
                     plot.dot(curve.kind, f"{curve.title}: {text.number(line[-1][1])}", *line[-1])
         for value in targets:
             plot.level(f"target {text.number(value)}", value)
+        if column == 0:
+            group.draw_band(plot)
         made.append(plot)
     return made

@@ -20,7 +20,7 @@ from mlhpc.rules import OFFICIAL, QUALITY_KEYS, Target, epoch_unit, title_of
 from mlhpc.submission import Result
 from mlhpc.submission import system as description
 from mlhpc.submission.reading.records import StoredRun, record_of
-from mlhpc.submission.reading.run import Run
+from mlhpc.submission.reading.run import NOT_CONVERGED, Run
 from mlhpc.submission.scoring.result import Throughput
 from mlhpc.submission.scoring.score import commonest
 from mlhpc.utils.values import count, number
@@ -83,11 +83,8 @@ class RunView:
         """Return the run's state in a word or two, and the tone of its badge."""
         if self.run.valid:
             return ("pruned", "warn") if self.pruned else ("valid", "good") if self.counted else ("not scored", "")
-        if RESUMED_RECORD in self.run.first:
-            return "resumed", "warn"
-        missed = any(fault.code == "not-converged" for fault in self.run.faults)
-        word = "did not converge" if missed else "invalid" if "run_stop" in self.run.first else "unfinished"
-        return f"pruned, {word}" if self.pruned else word, "bad"
+        tone = "warn" if self.run.state == "resumed" else "bad"
+        return f"pruned, {self.run.state}" if self.pruned else self.run.state, tone
 
     @property
     def ending(self) -> str | None:
@@ -98,13 +95,26 @@ class RunView:
         home = self.record.folder  # in a launch, this is runs/<i>
         return Redactor.of_folders(home, home.parent.parent).message(str(result["reason"]))
 
+    @cached_property
+    def _metrics(self) -> list[dict[str, Any]]:
+        return RunFolder(self.record.folder).read_metrics() if self.record else []
+
+    def metric_curve(self, key: str) -> list[tuple[float, float]]:
+        """Return one figure of the run's metrics.jsonl by epoch."""
+        points = ((number(line.get("epoch")), number(line.get(key))) for line in self._metrics)
+        return [(epoch, value) for epoch, value in points if epoch is not None and value is not None]
+
     @property
-    def data_wait_seconds(self) -> float | None:
-        epochs = RunFolder(self.record.folder).read_metrics() if self.record else []
-        try:
-            return number(sum(epoch["data_wait_seconds"] for epoch in epochs)) if epochs else None
-        except (KeyError, TypeError):
-            return None
+    def train_loss(self) -> Any:
+        return self._metrics[-1].get("train_loss") if self._metrics else None
+
+    @property
+    def learning_rate(self) -> Any:
+        return self._metrics[-1].get("lr") if self._metrics else None
+
+    @property
+    def data_wait_seconds(self) -> float:
+        return sum(seconds for _, seconds in self.metric_curve("data_wait_seconds"))
 
 
 @dataclass
@@ -117,6 +127,17 @@ class ResultView:
     name: str = ""
     anchor: str = ""
     point: str = ""  # its settings, if it is a point of a sweep
+    variant: str = ""  # the settings that tell an exploratory result from the others on the page
+
+    @cached_property
+    def is_exploratory(self) -> bool:
+        """Tell whether these are runs of this suite that were not made to be submitted."""
+        result = self.result
+        if self.point:
+            return True
+        if result.folder.organisation or result.division == "closed" or not any(run.eligibility for run in result.runs):
+            return False
+        return result.folder.is_one_log or bool(result.deviations) or self.header("submission_org") is None
 
     @property
     def benchmark(self) -> str:
@@ -204,6 +225,11 @@ class ResultView:
     def median_minutes(self) -> float | None:
         """Return the median time of the valid runs, which may be too few for a score."""
         return median(run.minutes for run in self.result.runs)
+
+    @property
+    def missed_minutes(self) -> float | None:
+        """Return the median time of the runs that ended short of their target."""
+        return median(run.clock_minutes for run in self.result.runs if run.state == NOT_CONVERGED)
 
     @property
     def epochs(self) -> float | None:

@@ -10,6 +10,7 @@ from mlhpc.report.charts import Mark, Row, Rows
 from mlhpc.report.results.entries import ResultView
 from mlhpc.report.results.groups import ChartGroup
 from mlhpc.rules import OFFICIAL
+from mlhpc.rules.pace import ON_TRACK
 from mlhpc.submission.scoring import rcp
 from mlhpc.submission.scoring.arithmetic import olympic_mean
 from mlhpc.submission.scoring.rcp import Verdict
@@ -118,6 +119,19 @@ def words(entry: ResultView) -> Words:
     elif verdict.passed and (verdict.factor or 1) > 1 and not entry.is_throughput:
         detail += f" Being a little early is put down to luck, so the time is multiplied by {number(verdict.factor)}."
     return Words(tone, headline, detail)
+
+
+def pace(entry: ResultView) -> Words | None:
+    """Say how the runs that have not met the target compare with the published ones so far."""
+    runs = [member.run for member in entry.members if member.epochs is None and member.run.pace]
+    if not runs or runs[0].band is None:
+        return None
+    tally, band = Counter(str(run.pace) for run in runs), runs[0].band
+    told = ", ".join(f"{count} {word}" for word, count in tally.most_common())
+    if len(entry.members) == 1:
+        told = f"{runs[0].pace} after {counted(runs[0].epochs_run, entry.epoch_unit.removesuffix('s'))}"
+    detail = f"The best quality so far is set against a band of {band.runs:,} published runs at batch {band.batch:,}."
+    return Words("good" if tally.keys() == {ON_TRACK} else "warn", f"Pace: {told}.", detail)
 
 
 def headlines(group: ChartGroup) -> dict[tuple[str, str], list[tuple[str, str]]]:

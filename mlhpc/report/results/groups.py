@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from mlhpc.report.charts import COLOURS
+from mlhpc.report.charts import COLOURS, Plot
 from mlhpc.report.results.entries import ResultView
+from mlhpc.rules.pace import Band
 
 
 class Labelled(Protocol):
@@ -20,6 +21,11 @@ def badge(things: Iterable[Labelled]) -> str:
     return labels.pop() if len(labels) == 1 else "partly unofficial" if "" in labels else "unofficial"
 
 
+def _identity(entry: ResultView) -> str:
+    """Return what a colour stands for. Runs that differ only in their seed share one."""
+    return entry.variant or entry.anchor
+
+
 @dataclass
 class ChartGroup:
     entries: Sequence[ResultView]
@@ -27,10 +33,10 @@ class ChartGroup:
     @cached_property
     def _colours(self) -> dict[str, str]:
         """Assign the colours. If there are too few, they go to the best points of a sweep or the quickest results."""
-        quickest = sorted(self.entries, key=lambda one: 0 if one.point else one.median_minutes or math.inf)[:COLOURS]
-        chosen = {entry.anchor for entry in quickest}
-        anchors = [entry.anchor for entry in self.entries if entry.anchor in chosen]
-        return {anchor: f"c{index}" for index, anchor in enumerate(anchors)}
+        quickest = sorted(self.entries, key=lambda one: 0 if one.point else one.median_minutes or math.inf)
+        chosen = list(dict.fromkeys(map(_identity, quickest)))[:COLOURS]
+        in_order = [name for name in dict.fromkeys(map(_identity, self.entries)) if name in chosen]
+        return {name: f"c{index}" for index, name in enumerate(in_order)}
 
     @cached_property
     def _labels_differ(self) -> bool:
@@ -41,16 +47,41 @@ class ChartGroup:
         return len({entry.is_throughput for entry in self.entries}) > 1
 
     def colour(self, entry: ResultView) -> str:
-        return self._colours.get(entry.anchor, "rest")
+        return self._colours.get(_identity(entry), "rest")
 
-    def label(self, entry: ResultView) -> str:
+    def _noted(self, name: str, entry: ResultView) -> str:
         notes = ["throughput"] if entry.is_throughput and self._metrics_differ else []
         if entry.label and self._labels_differ:
             notes.append(entry.label)
-        return f"{entry.name} ({', '.join(notes)})" if notes else entry.name
+        return f"{name} ({', '.join(notes)})" if notes else name
+
+    def label(self, entry: ResultView) -> str:
+        return self._noted(entry.name if entry.variant in ("", entry.name) else f"{entry.name}: {entry.variant}", entry)
 
     def legend(self, entry: ResultView) -> str:
-        return self.label(entry) if entry.anchor in self._colours else f"{len(self.entries) - COLOURS} more"
+        if _identity(entry) in self._colours:
+            return self._noted(entry.variant or entry.name, entry)
+        return f"{len(set(map(_identity, self.entries))) - COLOURS} more"
+
+    @property
+    def quality_name(self) -> str:
+        return next((f"Validation {one.target.metric}" for one in self.entries if one.target), "Validation quality")
+
+    @property
+    def targets(self) -> list[float]:
+        return sorted({entry.target.value for entry in self.entries if entry.target})
+
+    @cached_property
+    def band(self) -> Band | None:
+        """Return the published runs' band, if one and the same applies to every run here."""
+        bands = [member.run.band for entry in self.entries for member in entry.members if member.run.curve]
+        return bands[0] if bands and all(band is bands[0] for band in bands) else None
+
+    def draw_band(self, plot: Plot) -> None:
+        if self.band and (spans := self.band.until(plot.x.high)):
+            title = f"Band of published runs at batch {self.band.batch:,}"
+            plot.area("band", title, spans)
+            plot.legend[title] = "band"
 
     @property
     def title(self) -> str:
@@ -58,7 +89,7 @@ class ChartGroup:
 
     @property
     def labels(self) -> list[str]:
-        return [self.label(entry) for entry in self.entries]
+        return [self._noted(entry.name, entry) for entry in self.entries]
 
     @property
     def is_comparison(self) -> bool:

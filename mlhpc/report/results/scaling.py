@@ -8,8 +8,9 @@ from typing import NamedTuple
 from mlhpc.launch.supervisor.campaign import SWEEP_FILE
 from mlhpc.report import charts
 from mlhpc.report.charts import Plot
-from mlhpc.report.results.entries import ResultView
+from mlhpc.report.results.entries import ResultView, median
 from mlhpc.report.results.groups import ChartGroup
+from mlhpc.submission.reading.run import NOT_CONVERGED
 from mlhpc.utils.text import counted, duration
 
 
@@ -32,7 +33,10 @@ class Series(NamedTuple):
 def _family(entry: ResultView) -> tuple[str, Hashable]:
     """Return a name and a key that results share if they differ only in size."""
     folder = entry.result.folder
-    task = (entry.benchmark, entry.size[1], entry.data_deviations, entry.target, entry.result.division, folder.rule_set)
+    # Runs that did not converge can be compared only if they did the same work.
+    work = None if entry.median_minutes else median(member.epochs_run for member in entry.members)
+    rules = (entry.target, entry.result.division, folder.rule_set)
+    task = (entry.benchmark, entry.size[1], entry.data_deviations, rules, work)
     if (folder.location.parent / SWEEP_FILE).is_file():
         return folder.location.parent.name, (task, folder.location.parent)
     hparams = frozenset(item for item in entry.config.items() if item[0].startswith(("hparams.", "precision")))
@@ -44,11 +48,11 @@ def _family(entry: ResultView) -> tuple[str, Hashable]:
 
 def _size(entry: ResultView) -> ScalingPoint | None:
     units, raw = entry.size[0], getattr(entry.result.figures, "tts_raw_minutes", None)
-    minutes = raw or entry.median_minutes
+    minutes = raw or entry.median_minutes or entry.missed_minutes
     if entry.is_throughput or entry.point or not units or not minutes:
         return None
     valid = sum(run.valid for run in entry.result.runs)
-    basis = "one run" if valid == 1 else f"median of {valid}"
+    basis = {0: NOT_CONVERGED, 1: "one run"}.get(valid, f"median of {valid}")
     return ScalingPoint(entry, units, 60 * minutes, "raw score" if raw else basis)
 
 
@@ -59,7 +63,7 @@ def _plots(sizes: list[ScalingPoint], unit: str) -> list[Plot]:
     times = [(size.units, size.seconds / scale) for size in sizes]
     ideal = [times[0], (largest, times[0][1] * base.units / largest)]
     time_axis = charts.logarithmic(f"{name.capitalize()}, logarithmic", (y for _, y in times + ideal))
-    time = Plot("Time to the target", x, time_axis)
+    time = Plot("Time, not converged" if base.basis == NOT_CONVERGED else "Time to the target", x, time_axis)
     shares = [(size.units, 100 * size.efficiency) for size in sizes]
     share_axis = charts.linear("Per cent of ideal", [0, *(y for _, y in shares)], margin=0.08)
     efficiency = Plot("Scaling efficiency", x, share_axis)

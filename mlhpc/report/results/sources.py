@@ -8,7 +8,7 @@ from mlhpc.errors import InputError
 from mlhpc.formats.run_folder import LAUNCH_FILE
 from mlhpc.launch.modes import scaling
 from mlhpc.launch.supervisor.campaign import SWEEP_FILE
-from mlhpc.report.results import grids, naming, studies
+from mlhpc.report.results import experiments, grids, groups, naming, studies
 from mlhpc.report.results.entries import ResultView, entry_of
 from mlhpc.report.results.grids import Grid
 from mlhpc.report.results.studies import Study
@@ -104,6 +104,9 @@ def gather(paths: Sequence[Path], metric: str | None = None, rule_set: str | Non
     names = naming.short_names([naming.place_of(entry) for entry in material.entries])
     for index, (entry, name) in enumerate(zip(material.entries, names, strict=True), 1):
         entry.name, entry.anchor = name, f"result-{index}"
+        entry.variant = name if entry.point else ""
+    for group in groups.by_benchmark(material.entries):
+        experiments.name_variants(group)
     names = naming.short_names([(study.file.name, naming.parts_of(study.file.parent), 1) for study in read])
     material.studies = list(zip(names, read, strict=True))
     return material

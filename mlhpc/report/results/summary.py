@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
@@ -10,8 +10,10 @@ from mlhpc.report.results.entries import ResultView
 from mlhpc.report.results.groups import ChartGroup
 from mlhpc.submission.findings import Finding, by_code
 from mlhpc.submission.reading.folders import SINGLE
+from mlhpc.submission.reading.run import NOT_CONVERGED
 from mlhpc.submission.scoring.result import Throughput, TimeToSolution
 from mlhpc.utils.text import ABSENT, byte_size, counted, duration, energy, number
+from mlhpc.utils.values import Spread
 
 _SHOWN_PER_CODE = 10
 # Where and how a run kept its files is no part of an experiment.
@@ -46,7 +48,7 @@ def _run_tiles(entry: ResultView) -> Iterator[Tile]:
     if entry.result.has_score:
         yield Tile("Time to the target", duration(member.seconds))
     else:
-        yield Tile("Time on the clock", duration(member.seconds), "not a valid time")
+        yield Tile("Time on the clock", duration(member.seconds), member.run.state)
     reached = "target reached" if member.epochs is not None else "target not reached"
     yield Tile(entry.epoch_unit.capitalize(), number(member.epochs_run), reached)
     target = f"target: {entry.target}" if entry.target else ""
@@ -72,9 +74,27 @@ def _tts_tiles(entry: ResultView, figures: TimeToSolution) -> Iterator[Tile]:
         notes = [f"the valid runs' median is {duration(60 * entry.median_minutes)}"]
     if entry.minutes and entry.minutes < 2:
         notes.insert(0, duration(60 * entry.minutes))
+    if not entry.median_minutes and entry.missed_minutes:
+        notes = [f"not converged after {duration(60 * entry.missed_minutes)}"]
     yield Tile("Time to solution", _minutes(entry.minutes), ", ".join(notes))
     yield Tile("Valid runs", f"{sum(run.valid for run in entry.result.runs):,} of {len(entry.result.runs):,}")
     yield Tile(f"{entry.epoch_unit.capitalize()} to the target", number(entry.epochs), "median")
+
+
+def _seed_tiles(entry: ResultView) -> Iterator[Tile]:
+    def tile(name: str, values: Iterable[float | None], form: Callable[..., str] = number, note: str = "") -> Tile:
+        mean, deviation = Spread.of(values)
+        spread = f"± {form(deviation, 2)} over the seeds" if deviation else ""
+        return Tile(name, form(mean), ", ".join(filter(None, [note, spread])))
+
+    converged = [member for member in entry.members if member.epochs is not None]
+    if converged:
+        yield tile("Time to the target", (member.seconds for member in converged), duration)
+    else:
+        yield tile("Time on the clock", (member.seconds for member in entry.members), duration, NOT_CONVERGED)
+    yield Tile("Converged", f"{len(converged):,} of {len(entry.members):,}")
+    yield tile(entry.epoch_unit.capitalize(), (member.epochs_run for member in converged or entry.members))
+    yield tile("Final quality", (member.quality for member in entry.members))
 
 
 def tiles(entry: ResultView) -> Iterator[Tile]:
@@ -82,7 +102,12 @@ def tiles(entry: ResultView) -> Iterator[Tile]:
     if isinstance(figures, Throughput):
         yield from _throughput_tiles(entry, figures)
         return
-    yield from _run_tiles(entry) if entry.result.folder.is_one_log else _tts_tiles(entry, figures)
+    if entry.result.folder.is_one_log:
+        yield from _run_tiles(entry)
+    elif entry.is_exploratory and not entry.result.has_score:
+        yield from _seed_tiles(entry)
+    else:
+        yield from _tts_tiles(entry, figures)
     if size:
         yield Tile(f"{unit.capitalize()}s", number(size), f"batch {number(entry.batch)}" if entry.batch else "")
 
@@ -101,8 +126,8 @@ def usage(entry: ResultView) -> list[Tile]:
 
 
 def state(entry: ResultView) -> tuple[str, str]:
-    """Return the check's verdict, and the tone of its badge."""
-    if entry.point:
+    """Return the check's verdict, or how many runs of an experiment converged, and the tone of its badge."""
+    if entry.is_exploratory:
         converged, runs = sum(member.epochs is not None for member in entry.members), len(entry.members)
         return f"{converged} of {runs} converged", "good" if converged == runs > 0 else "warn" if converged else "bad"
     if entry.result.passed:

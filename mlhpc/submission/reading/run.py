@@ -208,7 +208,7 @@ class Run:
         """Return the course of the published runs at this run's batch, if it trained on the official data."""
         if any(reason.code in DATA_DEVIATIONS for reason in self.deviations):
             return None
-        benchmark = str(self.eligibility.get("base") or self.benchmark)
+        benchmark = str(self.base or self.benchmark)
         if rules := OFFICIAL.get(benchmark):
             for key, whole in (("train_samples", rules.train_samples), ("eval_samples", rules.eval_samples)):
                 if whole and count(self.value(key)) not in (None, whole):

@@ -199,9 +199,9 @@ def nested(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Turn dotted keys into sections."""
     if prefix.count(".") > _MAX_DEPTH:
         raise InputError(f"{prefix[:60]}... is nested too deeply to be a setting")
-    result: dict[str, Any] = {}
+    result: dict[Any, Any] = {}
     for dotted, value in values.items():
-        name, _, rest = str(dotted).partition(".")
+        name, _, rest = dotted.partition(".") if isinstance(dotted, str) else (dotted, "", "")  # a table's number
         if rest:
             value = {rest: value}
         if name in result:

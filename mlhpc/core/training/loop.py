@@ -265,8 +265,8 @@ class Loop:
             self.position.seconds = time.time() - self._zero_ms / 1000
             self.log.start("save_start", **self._where())
         content = {**self.train_step.state(), "position": dataclasses.asdict(self.position), "ranks": self._world.size}
-        content["train_samples"] = self._train.count
-        self._world.from_root(lambda: checkpoint.save(self.folder.checkpoint, self.setup.description.name, content))
+        path, name = self.folder.checkpoint, self.setup.description.name
+        self._world.from_root(lambda: checkpoint.save(path, name, {**content, **self.setup.checkpoint_header}))
         self._save_asked = time.monotonic()
         if on_the_clock:
             self.log.end("save_stop", **self._where())

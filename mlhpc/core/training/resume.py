@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mlhpc.core.training import checkpoint
+from mlhpc.core.config import loader
+from mlhpc.core.data.datasets import open_data
+from mlhpc.core.training import checkpoint, fingerprint
 from mlhpc.core.training.loop import Position
 from mlhpc.core.training.setup import Setup
 from mlhpc.errors import InputError
@@ -12,6 +14,7 @@ from mlhpc.formats.run_folder import RunFolder
 from mlhpc.formats.run_result import RunResult
 from mlhpc.formats.usage import Usage
 from mlhpc.utils.progress import Progress
+from mlhpc.utils.text import counted
 
 
 def read_checkpoint(setup: Setup, folder: RunFolder) -> Mapping[str, Any]:
@@ -21,22 +24,45 @@ def read_checkpoint(setup: Setup, folder: RunFolder) -> Mapping[str, Any]:
     return saved
 
 
+def _earlier_fingerprint(setup: Setup, folder: RunFolder) -> fingerprint.Fingerprint | None:
+    """Take the fingerprint of the data that `config.yaml` names, for a run with none in a checkpoint."""
+    earlier = loader.combine(setup.description, [loader.read_stored(setup.description, folder.path)]).data
+    if not earlier.given:
+        earlier.dir = folder.generated_data
+    try:
+        return fingerprint.take(open_data(setup.description, earlier))
+    except InputError:  # it has been moved, so nothing can be compared
+        return None
+
+
+def _check_data(setup: Setup, folder: RunFolder, saved: Mapping[str, Any]) -> None:
+    now, before = setup.checkpoint_header["data"], saved.get("data") or _earlier_fingerprint(setup, folder)
+    difference = before and fingerprint.difference(before, now)
+    if not difference and saved.get("train_samples", now["train"]["count"]) != now["train"]["count"]:
+        difference = f"it had {saved['train_samples']:,} training samples"
+    if difference:
+        raise InputError(
+            f"the run in {folder.path} cannot resume on other data: {difference}; "
+            f"give it its own data, or start a new run with weights={folder.path}"
+        )
+
+
 def saved_position(setup: Setup, folder: RunFolder) -> Position:
     """Check that the checkpoint fits this attempt, and return how far it had come.
 
     A run that died before its first checkpoint starts again, with the same seed.
     """
     if not folder.checkpoint.exists():
+        _check_data(setup, folder, {})
         return Position()
     saved = read_checkpoint(setup, folder)
+    _check_data(setup, folder, saved)
     checkpoint.check_fit(saved["model"], setup.model, folder.checkpoint, setup.description.name)
-    assert setup.data.train is not None
-    for key, now in (("ranks", setup.world.size), ("train_samples", setup.data.train.count)):
-        if saved[key] != now:
-            raise InputError(
-                f"the run in {folder.path} had {saved[key]} {key}, and cannot resume with {now}; "
-                f"use the same, or start a new run with weights={folder.checkpoint}"
-            )
+    if saved["ranks"] != setup.world.size:
+        raise InputError(
+            f"the run in {folder.path} had {counted(saved['ranks'], 'rank')}, and cannot resume with "
+            f"{setup.world.size}; use the same, or start a new run with weights={folder.path}"
+        )
     return Position.from_saved(saved["position"])
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import nn
 
 from mlhpc.core.benchmark import selfcheck
 from mlhpc.core.benchmark.base import Benchmark
+from mlhpc.core.config import trained
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Batching, Settings, plan_batches, plan_eval_batch_size
 from mlhpc.core.data import generated
@@ -20,8 +22,9 @@ from mlhpc.core.data.source import Data
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed.world import World
 from mlhpc.core.kernels.tracing import require_compiler
-from mlhpc.core.training import checkpoint
+from mlhpc.core.training import checkpoint, fingerprint
 from mlhpc.errors import InputError
+from mlhpc.formats.run_folder import RunFolder
 from mlhpc.rules import Target
 from mlhpc.utils.progress import Progress
 
@@ -35,6 +38,15 @@ class Setup:
     benchmark: Benchmark[Any]
     model: nn.Module
     staging: Staging | None = None
+
+    def __post_init__(self) -> None:
+        self._unstaged = self.data
+
+    @functools.cached_property
+    def checkpoint_header(self) -> dict[str, Any]:
+        """Return what a checkpoint says of its model and its data. This reads some samples."""
+        data = fingerprint.take(self._unstaged)
+        return {"settings": trained.to_store(self.settings), "facts": self.benchmark.facts, "data": data}
 
     @property
     def target(self) -> Target:
@@ -80,13 +92,18 @@ def find_data(
 
 def build(description: Description, settings: Settings, batching: Batching, data: Data, world: World) -> Setup:
     """Make the model, with rank 0's weights on every rank."""
-    benchmark = description.benchmark()(settings, data.facts, batching, world.hardware, world.group)
+    weights, facts = settings.weights, data.facts
+    own = RunFolder(settings.out).checkpoint if settings.resume and settings.out else None
+    if own and world.from_root(own.exists):  # the train step restores its weights later
+        weights, facts = None, world.from_root(lambda: checkpoint.trained_facts(own, description, data.facts))
+    elif weights:
+        facts = world.from_root(lambda: checkpoint.trained_facts(weights, description, data.facts))
+    benchmark = description.benchmark()(settings, facts, batching, world.hardware, world.group)
     torch.manual_seed(settings.seed)
     model = benchmark.model()
     if not isinstance(model, nn.Module):
         raise InputError(f"{type(benchmark).__name__}.model must return a torch.nn.Module, not {model!r:.60}")
-    weights = settings.weights
-    if weights is not None and not (settings.resume and settings.out and (settings.out / "checkpoint.pt").exists()):
+    if weights is not None:
         world.from_root(lambda: checkpoint.load_weights(weights, description.name, benchmark, model))
     model.to(world.hardware.device)
     if world.size > 1:

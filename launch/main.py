@@ -24,6 +24,7 @@ def choose(request: Request, command: str, rehearse: bool, say: Say) -> Mode:
     if rehearse:
         trial = request.with_values(launch={"trial": True, "requeues": 0})
         return RehearsalMode(choose(trial, command, False, say))
+    request = campaign.with_earlier_defaults(request)
     if request.axes:
         return GridMode(request, say)
     if command == SWEEP or len(request.launch.ranks) > 1:

@@ -97,7 +97,7 @@ class StandIn:
         supervision.enter(barrier.TRAINING)
         met = not self.stopped and self.train()
         ending = StopReason.SIGNAL if self.stopped else StopReason.TARGET if met else StopReason.MAX_EPOCHS
-        result = {"status": ending.status, "stop_reason": ending.value, "reason": ending.text}
+        result = {"status": ending.status, "stop_reason": ending.value, "reason": ending.text, "target": 0.124}
         (self.out / "result.json").write_text(json.dumps({"format": 2, **result}))
 
     def run(self):

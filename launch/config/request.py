@@ -18,9 +18,10 @@ from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data import packed
 from mlhpc.errors import InputError, suggest
+from mlhpc.formats.run_folder import fresh_name
 from mlhpc.launch.config import axes as grids
 from mlhpc.launch.config.axes import MAX_POINTS, MAX_RUNS, SEED, Axes
-from mlhpc.launch.config.settings import COMMAND_WORDS, KINDS, SWEEP, THROUGHPUT, TTS, Launch, Site
+from mlhpc.launch.config.settings import COMMAND_WORDS, KINDS, RUN, SWEEP, THROUGHPUT, TTS, Launch, Site
 from mlhpc.utils.files import nearest_path
 
 _SITES = {path.stem: path for path in sorted((configs.FOLDER / "sites").glob("*.yaml"))}
@@ -270,6 +271,8 @@ def load(
     # Named after its settings, so that the same launch finds its campaign again.
     identity = [request.identity(), request.site.kind, *sorted(pair for pair in axes.items() if pair[0] != SEED)]
     name = f"{description.name}-{request.metric}-{packed.digest(identity)[:6]}"
+    if metric == RUN:  # it has no campaign
+        name = fresh_name(description.name)
     return request.with_values(out=_plain(Path("runs", name).absolute(), "out"))
 
 

@@ -10,7 +10,7 @@ from mlhpc.core.config.schema import setting
 from mlhpc.errors import InputError
 
 Say = Callable[[str], None]  # tells the user one line
-TTS, THROUGHPUT, SWEEP = "tts", "throughput", "sweep"
+TTS, THROUGHPUT, SWEEP, RUN = "tts", "throughput", "sweep", "run"
 KINDS = ("local", "mpi", "slurm")
 _MOST = 1_000_000
 _SLURM_TIME = re.compile(r"\d+-\d+(:\d+){0,2}|\d+(:\d+){0,2}|(?i:unlimited|infinite)", re.ASCII)

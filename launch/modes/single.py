@@ -97,6 +97,8 @@ def run(plan: Plan, command: Command, answer: Path) -> None:
             watch = _supervise(backend, spec, stop)
     finally:
         shutil.rmtree(control, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            control.parent.rmdir()
     if stop.interrupts:
         raise KeyboardInterrupt
     if process.comes_true(lambda: _exists(answer), _FILE_SECONDS if notes.read(ranks.done).get("status") == 0 else 0):
@@ -159,7 +161,7 @@ def train(request: Request, say: Say) -> RunResult:
         say(f"a run of {describe(planned)}; its output goes to {RunFiles(folder.path).output}")
         run(
             planned,
-            lambda backend, file: backend.rank_command("mlhpc", "train", name, f"--config={file}"),
+            lambda backend, file: backend.rank_command("mlhpc", "train", name, "--config", str(file)),
             folder.result,
         )
     result = folder.read_result()

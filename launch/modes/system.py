@@ -25,8 +25,9 @@ def planned(request: Request, layout: Layout) -> dict[str, Any]:
 
 def of_this_node(machine: Machine) -> dict[str, Any]:
     """Return what this node says of itself, if it is one of the launch's."""
-    here = {"localhost", socket.gethostname(), socket.gethostname().partition(".")[0]}
-    return {**node.hardware(), **node.software()} if here.intersection(machine.hosts) else {}
+    here = {"localhost", socket.gethostname().partition(".")[0]}
+    is_member = any(host.partition(".")[0] in here for host in machine.hosts)
+    return {**node.hardware(), **node.software()} if is_member else {}
 
 
 def as_run(record: LaunchRecord, out: Path, found: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ of the single step, and takes run after run from its slot's note.
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import signal
 import socket
@@ -43,16 +44,12 @@ class _Silence:
     """Counts for how long a note has stayed the same, leaving out any time in which this process stood still."""
 
     def __init__(self) -> None:
-        self.seconds, self._written, self._looked = 0.0, None, time.monotonic()
-
-    @property
-    def has_heard(self) -> bool:
-        return self._written is not None
+        self.seconds, self.written, self._looked = 0.0, None, math.inf
 
     def update(self, note: notes.Note, period: float) -> None:
-        passed, self._looked = min(time.monotonic() - self._looked, period + 5), time.monotonic()
-        written = note.get("time", self._written)
-        self.seconds, self._written = self.seconds + passed if written == self._written else 0.0, written
+        passed, self._looked = min(max(0.0, time.monotonic() - self._looked), period + 5), time.monotonic()
+        written = note.get("time", self.written)
+        self.seconds, self.written = self.seconds + passed if written == self.written else 0.0, written
 
 
 class Agent:
@@ -79,17 +76,19 @@ class Agent:
             self._looked, notice = time.monotonic(), notes.read(spec.notice)
             self._supervisor.update(notice, period)
             self._stopping |= notice.get("stop", False)
-            if self._is_orphan:
+            if self._is_orphan and notice:  # without one it is the file system that has gone, and nothing is known
                 self._stand_in(notice, is_root, run, period)
         return self._stopping or os.getppid() != self._parent
 
     def _stand_in(self, notice: notes.Note, is_root: bool, run: RunFiles | None, period: float) -> None:
         """Do for a lost supervisor what its runs need: open the barriers, and end a run that has no heartbeat."""
-        if is_root and notice and not notice.get("gates", {}).keys() >= OPEN_BARRIERS.keys():
+        if is_root and not notice.get("gates", {}).keys() >= OPEN_BARRIERS.keys():
             notes.write(self._spec.notice, {**notice, "gates": OPEN_BARRIERS})
-        beat = notes.read(run.heartbeat) if run else {}
-        self._run_silence.update(beat, period)
-        self._stopping |= not self._run_silence.has_heard or self._run_silence.seconds > self._spec.lease_seconds
+        if run is not None:
+            silence = self._run_silence
+            silence.update(notes.read(run.heartbeat), period)
+            # To `mlhpc status` a run that has not begun by now is lost too. One read may meet a half-written note.
+            self._stopping |= silence.seconds > (self._spec.lease_seconds if silence.written else 3 * period)
 
     def _environment(self, run: RunFiles, slot: int, rank: int) -> dict[str, str]:
         spec, layout = self._spec, self._layout

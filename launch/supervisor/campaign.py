@@ -12,10 +12,11 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from mlhpc.cluster import slurm
+from mlhpc.core.config import schema, yaml_text
 from mlhpc.errors import InputError
 from mlhpc.formats import launch_record, notes
 from mlhpc.formats.control import notice_file, run_files
-from mlhpc.formats.launch_record import Instance, LaunchRecord, SupervisorEntry
+from mlhpc.formats.launch_record import SETTINGS_FILE, Instance, LaunchRecord, SupervisorEntry
 from mlhpc.launch.config.layout import Layout
 from mlhpc.launch.config.request import Request
 from mlhpc.launch.config.settings import THROUGHPUT, TTS
@@ -106,6 +107,28 @@ def _folders(request: Request) -> list[Path]:
         return list(itertools.takewhile(Path.exists, _siblings(request)))
     root = _root(request)
     return [root, *root.glob("ranks-*"), *root.glob("point-*")]
+
+
+def with_earlier_defaults(request: Request) -> Request:
+    """Keep the campaign's values for the settings that neither launch gave, where a release has changed a default."""
+    folder = next(filter(launch_record.exists, _folders(request)), None)
+    if request.metric == THROUGHPUT or folder is None:
+        return request
+    record, given = launch_record.read(folder), {"benchmark", "launch.ranks", *request.axes}
+    if record.benchmark != request.description.name:
+        return request
+    try:
+        for values in (request.values, yaml_text.read_mapping(folder / SETTINGS_FILE)):
+            own = {key: value for key, value in values.items() if key not in ("format", "benchmark", "site", "launch")}
+            given |= schema.flattened(request.description.settings, own).keys()
+    except (InputError, AttributeError):  # the file has been edited, so it no longer shows what was given
+        return request
+    kept = {
+        key: record.settings[key]
+        for key, value in json.loads(json.dumps(request.identity())).items()
+        if record.settings.get(key, value) != value and not any(f"{key}.".startswith(f"{name}.") for name in given)
+    }
+    return request.with_values(**schema.nested(kept)) if kept else request
 
 
 def active_jobs(request: Request) -> list[str]:

@@ -67,8 +67,10 @@ def link_log(out: Path, index: int) -> None:
 
 def _publish(out: Path, instance: Instance, log: Path, counts: bool) -> None:
     scored = _scored(out, instance.index)
-    target = scored if counts else out / FAILED_FOLDER / scored.name
+    failed = out / FAILED_FOLDER / scored.name
+    target = scored if counts else failed
     if log.exists():
+        failed.unlink(missing_ok=True)  # filed while the supervisor only seemed to be lost
         target.parent.mkdir(exist_ok=True)
         with files.replacing(target) as aside:
             shutil.copyfile(log, aside)

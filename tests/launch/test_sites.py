@@ -198,3 +198,11 @@ def test_the_reason_quotes_what_a_failed_launcher_said_first(out, program, argum
 def test_a_complaint_is_told_from_the_banner_around_it(tmp_path, lines, complaint):
     (tmp_path / "output").write_text("\n".join(lines))
     assert quotes(tmp_path / "output").complaint == complaint
+
+
+def test_a_single_run_gets_a_folder_of_its_own_and_never_overwrites_one(tmp_path):
+    words = ["launch", "run", "cosmoflow", *STAND_IN, "device=cpu"]
+    assert asked(metric="run").out != asked(metric="run").out
+    assert "the stand-in refuses" in here(*words, "out=one", "site.env.STAND_IN_one=refuses", status=2).stderr
+    assert json.loads(here(*words, "out=one", "--json").stdout)["status"] == "success"
+    assert "already holds a run" in here(*words, "out=one", status=2).stderr

@@ -139,3 +139,15 @@ def test_a_second_launch_does_not_time_its_runs_beside_the_first(out, metric, wo
         said = here("launch", metric, "cosmoflow", f"out={out}", *words, *option, status=2).stderr
         assert "another launch is at work" in said
     assert [path.name for path in out.parent.iterdir()] == [out.name]
+
+
+def test_a_campaign_keeps_a_default_that_has_since_changed_but_not_a_setting_that_is_left_out(out):
+    first = planned(out, "batch_size=8")
+    campaign.sign_out(out, first._sign_in(), None)
+    first.keep_settings()
+    with launch_record.editing(out) as record:
+        record.settings["log_every"] = 7  # as if that had been the default then
+    assert planned(out, "batch_size=8").request.settings.log_every == 7
+    for words in ([], ["batch_size=8", "log_every=0"], ["batch_size=8", "preset=rcp-64"]):
+        with pytest.raises(InputError, match="cannot join them"):
+            planned(out, *words)

@@ -10,9 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from mlhpc.submission import score
+from mlhpc.submission.packaging import implementation
+from mlhpc.submission.packaging.implementation import Placed
 from tests.support import cluster as clusters
 from tests.support.commands import MLHPC, mlhpc, mlhpc_json
 from tests.support.launches import (
+    APPTAINER,
     CONVERGING,
     STAND_IN,
     eventually,
@@ -25,6 +29,7 @@ from tests.support.launches import (
     overlap,
     reason,
     seen,
+    stand_in,
     state,
     training,
 )
@@ -347,3 +352,27 @@ def test_losing_the_first_node_keeps_what_finishes_and_ends_the_watch(tmp_path):
     assert (outcomes(dark), logs(dark), logs(dark / "failed_runs")) == (["failed", "success"], [1], [0])
     assert reason(dark, 0) == "its supervisor on n3 was lost"
     assert "running" not in outcomes(down) and logs(down / "failed_runs") == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_sweeps_package_has_its_batch_script_and_repeats_a_run_as_the_site_started_it(cluster, out, tmp_path):
+    apptainer = stand_in(tmp_path / "bin/apptainer", APPTAINER)
+    path = {"PATH": os.pathsep.join([str(apptainer.parent), str(Path(sys.executable).parent), os.environ["PATH"]])}
+    container = {"runtime": "apptainer", "image": "image", "mounts": ["/scratch/$SLURMD_NODENAME"]}
+    (tmp_path / "site.yaml").write_text(json.dumps({"account": "ours", "cpu_bind": "none", "container": container}))
+    words = [*STAND_IN, f"site={tmp_path}/site.yaml", "launch.ranks=2", "launch.runs=1", "launch.nodes_per_run=2"]
+    finish(cluster, job := launch(cluster, "sweep", out, *words, env=path)["jobs"][0])
+    first, seed = out / "ranks-2/runs/0", ledger(out / "ranks-2")["instances"][0]["seed"]
+    (first / "config.yaml").write_text(f"seed: {seed}")  # the stand-in for training keeps neither of these
+    (first / "result.json").write_text(json.dumps({"seed": seed, "ranks": 2, "hardware": {"nodes": 2}}))
+    (result,) = score(out)
+    implementation.write(tmp_path, "anvil", [Placed(result, [(result.runs[0], "result_0.txt")])], apptainer.parent)
+    script = tmp_path / "benchmarks/cosmoflow/implementations/anvil/run_and_time.sh"
+    assert (script.parent / f"runs/strong/job-{job}.sbatch").exists() and "--cpu-bind=none" in script.read_text()
+
+    apptainer.with_suffix(".txt").unlink()
+    mlhpc("strong/result_0", f"out={tmp_path}/again", launcher=[*cluster.login, script], env=path)
+    ranks = [json.loads((tmp_path / f"again/rank-{rank}.json").read_text()) for rank in (0, 1)]
+    assert ranks[0]["host"] != ranks[1]["host"] and ranks[0]["arguments"][-1] == f"seed={seed}"
+    assert all(f"--bind=/scratch/{rank['host']}:" in apptainer.with_suffix(".txt").read_text() for rank in ranks)
+    assert "--account=ours" in next(tmp_path.glob("again/job-*.sbatch")).read_text()

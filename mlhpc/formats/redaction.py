@@ -246,6 +246,13 @@ class Redactor:
         return self._json(text) if name.endswith(".json") else self._yaml(text)
 
 
+def without_values_of(command: str, output: str) -> str:
+    """Clean what a site's shell command printed, before it goes into a message and so into a job's log."""
+    redactor = Redactor()
+    redactor.shell(command, "a command")
+    return redactor.message(output)
+
+
 def _set_text(node: yaml.Node, text: str) -> None:
     if text != node.value:
         node.tag, node.value = "tag:yaml.org,2002:str", text

@@ -13,6 +13,7 @@ import psutil
 
 from mlhpc.core.config.settings import CacheSettings
 from mlhpc.errors import InputError
+from mlhpc.formats.redaction import without_values_of
 from mlhpc.utils.parallel import in_parallel
 
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
@@ -72,8 +73,8 @@ def flush(settings: CacheSettings, files: Iterable[str | Path], progress: Callab
     if settings.command:
         done = subprocess.run(settings.command, shell=True, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
-            said = done.stderr.decode(errors="replace").strip()
-            raise InputError(f"cache.command ended with status {done.returncode}: {said or settings.command}")
+            said = without_values_of(settings.command, done.stderr.decode(errors="replace").strip())
+            raise InputError(f"cache.command ended with status {done.returncode}: {said or 'it gave no reason'}")
         first = Path(next(files))
         return f"{first.parent} is in memory" if first.stat().st_dev in in_memory else None
     if not hasattr(os, "posix_fadvise"):

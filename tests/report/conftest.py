@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -46,7 +47,8 @@ def visit(chromium):
     page.on("console", lambda message: message.type == "error" and faults.append(f"{page.url}: {message.text}"))
 
     def show(file, width=LAPTOP):
-        page.set_viewport_size({"width": width, "height": 800})
+        if page.viewport_size["width"] != width:
+            page.set_viewport_size({"width": width, "height": 800})
         page.goto(Path(file).resolve().as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= width, f"{file} scrolls sideways"
         assert not faults
@@ -67,9 +69,27 @@ def show(tmp_path, visit):
 
 
 def text(page, selector="body"):
-    return " ".join(page.locator(selector).first.text_content().split())
+    return " ".join(texts(page, selector)[0][0].split())
 
 
 def column(page, table, index):
-    cells = page.locator(f"[aria-label='{table}'] tbody tr:not([hidden]) > :nth-child({index})")
-    return [" ".join(cell.split()) for cell in cells.all_text_contents()]
+    (cells,) = texts(page, f"[aria-label='{table}'] tbody tr:not([hidden]) > :nth-child({index})")
+    return [" ".join(cell.split()) for cell in cells]
+
+
+@pytest.fixture
+def scored_once(published_results, monkeypatch):
+    """Give pages a copy of each published result as the session has scored it, where they would score it again."""
+    known = {result.folder.path: result for result in published_results}
+
+    def copy(folder):
+        return dataclasses.replace(known[folder.path], findings=list(known[folder.path].findings), checkers={})
+
+    for module in ("results.sources", "leaderboard.entries"):
+        monkeypatch.setattr(f"mlhpc.report.{module}.score_folder", copy)
+
+
+def texts(page, *selectors):
+    """Return the texts that each selector finds. A locator would cost a script's injection on every new page."""
+    script = "all => all.map(one => Array.from(document.querySelectorAll(one), found => found.textContent))"
+    return page.evaluate(script, list(selectors))

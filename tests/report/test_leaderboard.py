@@ -11,7 +11,7 @@ from mlhpc.core.config import registry
 from mlhpc.errors import InputError
 from mlhpc.report.leaderboard import boards, site
 from mlhpc.submission.reading.run import rules_of
-from tests.report.conftest import PHONE
+from tests.report.conftest import PHONE, texts
 from tests.submission import conftest as fixtures
 from tests.support.bundles import write_bundle, write_run
 from tests.support.commands import REPOSITORY, shared
@@ -226,6 +226,8 @@ def test_markup_stays_text_and_a_write_up_fetches_nothing(tmp_path, visit):
     assert "<script>alert(1)</script>" in article.inner_text()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("scored_once")
 def test_the_published_results_are_all_ranked_and_can_be_sorted_and_filtered(published, tmp_path, visit):
     expected = json.loads(shared("real/results/expected.json").read_text())["folders"]
     built = build(tmp_path, *sorted(published.iterdir()))
@@ -239,7 +241,7 @@ def test_the_published_results_are_all_ranked_and_can_be_sorted_and_filtered(pub
         costs = [one.get("tts_minutes") or -one["models_per_minute"] for one in known]
         assert costs == sorted(costs) and [row["rank"] for row in board["rows"]] == list(range(1, len(known) + 1))
     for entry in built["entries"]:
-        assert visit(tmp_path / "site" / entry["page"], PHONE).locator(".plot path").count() >= 5
+        assert len(texts(visit(tmp_path / "site" / entry["page"], PHONE), ".plot path")[0]) >= 5
 
     visit(built["index"], PHONE)
     page = visit(built["index"])

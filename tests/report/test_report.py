@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-import tarfile
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +13,7 @@ from mlhpc.report import charts, results
 from mlhpc.report.results import epochs, instances, scaling, sources, summary, traces
 from mlhpc.report.results.groups import ChartGroup, by_benchmark
 from mlhpc.submission import check
-from tests.report.conftest import PHONE, column, text
+from tests.report.conftest import PHONE, column, text, texts
 from tests.support import logs as writing
 from tests.support.commands import REPOSITORY, shared
 
@@ -43,27 +42,28 @@ def epoch(number, start, stop, key="epoch"):
     return (start, f"{key}_start", None, {"epoch_num": number}), (stop, f"{key}_stop", None, {"epoch_num": number})
 
 
-def test_every_published_result_opens_in_a_browser_with_its_score_and_verdict(tmp_path, visit):
-    for archive in shared("real/results").glob("*.tar.xz"):
-        with tarfile.open(archive) as tar:
-            tar.extraction_filter = getattr(tarfile, "data_filter", None)
-            tar.extractall(tmp_path)
+@pytest.mark.slow
+@pytest.mark.usefixtures("scored_once")
+def test_every_published_result_opens_in_a_browser_with_its_score_and_verdict(published, tmp_path, visit, monkeypatch):
+    monkeypatch.setattr(sources, "MOST_FOR_WHOLE_CHECK", 0)  # test_published.py runs MLCommons' checkers on these
     expected = json.loads(shared("real/results/expected.json").read_text())["folders"]
     assert len(expected) == 32
     everything = sources.Material()
     for index, (folder, known) in enumerate(expected.items()):
-        material, out = sources.gather([tmp_path / folder]), tmp_path / "report.html"
+        material, out = sources.gather([published / folder]), tmp_path / "report.html"
         results.save(material, out)
         assert out.stat().st_size < 3e6
         page = visit(out, PHONE if index % 2 else 1280)
-        minutes = float(text(page, ".tiles dd").removesuffix(" min").replace(",", ""))
+        selectors = (".tiles dd", "summary code", ".verdict", ".plot path", "#instances rect:not(.staging)", ".band")
+        tiles, codes, verdicts, lines, bars, band = texts(page, *selectors)
+        minutes = float(tiles[0].removesuffix(" min").replace(",", ""))
         assert minutes == pytest.approx(known.get("tts_minutes") or known["ttta_minutes"], rel=1e-3)
-        assert set(known["errors"] + known["warnings"]) <= set(page.locator("summary code").all_text_contents())
-        fails = "fails the convergence test" in text(page, ".verdict")
+        assert set(known["errors"] + known["warnings"]) <= set(codes)
+        fails = "fails the convergence test" in verdicts[0]
         assert fails == bool(known["rcp"] and known["rcp"]["verdict"] == "fail")
         logs = known["scored_logs"] + known.get("pruned_logs", 0)
-        assert page.locator(".plot path").count() == 2 * logs
-        assert page.locator("#instances rect:not(.staging)").count() == logs * (known["metric"] == "throughput")
+        assert len(lines) == 2 * logs and band
+        assert len(bars) == (logs if known["metric"] == "throughput" else 0)
         (entry,) = material.entries
         for member in entry.typical:
             assert member.seconds == pytest.approx(60 * member.run.minutes)

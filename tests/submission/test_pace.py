@@ -17,10 +17,12 @@ def folders(published_results):
     return [pace.published(result) for result in published_results]
 
 
+@pytest.mark.slow
 def test_the_shipped_bands_are_what_the_script_derives(folders):
     assert pace.bands(folders) == STORED
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_left_out_is_on_track_and_is_behind_when_slowed(folders):
     shares = {folder.name: (folder, pace.held_out(folder, folders)) for folder in folders}
     judged = [(folder, *pair) for folder, pair in shares.values() if pair]

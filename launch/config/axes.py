@@ -121,6 +121,3 @@ def points(axes: Axes) -> list[dict[str, Any]]:
     """Return every combination, with the last axis running fastest. Seeds make runs, not points."""
     keys = [key for key in axes if key != SEED]
     return [dict(zip(keys, values, strict=True)) for values in itertools.product(*(axes[key] for key in keys))]
-
-
-shown, words = overrides.shown, overrides.words

@@ -106,7 +106,7 @@ def _dispatch(words: list[str], output: Output) -> int:
         raise InputError(f"unknown command {name!r}; {suggest(name, choices)}")
 
     if name == "train" and not {"-m", "--multirun"}.isdisjoint(rest):
-        name, rest = "launch sweep", [word for word in rest if word not in ("-m", "--multirun")]
+        name = "launch sweep"
     module, parser = load(name)
     args = _parse(parser, rest)
     with output.reserved(args.json):

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlhpc.core.config import overrides
 from mlhpc.errors import InputError
 from mlhpc.launch import status
-from mlhpc.launch.config import axes, resources
+from mlhpc.launch.config import resources
 from mlhpc.launch.modes import grid, ranking
 from mlhpc.submission import score
 from tests.support.launches import (
@@ -198,5 +199,5 @@ def test_a_grid_of_format_1_is_still_read():
     state = status.read(SAMPLES / "grid-1")
     stored = json.loads((SAMPLES / "grid-1/sweep.json").read_text())["ranking"]
     assert [{key: point[key] for key in stored[0]} for point in state["points"]] == stored
-    assert axes.words(state["points"][0]["settings"]) == ["hparams.lr_schedule.base_lr=0.01"]
+    assert overrides.words(state["points"][0]["settings"]) == ["hparams.lr_schedule.base_lr=0.01"]
     assert "max_epochs was reached" in here("status", SAMPLES / "grid-1").stdout

@@ -12,7 +12,7 @@ from mlhpc.core.config import registry, schema
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.launch import main, status
-from mlhpc.launch.config.request import load
+from mlhpc.launch.config.request import Request, all_settings, load
 from mlhpc.launch.config.settings import Launch, Site
 from mlhpc.launch.modes.base import Ending
 from mlhpc.submission.findings import findings_text
@@ -22,8 +22,16 @@ from mlhpc.utils.text import printable
 REPORT_FILE = "report.html"
 
 
-def arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_settings(parser)
+def read_request(args: argparse.Namespace, metric: str) -> Request:
+    return load(registry.find(args.benchmark), metric, args.config, args.pairs, getattr(args, "multirun", False))
+
+
+def add_settings(parser: argparse.ArgumentParser, metric: str) -> None:
+    options.add_settings(parser, lambda args: all_settings(read_request(args, metric)))
+
+
+def arguments(parser: argparse.ArgumentParser, metric: str) -> None:
+    add_settings(parser, metric)
     parser.add_argument("--dry-run", action="store_true", help="check all, and print the batch script or the command")
     parser.add_argument(
         "--rehearse", action="store_true", help="run a few unscored steps, and give the memory, transport and wall time"
@@ -74,8 +82,7 @@ def _print_ending(ending: Ending, output: Output) -> None:
 
 
 def run(args: argparse.Namespace, output: Output, metric: str) -> int:
-    request = load(registry.find(args.benchmark), metric, args.config, args.pairs)
-    mode = main.choose(request, metric, args.rehearse, say)
+    mode = main.choose(read_request(args, metric), metric, args.rehearse, say)
     if args.dry_run:
         preview, encoding = main.preview(mode), sys.stdout.encoding or "utf-8"
         text = preview["script"].rstrip("\n")

@@ -9,8 +9,8 @@ from typing import Any
 
 from mlhpc.cli.launch import rehearsal
 from mlhpc.cli.output import Output
+from mlhpc.core.config import overrides
 from mlhpc.launch import status
-from mlhpc.launch.config import axes
 from mlhpc.launch.supervisor.state import LOST
 from mlhpc.utils.text import counted, printable, table, with_spread
 from mlhpc.utils.values import Spread
@@ -66,7 +66,7 @@ def _ranking(state: dict[str, Any]) -> str:
         seconds = Spread(point["mean_seconds"], point["seconds_spread"])
         quality = Spread(point["mean_quality"], point["quality_spread"])
         notes = [f"{point['resumed']} resumed" if point["resumed"] else "", point["reason"]]
-        row = [point["place"], point["folder"], *(axes.shown(point["settings"].get(key)) for key in keys)]
+        row = [point["place"], point["folder"], *(overrides.shown(point["settings"].get(key)) for key in keys)]
         row += [f"{point['converged']}/{point['runs']}", seconds.mean and with_spread(seconds), point["epochs"]]
         row += [point["place_by_epochs"], quality.mean and with_spread(quality), "; ".join(filter(None, notes))]
         rows.append(row)

@@ -7,7 +7,10 @@ from mlhpc.cli.output import Output
 from mlhpc.launch.config.settings import THROUGHPUT
 
 EXAMPLE = "mlhpc launch throughput cosmoflow site=slurm launch.instances=64 launch.ranks=16 --dry-run"
-arguments = launching.arguments
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    launching.arguments(parser, THROUGHPUT)
 
 
 def run(args: argparse.Namespace, output: Output) -> int:

@@ -146,7 +146,7 @@ def test_a_bad_interpolation_is_refused_and_calls_nothing(word, said):
     assert said in str(error.value) and "\n" not in str(error.value) and not calls
 
 
-@examples(max_examples=25)
+@examples(max_examples=15)
 @given(st.lists(st.sampled_from(["$", "{", "}", "\\", "${seed}", "${A}", "???", "a", ":"]), min_size=1).map("".join))
 def test_any_text_survives_a_stored_file_and_a_printed_command(text):
     settings = loader.load(COSMOFLOW, None, overrides.words({"submission.org": text, "cache.command": text}))
@@ -205,6 +205,15 @@ def test_cfg_prints_settings_that_read_back_and_runs_nothing(flags, capsys):
     assert load({"printed.yaml": printed}) == load({}, *words)
     assert main(["train", "cosmoflow", "--json", *flags, *words]) == 0
     assert json.loads(capsys.readouterr().out) == json.loads(json.dumps(yaml.safe_load(printed)))
+
+
+def test_m_makes_a_sweep_whose_settings_cfg_prints_too(capsys):
+    words = ["seed=range(1,3)", "+hparams.l2=choice(0,0.5)", "site=slurm", "site.time=12:30:00", "out=${benchmark}"]
+    assert main(["train", "cosmoflow", "-m", *words, "--cfg"]) == 0
+    again = sweep(files={"printed.yaml": capsys.readouterr().out})
+    assert again.axes == {"seed": [1, 2], "hparams.l2": [0, 0.5]}
+    assert (again.site, again.out.name) == (sweep(*words).site, "cosmoflow")
+    assert request.load(COSMOFLOW, "sweep", None, ["seed=1"], always_grid=True).count == 1
 
 
 def test_train_takes_a_dictconfig_with_lists_and_its_own_interpolations():

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from mlhpc.cluster.mounts import file_system
 from mlhpc.core.data import packed
 from mlhpc.core.data.datasets import MANIFEST
 from mlhpc.core.data.jobs import Job, Stages
@@ -36,11 +35,6 @@ def plan(benchmark: str, data: Data, identity: str, root: Path, file_bytes: int)
     manifest = versions.PACKED_MANIFEST.stamped({"benchmark": benchmark, "facts": data.facts})
     manifest |= {"deviations": reasons.documents(data.deviations), "splits": splits}
     return [jobs, [Job(root / MANIFEST, write_json, ({**manifest, "checksum": packed.digest(manifest)},))]], size
-
-
-def file_system(folder: Path) -> str:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
 
 
 def stripe(root: Path, stripes: int) -> None:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from mlhpc import rules
 from mlhpc.core.config.settings import GPU_BACKENDS, UNSPECIFIED, Batching, plan_batches
+from mlhpc.core.data.cache import flushing
 from mlhpc.core.data.datasets import open_data
+from mlhpc.core.data.source import probed_indices
 from mlhpc.core.training import eligibility
 from mlhpc.errors import InputError, MlhpcError, RunError
 from mlhpc.formats.reasons import GENERATED, Deviation, Reason, texts
@@ -34,7 +36,11 @@ def _probe(request: Request, batching: Batching, answer: Connection) -> None:
         if data.train.count % batching.effective:
             with contextlib.suppress(ImportError):  # only the benchmark knows if that matters, and it needs torch
                 description.benchmark().sampler.check(data.train.count, batching)
-        answer.send(Survey(eligibility.data_deviations(description, data), data.validation.count))
+        deviations, cache = eligibility.data_deviations(description, data), request.settings.cache
+        paths = [str(source.path(index)) for source in data.sources for index in probed_indices(source.count)]
+        if cache.flush and (obstacle := flushing.known_obstacle(cache, paths)):
+            deviations.append(Reason(Deviation.CACHE_NOT_FLUSHED, f"caches cannot be flushed: {obstacle}"))
+        answer.send(Survey(deviations, data.validation.count))
     except MlhpcError as error:
         answer.send(error)
     except OSError as error:
@@ -73,7 +79,7 @@ class Surveys:
 
     def of(self, request: Request) -> Survey:
         batching = plan_batches(request.settings, request.ranks, request.description.batch_size)
-        if (key := repr((request.settings.data, batching))) not in self._known:
+        if (key := repr((request.settings.data, request.settings.cache, batching))) not in self._known:
             self._known[key] = _survey(request, batching)
         return self._known[key]
 

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlhpc.core.config import schema
-from mlhpc.core.config.settings import CacheSettings
-from mlhpc.core.data import page_cache
+from mlhpc.core.data.cache import command as cache_command
 from mlhpc.errors import InputError
 from mlhpc.formats.redaction import Redactor
 from mlhpc.launch.config.settings import Site
@@ -92,5 +91,5 @@ def test_any_text_can_be_cleaned_as_a_script_and_gives_away_no_quoted_value(text
 @pytest.mark.parametrize("command", ["false hunter2", "sh -c 'echo no access for $0 >&2; exit 1' hunter2"])
 def test_a_failed_cache_command_does_not_quote_its_arguments(command):
     with pytest.raises(InputError, match="ended with status 1") as error:
-        page_cache.flush(CacheSettings(command=command), [], lambda: None)
+        cache_command.run(command, 60, lambda: False)
     assert "hunter2" not in str(error.value)

@@ -6,7 +6,7 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -91,10 +91,14 @@ class Staged(Source):
         self._files.close()
         self._origin.release()
 
-    def files(self) -> Iterator[str]:
-        """All that this node may read: its copies, and their originals."""
-        yield from (str(path) for path in self._paths if path.exists())
-        yield from map(str, dict.fromkeys(map(self._origin.path, self._indices)))
+    def files(self) -> Iterable[str]:
+        return self._origin.files()
+
+    def file_numbers(self, indices: np.ndarray) -> np.ndarray:
+        return self._origin.file_numbers(indices)
+
+    def copies(self) -> list[str]:
+        return [str(path) for path in self._paths if path.exists()]
 
 
 def use(folder: Path) -> BinaryIO:

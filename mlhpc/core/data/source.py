@@ -50,6 +50,10 @@ class Source(ABC):
     def files(self) -> Iterable[str]:
         """The files that `read` may touch. As text, since half a million `Path`s take seconds to make."""
 
+    def file_numbers(self, indices: np.ndarray) -> np.ndarray:
+        """Return, for each sample, the place of its file among `files`."""
+        return indices
+
     def sizes(self, indices: range) -> Sequence[int]:
         """Return the samples' stored bytes, where these differ and tell the cost of training on a sample."""
         return [1] * len(indices)
@@ -100,6 +104,9 @@ class SourceInParts(Source):
 
     def path(self, index: int) -> Path:
         return self.locate(index)[0]
+
+    def file_numbers(self, indices: np.ndarray) -> np.ndarray:
+        return self._starts.searchsorted(indices, "right") - 1
 
     def spans(self, indices: range) -> Iterator[tuple[Path, range]]:
         """Yield each file that holds some of these consecutive samples, with their numbers in it."""

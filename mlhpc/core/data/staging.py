@@ -16,8 +16,9 @@ import numpy as np
 import torch
 
 from mlhpc import rules
+from mlhpc.cluster import mounts
 from mlhpc.core.config.settings import Settings
-from mlhpc.core.data import packed, page_cache, shares
+from mlhpc.core.data import packed, shares
 from mlhpc.core.data.sampler import Sampler, fixed_placement, validation_share
 from mlhpc.core.data.shares import Part
 from mlhpc.core.data.source import SPLITS, Data
@@ -57,7 +58,7 @@ class Staging:
         self._partial = settings.rules == "3.0.0"
         files.check_writable(root, "the staged data (data.stage_dir)")
         root.mkdir(parents=True, exist_ok=True)
-        in_memory = world.group.count(root.stat().st_dev in page_cache.memory_devices()) > 0
+        in_memory = world.group.count(mounts.file_system(root) in mounts.IN_MEMORY) > 0
         self.timed = rules.staging_is_timed(settings.rules, in_memory)
         # A timed copy may not serve another run, and generated data differs from run to run.
         self.private = self.timed or not settings.data.given

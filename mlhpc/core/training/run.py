@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,6 @@ import torch
 from mlhpc.cluster import rank_env
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
-from mlhpc.core.data import page_cache
 from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
@@ -112,7 +110,7 @@ class _Attempt:
                 untimed_since += time.time() - staging_began
             else:
                 self._wait_for_instances(barrier.STAGED, untimed_since)
-            self._flush_caches()
+            self._flush_caches(pipeline)
             plug_in_rules = None if setup.description.name in OFFICIAL else setup.description.rules
             log.eligibility(self.recorder.deviations, plug_in_rules, setup.description.base)
             self._wait_for_instances(barrier.READY, untimed_since)
@@ -188,20 +186,13 @@ class _Attempt:
 
         self.supervision.wait(phase, go_on, untimed_since)
 
-    def _flush_caches(self) -> None:
-        """Drop the data from every node's page cache, and log whether that worked."""
-        setup, world, obstacle = self.setup, self._world, None
+    def _flush_caches(self, pipeline: Pipeline) -> None:
+        """Drop the data from every node's caches, and log whether that worked."""
         self.supervision.enter(barrier.FLUSHING)
-        world.group.barrier()
-        if world.local_rank == 0:
-            paths = itertools.chain.from_iterable(source.files() for source in setup.data.sources)
-            obstacle = page_cache.flush(setup.settings.cache, paths, world.watchdog.progress)
-        unflushed = world.group.count(obstacle is not None)
-        if unflushed:
-            cause = f": {obstacle}" if obstacle else ""
-            self._progress.say(f"warning: caches were not flushed on {unflushed} node(s){cause}")
+        if obstacle := pipeline.flush_caches(lambda: self.stop.raised):
+            self._progress.say(f"warning: caches were not flushed: {obstacle}")
             self.recorder.deviations.append(Reason(Deviation.CACHE_NOT_FLUSHED, "caches were not flushed"))
-        self._log.event("cache_clear", not unflushed)
+        self._log.event("cache_clear", obstacle is None)
 
     def _stop_signal(self) -> int | None:
         """Return the number of a stop signal that any rank has had. Collective: all ranks must call it."""

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from mlhpc.core.benchmark.base import Batch
-from mlhpc.core.data import page_cache
 from mlhpc.core.data.loading.assembly import assemble
 from mlhpc.core.data.loading.loader import Pass
 from mlhpc.core.data.loading.pipeline import Pipeline
@@ -31,12 +30,7 @@ class Training:
         self.cached_because: str | None = None
 
     def _flush(self) -> None:
-        world, obstacle = self._world, None
-        self._source.release()
-        world.group.barrier()
-        if world.local_rank == 0:
-            obstacle = page_cache.flush(self._setup.settings.cache, self._source.files(), world.watchdog.progress)
-        self.cached_because = next(filter(None, world.group.all_gather_object(obstacle)), None)
+        self.cached_because = self._pipeline.flush_caches()
 
     def _batches(self) -> Iterator[tuple[Batch, int, float]]:
         """Yield each batch with its size and the wait for it. Flushes let a small data set stand in for a large one."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from mlhpc.cluster import cpus, node
+from mlhpc.cluster import cpus, mounts, node
 from mlhpc.launch.backends.mpi import find_mpiexec
 from mlhpc.utils import variables
 from mlhpc.utils.programs import lines_of
@@ -37,12 +37,6 @@ def facts() -> Answer:
     }
 
 
-def _file_system(path: Path) -> str:
-    real = path.resolve()
-    mounts = [mount for mount in reversed(psutil.disk_partitions(all=True)) if real.is_relative_to(mount.mountpoint)]
-    return max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-
-
 def writing(folder: str | None) -> Answer:
     """Write a file and read it back, in as much of the folder as exists. None is the temporary folder."""
     wanted = Path(folder or tempfile.gettempdir())
@@ -54,7 +48,7 @@ def writing(folder: str | None) -> Answer:
         os.fsync(stream.fileno())
         if Path(stream.name).read_bytes() != content:
             return {"error": "a file read back differs from what was written"}
-    return {"path": str(wanted), "free": shutil.disk_usage(path).free, "kind": _file_system(path)}
+    return {"path": str(wanted), "free": shutil.disk_usage(path).free, "kind": mounts.file_system(path)}
 
 
 def staging(folder: str | None) -> Answer:

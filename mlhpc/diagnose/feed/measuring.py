@@ -18,7 +18,8 @@ import torch
 from mlhpc.cluster.memory import spare_bytes
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Batching, DataSettings, Settings
-from mlhpc.core.data import datasets, page_cache
+from mlhpc.core.data import datasets
+from mlhpc.core.data.cache import flushing
 from mlhpc.core.data.loading.assembly import expected_bytes
 from mlhpc.core.data.source import Data, refuse
 from mlhpc.core.distributed.collectives import Group
@@ -112,7 +113,8 @@ class _Measurement:
         world.group.barrier()  # every loader of the pass before has ended
         if not cache.command or world.local_rank == 0:
             paths = sorted({str(source.path(index)) for index in mine.ravel().tolist()})
-            self._obstacle = page_cache.flush(cache, paths, world.watchdog.progress) or self._obstacle
+            obstacle = flushing.flush(self._settings, [flushing.FileGroup(paths)], world.watchdog.progress)
+            self._obstacle = obstacle or self._obstacle
         with contextlib.closing(Accelerators(each, source, self._benchmark)) as own:
             return run_pass(own, mine.tolist(), emulated, seconds, world)
 

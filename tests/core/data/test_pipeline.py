@@ -36,7 +36,14 @@ def piping(train, validation, workers=2, rank=0, ranks=1, sampler=None, stacks=T
     )
     watchdog = SimpleNamespace(progress=lambda: None)
     world = SimpleNamespace(
-        rank=rank, size=ranks, node=[rank], group=Group(), hardware=hardware, watchdog=watchdog, agreed=lambda e: e
+        rank=rank,
+        size=ranks,
+        node=[rank],
+        node_count=1,
+        group=Group(),
+        hardware=hardware,
+        watchdog=watchdog,
+        agreed=lambda e: e,
     )
     return contextlib.closing(Pipeline(Data(train, validation, {}, []), benchmark, world))
 

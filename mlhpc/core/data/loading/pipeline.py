@@ -9,6 +9,8 @@ import torch
 
 from mlhpc.cluster import memory
 from mlhpc.core.config.settings import Batching
+from mlhpc.core.data.cache import flushing
+from mlhpc.core.data.cache.node import NodeFiles
 from mlhpc.core.data.loading import balance
 from mlhpc.core.data.loading.assembly import Batcher, is_stacked
 from mlhpc.core.data.loading.loader import Loader, Pass
@@ -53,6 +55,7 @@ class Pipeline:
                 if world.hardware.workers:  # a process, since NumPy shuffles without letting other threads run
                     self._ordering = Worker("the sampler's worker", self._answer, self._settings.timeout)
                     stack.callback(self._ordering.close)
+            self._node_files = NodeFiles(data, self._sampler, world)
             self.loader = Loader(benchmark, batch_sizes, spare)
             stack.callback(self.loader.close)
             self.close = stack.pop_all().close
@@ -84,6 +87,19 @@ class Pipeline:
         if asked is not None:
             return asked
         return self._world.hardware.on_gpu and self._world.size > 1 and train is not None and train.spec is None
+
+    def flush_caches(self, stopping: Callable[[], bool] = lambda: False) -> str | None:
+        """Drop the data from every node's caches. Return why some may still be in memory, or None. Collective."""
+        world, obstacle = self._world, None
+        for source in self._data.sources:
+            source.release()
+        world.group.barrier()
+        if world.local_rank == 0:
+            obstacle = flushing.flush(self._settings, self._node_files.groups(), world.watchdog.progress, stopping)
+        if not (unflushed := world.group.count(obstacle is not None)):
+            return None
+        first = next(filter(None, world.group.all_gather_object(obstacle)))
+        return first if world.node_count == 1 else f"{first} (on {unflushed} of {world.node_count} nodes)"
 
     def start(self, stopping: Callable[[], bool] = lambda: False) -> bool:
         """Do what reads data before the first epoch. Return False if any rank was asked to stop. Collective."""
@@ -150,6 +166,9 @@ class Pipeline:
         return self.batches(self._validation, following)
 
     def batches(self, current: Pass, following: Pass | None = None) -> Iterator[Batch]:
+        for upcoming in (current, following):
+            if upcoming is not None and upcoming.source is self._data.train:
+                self._node_files.note(upcoming.shard.indices)
         if resident := self._residents.get(current.source):
             self.loader.wait_seconds = 0.0
             return resident.batches(current.shard)

@@ -1,0 +1,1 @@
+"""Emptying the caches of a node before the clock, and telling truthfully whether that worked."""

@@ -90,6 +90,6 @@ def test_any_text_can_be_cleaned_as_a_script_and_gives_away_no_quoted_value(text
 
 @pytest.mark.parametrize("command", ["false hunter2", "sh -c 'echo no access for $0 >&2; exit 1' hunter2"])
 def test_a_failed_cache_command_does_not_quote_its_arguments(command):
-    with pytest.raises(InputError, match="ended with status 1") as error:
+    with pytest.raises(InputError, match="exited with status 1") as error:
         cache_command.run(command, 60, lambda: False)
     assert "hunter2" not in str(error.value)

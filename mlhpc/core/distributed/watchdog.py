@@ -82,10 +82,10 @@ class Watchdog:
         self.total_progress = 0  # of all ranks
         self._roster, self._rank = joined.roster, rank
         self._period = heartbeat_period(joined.roster.size)
-        self._silence = max(timeouts.silence, _FEWEST_TICKS * self._period)
+        self.silence = max(timeouts.silence, _FEWEST_TICKS * self._period)
         self._stall = max(timeouts.stall, _FEWEST_TICKS * self._period)
         self._store = joined.heartbeat_store
-        self._store.set_timeout(timedelta(seconds=self._silence))
+        self._store.set_timeout(timedelta(seconds=self.silence))
         self._ticks = self._progress = self._unanswered = 0
         self._issued = self._reached = 0  # collectives, by the host and by the device
         self._events: deque[tuple[int, Any]] = deque()
@@ -139,8 +139,8 @@ class Watchdog:
     def close(self) -> None:
         """Stop watching. Rank 0 waits for the others to do so, since the store may go with it."""
         self._closing.set()
-        self._heart.join(self._silence)
-        deadline = time.monotonic() + self._silence
+        self._heart.join(self.silence)
+        deadline = time.monotonic() + self.silence
         try:
             left = self._store.add("left", 1)
             while self._rank == 0 and left < self._roster.size and time.monotonic() < deadline:
@@ -159,7 +159,7 @@ class Watchdog:
         return name_ranks(ranks, self._host_of)
 
     def _silent(self, rank: int) -> RunError:
-        return RunError(f"{self._name([rank])} gave no sign of life for {self._silence:g} s (timeout.silence)")
+        return RunError(f"{self._name([rank])} gave no sign of life for {self.silence:g} s (timeout.silence)")
 
     def _beat(self) -> None:
         self._ticks += 1
@@ -182,7 +182,7 @@ class Watchdog:
 
                 if own_trouble := self._own_trouble():
                     self._publish(own_trouble)
-                elif silent * self._period >= self._silence:
+                elif silent * self._period >= self.silence:
                     self._publish(self._silent(neighbour))
                 elif (self._trouble or stalled * self._period >= self._stall) and store.add("inquiry", 1) == 1:
                     self._publish(self._find_cause())
@@ -197,7 +197,7 @@ class Watchdog:
         """End the rank if the heartbeat thread is blocked, since a request to a frozen store never returns."""
         while not self._closing.wait(self._period):
             self._unanswered += 1
-            if self._unanswered * self._period > self._silence + self._period:
+            if self._unanswered * self._period > self.silence + self._period:
                 self._end(self._own_trouble() or self._silent(0))
 
     def _watch_device(self) -> None:

@@ -58,7 +58,7 @@ class World:
         return error is self._agreed
 
     def from_root(self, work: Callable[[], T]) -> T:
-        """Do something on rank 0 alone. All ranks get its result, or its error."""
+        """Call `work` on rank 0 alone, and give all ranks its result or its error. Collective."""
         outcome: T | MlhpcError | None = None
         if self.is_root:
             try:
@@ -70,15 +70,18 @@ class World:
             raise self.agreed(shared)
         return shared
 
-    def close(self, seconds: float) -> None:
-        """Release captured graphs, let the device finish, and close the process group, but give up after `seconds`.
+    def close(self) -> None:
+        """Release captured graphs, let the device finish, and close the process group, but give up at a deadline.
 
         NCCL never finishes destroying a communicator that a live graph has captured.
         """
+        seconds = self.watchdog.silence
         problems = [f"it did not end within {seconds:g} s (timeout.silence)"]
 
         def release() -> None:
             try:
+                self.watchdog.close()  # which a frozen store would block
+                self.hardware.module.set_device(self.hardware.device)  # a new thread starts on the first GPU
                 self.before_close.close()
                 self.hardware.synchronize()
                 self.group.close()
@@ -163,6 +166,4 @@ def join(settings: Settings) -> Iterator[World]:
         raise failure from None
     finally:
         with borrowed:
-            watchdog.close()
-            if world is not None:
-                world.close(timeouts.silence)
+            (world or watchdog).close()

@@ -70,7 +70,13 @@ def test_miopen_is_offered_channels_last(gpu, monkeypatch):
 def test_a_group_that_never_closes_does_not_hold_the_run(monkeypatch, capsys):
     released, at_exit = threading.Event(), mock.Mock()
     monkeypatch.setattr(world.atexit, "register", at_exit)
-    with world.join(Settings(device="cpu", threads=torch.get_num_threads(), timeout=Timeouts(silence=0.2))) as alone:
+    with world.join(
+        Settings(
+            device="cpu",
+            threads=torch.get_num_threads(),
+        )
+    ) as alone:
+        alone.watchdog.silence = 0.2
         alone.group.close = released.wait
     released.set()
     assert "did not end within 0.2 s" in capsys.readouterr().err

@@ -41,7 +41,7 @@ def again(request: Request, folders: list[Path], say: Say) -> bool:
     """Requeue this job if it may be. Slurm then ends it, so all else is written first."""
     job, done, most = slurm.job_id(), slurm.restarts(), request.launch.requeues
     if job is None or done >= most:
-        say(f"the job has been requeued {done} time(s), and launch.requeues is {most}; the same launch again goes on")
+        say(f"the job has used {done} of its launch.requeues={most}; the same launch again goes on")
         return False
     _mark(folders, job, True)
     say(f"requeueing job {job} ({done + 1} of at most {most})")

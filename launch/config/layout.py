@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mlhpc.errors import InputError
+from mlhpc.utils.text import counted
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ def _cut(machine: Machine, ranks: int, wanted: int, room: int, width: int | None
         )
     if ranks // width > room:
         raise InputError(
-            f"{ranks} ranks on {width} node(s) make {ranks // width} on each, and a node has room for {room}; "
-            "raise launch.nodes_per_run"
+            f"{ranks} ranks on {counted(width, 'node')} make {ranks // width} on each, and a node has room for "
+            f"{room}; raise launch.nodes_per_run"
         )
     if machine.nodes is not None and width > machine.nodes:
         raise InputError(
@@ -85,7 +86,9 @@ def _cut(machine: Machine, ranks: int, wanted: int, room: int, width: int | None
 def plan(machine: Machine, ranks: int, wanted: int, room: int | None = None, width: int | None = None) -> Layout:
     """Lay out `wanted` runs at once, or as many as fit. A node holds `room` ranks, and a run has `width` nodes."""
     if machine.gpus and (room or 0) > machine.gpus:
-        raise InputError(f"site.ranks_per_node={room} is more than a node's {machine.gpus} GPU(s); a rank needs one")
+        raise InputError(
+            f"site.ranks_per_node={room} is more than the GPUs of a node, {machine.gpus}; a rank needs one"
+        )
     if room or machine.gpus:
         return _cut(machine, ranks, wanted, room or machine.gpus, width)
     if machine.nodes is None:

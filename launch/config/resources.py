@@ -12,6 +12,7 @@ from mlhpc.launch.config import layout
 from mlhpc.launch.config.layout import Layout, Machine
 from mlhpc.launch.config.request import Request
 from mlhpc.launch.config.settings import Site
+from mlhpc.utils.text import counted
 
 
 def _local(wants_gpus: bool) -> Machine:
@@ -85,10 +86,10 @@ def _without_spares(found: Machine, request: Request) -> Machine:
         raise InputError("launch.spare_nodes needs several nodes; add site=slurm, or site=mpi with site.hosts")
     if wanted + spares > found.nodes:
         raise InputError(
-            f"{wanted} node(s) and launch.spare_nodes={spares} make {wanted + spares}, but {found.origin} has "
-            f"{found.nodes}; ask for fewer"
+            f"{counted(wanted, 'node')} and launch.spare_nodes={spares} make {wanted + spares}, but "
+            f"{found.origin} has {found.nodes}; ask for fewer"
         )
-    return dataclasses.replace(found, nodes=found.nodes - spares, origin=f"{found.origin}, less {spares} spare(s),")
+    return dataclasses.replace(found, nodes=found.nodes - spares, origin=f"{found.origin}, less its spares,")
 
 
 def find(request: Request, for_script: bool) -> Machine:

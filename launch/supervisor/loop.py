@@ -20,6 +20,7 @@ from mlhpc.launch.supervisor import outcome
 from mlhpc.launch.supervisor.barrier import STARTING, Barriers
 from mlhpc.launch.supervisor.monitor import Watch
 from mlhpc.utils import process
+from mlhpc.utils.text import counted
 
 _FALSE_STARTS = 3  # in a row on the last slot, after which the cause is taken to be lasting
 _REPORT_SECONDS, _SAVE_SECONDS, _ASK_SECONDS = 30, 2, 2
@@ -166,7 +167,7 @@ class Supervisor:
 
     def _skip_the_rest(self, reason: str) -> None:
         if self._unenrolled:
-            self._say(f"{self._unenrolled} run(s) were not started: {reason}")
+            self._say(f"{counted(self._unenrolled, 'run')} will not be started: {reason}")
         for instance in self._queue:
             instance.status, instance.reason = ABORTED if instance.run_start else SKIPPED, reason
             instance.stop_reason = StopReason.SIGNAL.value if instance.run_start else None

@@ -206,7 +206,7 @@ def test_requeued_jobs_overwrite_nothing_and_only_research_resumes(cluster, tmp_
     assert outcomes(long) == ["success"] * 2 and ledger(long)["trial"]
     assert ["resume=true" in seen(long, index)["arguments"] for index in (0, 1)] == [True, False]
     assert seen(point, 0)["arguments"][-3::2] == ["resume=true", "seed=7"] and state(endless)["state"] == "stopped"
-    assert "requeued 1 time(s)" in (endless / f"slurm-{jobs[endless]}.out").read_text()
+    assert "used 1 of its launch.requeues=1" in (endless / f"slurm-{jobs[endless]}.out").read_text()
 
 
 def test_spares_replace_nodes_that_are_slow_or_that_hang_or_kill_the_doctor(cluster, out, tmp_path):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mlhpc.report import charts
 from mlhpc.report.charts import Plot
-from mlhpc.report.leaderboard.entries import Entry
+from mlhpc.report.leaderboard.entries import BoardEntry
 from mlhpc.rules import epoch_unit
 from mlhpc.submission.findings import errors_in
 from mlhpc.submission.packaging.research import NamedResult
@@ -40,7 +40,7 @@ class Conditions(NamedTuple):
 
 @dataclass
 class BoardRow:
-    entry: Entry
+    entry: BoardEntry
     member: NamedResult
     by_quality: int | None = None
     by_time: int | None = None
@@ -103,7 +103,7 @@ class Board:
         return row.by_quality if self.ranked_by == "quality" else row.by_time
 
 
-def _conditions(entry: Entry, outcome: ResultSummary) -> Conditions:
+def _conditions(entry: BoardEntry, outcome: ResultSummary) -> Conditions:
     name = outcome.data_origin and f"set {outcome.data_origin}"
     if entry.metadata and outcome.data.startswith(lineage.OTHER_DATA):  # each author keeps a copy in another place
         name = " ".join((entry.metadata.dataset or "").lower().split())
@@ -153,7 +153,7 @@ def _order(board: Board) -> tuple[object, ...]:
     return of.benchmark, data, of.kind, list(MEASURES).index(of.measure), age, repr(of)
 
 
-def boards(entries: Sequence[Entry]) -> list[Board]:
+def boards(entries: Sequence[BoardEntry]) -> list[Board]:
     groups = defaultdict(list)
     for entry in entries:
         for member in entry.members:

@@ -23,7 +23,7 @@ from mlhpc.submission.scoring.score import commonest, score_folder
 
 
 @dataclass
-class Entry:
+class BoardEntry:
     """A bundle or a bare result, which gets a page of its own."""
 
     source: str
@@ -60,7 +60,7 @@ def _named(result: Result, field: str, key: str) -> str | None:
     return next(usable, None)
 
 
-def _bare(place: Place, result: Result) -> Entry:
+def _bare(place: Place, result: Result) -> BoardEntry:
     member = NamedResult(place.name, result, summary.of(result))
     if result.division == "closed" or not result.unofficial_because:  # a trial makes no claim to follow the rules
         review(result)
@@ -70,14 +70,14 @@ def _bare(place: Place, result: Result) -> Entry:
         title, organisation = system or folder.location.parents[1].name, organisation or folder.organisation.name
     else:  # whoever ranks their own launches tells them apart by folder
         title = f"{place.name} on {system}" if system else place.name
-    return Entry(place.name, title, organisation, (result.division or "unstated").lower(), [member])
+    return BoardEntry(place.name, title, organisation, (result.division or "unstated").lower(), [member])
 
 
-def _entries(place: Place, metric: str | None, rule_set: str | None) -> Iterator[Entry]:
+def _entries(place: Place, metric: str | None, rule_set: str | None) -> Iterator[BoardEntry]:
     if place.is_bundle:
         bundle = research.read(place.path)
         said, text = bundle.metadata, prose.html(bundle.write_up, bundle.images)
-        yield Entry(place.name, said.title, said.organisation, said.kind, bundle.members, said, text)
+        yield BoardEntry(place.name, said.title, said.organisation, said.kind, bundle.members, said, text)
     else:
         yield from (
             _bare(place, score_folder(folder)) for folder in discover.find(place.path, metric, rule_set, insist=False)
@@ -103,9 +103,9 @@ def _unpacked(places: Sequence[Place], scratch: Path, left_out: list[LeftOut]) -
 
 def collect(
     paths: Sequence[Path], metric: str | None, rule_set: str | None, scratch: Path
-) -> tuple[list[Entry], list[LeftOut]]:
+) -> tuple[list[BoardEntry], list[LeftOut]]:
     """Read the entries. Zipped bundles are unpacked in `scratch`, which must last as long as the entries."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, BoardEntry] = {}
     left_out: list[LeftOut] = []
     for place in _unpacked(discover.places(paths, metric), scratch, left_out):
         try:
@@ -117,7 +117,7 @@ def collect(
     return list(entries.values()), left_out
 
 
-def page_name(entry: Entry) -> str:
+def page_name(entry: BoardEntry) -> str:
     """Name an entry's page so that it stays the same as other entries come and go, and as a write-up is revised."""
     who = entry.metadata.authors if entry.metadata else []
     stem = research.slug(" ".join([*(who[:1] or [entry.organisation or ""]), entry.title]))

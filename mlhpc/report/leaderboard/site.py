@@ -13,7 +13,7 @@ from mlhpc.formats import versions
 from mlhpc.report import html
 from mlhpc.report.leaderboard import boards, entries
 from mlhpc.report.leaderboard.boards import Board
-from mlhpc.report.leaderboard.entries import Entry, LeftOut
+from mlhpc.report.leaderboard.entries import BoardEntry, LeftOut
 from mlhpc.submission.reading import folders
 from mlhpc.submission.scoring import summary
 from mlhpc.submission.scoring.result import UNVERIFIED
@@ -51,7 +51,7 @@ def _write(out: Path, texts: Mapping[str, str]) -> None:
             path.unlink()
 
 
-def _addresses(listed: Sequence[Entry]) -> dict[int, str]:
+def _addresses(listed: Sequence[BoardEntry]) -> dict[int, str]:
     """Map each entry's `id` to the address of its page."""
     addresses: dict[int, str] = {}
     taken: dict[str, int] = {}
@@ -62,7 +62,9 @@ def _addresses(listed: Sequence[Entry]) -> dict[int, str]:
     return addresses
 
 
-def _pages(title: str, listed: Sequence[Entry], ranked: Sequence[Board], left_out: Sequence[LeftOut]) -> dict[str, str]:
+def _pages(
+    title: str, listed: Sequence[BoardEntry], ranked: Sequence[Board], left_out: Sequence[LeftOut]
+) -> dict[str, str]:
     addresses, style, texts = _addresses(listed), "leaderboard/leaderboard.css", {}
     shared: dict[str, Any] = {"site": title, "measures": boards.MEASURES, "power_logs": summary.POWER_LOGS}
     rows = {id(row.member): (board, row) for board in ranked for row in board.rows}
@@ -74,10 +76,10 @@ def _pages(title: str, listed: Sequence[Entry], ranked: Sequence[Board], left_ou
     return texts
 
 
-def _document(listed: Sequence[Entry], ranked: Sequence[Board]) -> dict[str, Any]:
+def _document(listed: Sequence[BoardEntry], ranked: Sequence[Board]) -> dict[str, Any]:
     addresses = _addresses(listed)
 
-    def named(entry: Entry) -> dict[str, Any]:
+    def named(entry: BoardEntry) -> dict[str, Any]:
         return {"title": entry.title, "organisation": entry.organisation, "source": entry.source}
 
     def rows(board: Board) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from mlhpc.formats.reasons import DATA_DEVIATIONS, Deviation
 from mlhpc.formats.redaction import Redactor
 from mlhpc.formats.run_folder import RunFolder
 from mlhpc.report.results import traces
-from mlhpc.report.results.traces import Trace
+from mlhpc.report.results.traces import RunTrace
 from mlhpc.rules import OFFICIAL, QUALITY_KEYS, Target, epoch_unit, title_of
 from mlhpc.submission import Result
 from mlhpc.submission import system as description
@@ -47,7 +47,7 @@ class RunView:
 
     run: Run
     name: str
-    trace: Trace
+    trace: RunTrace
     record: StoredRun | None
     pruned: bool
     counted: bool

@@ -23,7 +23,7 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Trace:
+class RunTrace:
     points: list[Point] = field(default_factory=list)
     phases: Counter[str] = field(default_factory=Counter)  # milliseconds
     span: tuple[float, float] | None = None  # Unix milliseconds; a run that never stopped ends with its last record
@@ -89,8 +89,8 @@ def _spend(records: Sequence[Record], began: float, start: float, stop: float) -
     return spent
 
 
-def trace(records: Sequence[Record], quality_key: str | None) -> Trace:
-    made, points = Trace(), dict[object, Point]()
+def trace(records: Sequence[Record], quality_key: str | None) -> RunTrace:
+    made, points = RunTrace(), dict[object, Point]()
     for attempt in _attempts(records) if records else []:
         first = {record.key: record for record in reversed(attempt)}
         started, stopped = first.get("run_start"), first.get("run_stop")

@@ -83,14 +83,14 @@ A value that reads `WITHHELD` may have been a credential; put your own site's in
 """
 
 
-class Placed(NamedTuple):
+class PlacedResult(NamedTuple):
     """A result, and the name in the package of each of its logs."""
 
     result: Result
     logs: Sequence[tuple[Run, str]]
 
 
-def _copy_records(placed: Placed, home: Path, notes: list[Finding]) -> dict[str, StoredRun]:
+def _copy_records(placed: PlacedResult, home: Path, notes: list[Finding]) -> dict[str, StoredRun]:
     folder, records, lacking = placed.result.folder, {}, []
     place = PLACES[str(folder.metric)]
     for run, name in placed.logs:
@@ -199,7 +199,7 @@ def _write_scripts(home: Path, benchmark: str, code: str, origin: str, records: 
     files.write_text(home / "README.md", _README.format(system=home.name, origin=origin, **words))
 
 
-def write(root: Path, system: str, results: Sequence[Placed], code: Path | None) -> list[Finding]:
+def write(root: Path, system: str, results: Sequence[PlacedResult], code: Path | None) -> list[Finding]:
     """Fill `root`/benchmarks for one benchmark on one system."""
     first = results[0].result
     benchmark, where = str(first.benchmark), first.folder.path

@@ -20,7 +20,7 @@ from mlhpc.submission.checking import check
 from mlhpc.submission.checking.rules import review
 from mlhpc.submission.findings import Finding, errors_in, regraded, warning
 from mlhpc.submission.packaging import implementation, source, systems, withhold
-from mlhpc.submission.packaging.implementation import Placed
+from mlhpc.submission.packaging.implementation import PlacedResult
 from mlhpc.submission.reading import discover, folders
 from mlhpc.submission.reading.folders import FAILED, PLACES, POWER, PRUNED, SCALING_FILE
 from mlhpc.submission.scoring import score
@@ -99,7 +99,7 @@ def _refusals(results: Sequence[Result], excused: Collection[str]) -> Iterator[F
             yield Finding("throughput-without-tts", f"no time to solution was given for {result.benchmark}", path)
 
 
-def _write_result(result: Result, target: Path) -> Placed:
+def _write_result(result: Result, target: Path) -> PlacedResult:
     names = folders.submitted_names([run.name for run in result.runs])
     counted = {run.name for run in result.counted}
     logs = [
@@ -118,7 +118,7 @@ def _write_result(result: Result, target: Path) -> Placed:
             files.write_json(target / SCALING_FILE, {"scaling_factor": result.rcp.factor})
     elif result.folder.metric == "tts" and (result.folder.path / SCALING_FILE).is_file():
         shutil.copyfile(result.folder.path / SCALING_FILE, target / SCALING_FILE)  # the committee's
-    return Placed(result, logs)
+    return PlacedResult(result, logs)
 
 
 def _build(root: Path, results: Sequence[Result], code: Path | None) -> list[Finding]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from mlhpc.formats.redaction import SCRIPT_SUFFIXES, Redactor
-from mlhpc.utils.text import counted, printable
+from mlhpc.utils.text import printable
 
 Withheld = dict[str, list[str]]  # what was withheld, and from which files
 
@@ -47,6 +47,6 @@ def clean(root: Path, redactor: Redactor) -> Withheld:
 def as_text(withheld: Withheld) -> str:
     lines = ["These may hold credentials, and were withheld:"] if withheld else []
     for name, places in withheld.items():
-        more = f" and {counted(len(places) - 3, 'more file')}" if len(places) > 3 else ""
-        lines.append(printable(f"  {name}: {', '.join(places[:3])}{more}"))
+        files = ", ".join(sorted({Path(place).name for place in places}))
+        lines.append(printable(f"  {name}, in {files}"))
     return "\n".join(lines)

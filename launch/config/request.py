@@ -214,7 +214,7 @@ def _read_layers(
     description: Description, files: loader.Files, words: Sequence[str], is_sweep: bool
 ) -> tuple[list[Layer], Axes]:
     """Return the site's settings, the files' and the command line's, apart from the axes that they give a sweep."""
-    kind, found, axes = _schema(description), [], Axes()
+    kind, found, axes = _schema(description), list[Layer](), Axes()
     site_name, named_in = "local", None
     site_only = set(_SITE_KEYS) - {entry.name for entry in dataclasses.fields(kind)}
     value_of = grids.parse_value if is_sweep else overrides.parse_value
@@ -225,6 +225,8 @@ def _read_layers(
         layer, own_axes = grids.split(kind, layer) if is_sweep else (layer, {})
         layer, name = _without_site_name(layer)
         axes = {key: tried for key, tried in axes.items() if not grids.is_given_by(layer.values, key)} | own_axes
+        if "preset" in own_axes:
+            found = [earlier for earlier in found if not earlier.is_preset]
         if name is not None:
             site_name, named_in = name, layer.origin
         found.append(layer)

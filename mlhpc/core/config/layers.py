@@ -81,7 +81,11 @@ def _read(
 
 def read_file(description: Description, kind: Any, path: Path, choices: Sequence[str] = ()) -> list[Layer]:
     """Return a user's file, and all that its `defaults` list names, in the order of merging."""
-    return _read(description, kind, path, description, choices)
+    first, *rest = _read(description, kind, path, description, choices)
+    if first.is_preset and not any(layer.is_preset for layer in rest):
+        # Like `preset: NAME`, it then also lies beneath a site, a checkpoint's model and a launch's own defaults.
+        first = Layer({"preset": first.values["preset"]}, path)
+    return [first, *rest]
 
 
 @functools.lru_cache(maxsize=64)

@@ -62,6 +62,12 @@ def test_a_defaults_list_names_presets_files_and_groups_in_order():
     assert load({"run.yaml": "defaults: [_self_, preset: rcp-64]\nglobal_batch_size: 8"}).global_batch_size == 64
 
 
+def test_a_preset_in_a_defaults_list_yields_to_a_launchs_defaults_and_to_a_sweep_over_presets():
+    assert sweep("seed=1,2", files={"run.yaml": "defaults: [rcp-64]"}).settings.checkpoint.never
+    asked = sweep("preset=rcp-32,rcp-128", files={"run.yaml": "defaults: [_self_, rcp-64]"})
+    assert asked.at({"preset": "rcp-128"}, Path("point")).settings.global_batch_size == 128
+
+
 def test_a_users_file_wins_over_a_preset_of_its_name_but_not_within_ours():
     assert load({"reference.yaml": "defaults: [reference]\nmax_epochs: 2"}).preset == "reference"
     assert load({"reference.yaml": "max_epochs: 2", "run.yaml": "defaults: [reference]"}).max_epochs == 2

@@ -12,12 +12,12 @@ from mlhpc.core.config.settings import Settings
 from mlhpc.diagnose.feed.settings import Feed
 from mlhpc.launch.config.settings import Launch, Site
 
-PAGE = Path(__file__).with_name("settings.md")
+PAGE = Path(__file__).parent / "reference" / "settings.md"
 _KINDS = {bool: "true or false", int: "whole number", float: "number", str: "text", Path: "path"}
 _INTRODUCTION = """\
 # Settings
 
-Give a setting as `KEY=VALUE`, or in a `--config` file, where dots become sections. [Training](training.md#settings)
+Give a setting as `KEY=VALUE`, or in a `--config` file, where dots become sections. [Training](../guides/training.md#settings)
 explains their order and the presets. An empty cell means unset, which `null` restores.
 
 `python docs/make_settings.py` writes this page from the schemas."""

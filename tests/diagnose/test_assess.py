@@ -233,7 +233,7 @@ def test_bandwidth_is_measured_with_buffers_that_outgrow_the_latency(monkeypatch
 
 
 def test_the_manual_draws_the_tree_as_it_is():
-    assert f"```text\n{tree.drawing()}\n```" in (REPOSITORY / "docs" / "diagnosis.md").read_text(encoding="utf-8")
+    assert f"```text\n{tree.drawing()}\n```" in (REPOSITORY / "docs/guides/diagnosis.md").read_text("utf-8")
 
 
 def test_the_stored_samples_open(tmp_path):

@@ -144,7 +144,7 @@ def programs(folder, home):
 
 @pytest.mark.parametrize(
     "file",
-    [file for file in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))] if script(file)],
+    [file for file in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*/*.md"))] if script(file)],
     ids=lambda file: file.name,
 )
 def test_a_pages_commands_run_and_answer_with_the_recorded_fields(file, mirror, tmp_path, request):

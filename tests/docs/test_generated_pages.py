@@ -16,11 +16,13 @@ DOCS = REPOSITORY / "docs"
 
 def test_the_settings_page_is_current():
     page = runpy.run_path(DOCS / "make_settings.py")["page"]()
-    assert (DOCS / "settings.md").read_text(encoding="utf-8") == page, "run `python docs/make_settings.py`"
+    assert (DOCS / "reference/settings.md").read_text(encoding="utf-8") == page, "run `python docs/make_settings.py`"
 
 
 def test_the_convergence_page_gives_mlcommons_epochs_for_every_preset():
-    rows = re.findall(r"\| `(\w+)` \| `(rcp-\d+)` \| (\d+) to (\d+) \| (\S+) \|", (DOCS / "convergence.md").read_text())
+    rows = re.findall(
+        r"\| `(\w+)` \| `(rcp-\d+)` \| (\d+) to (\d+) \| (\S+) \|", (DOCS / "guides/convergence.md").read_text()
+    )
     shown = {(name, preset): list(map(float, figures)) for name, preset, *figures in rows}
     for name in ("cosmoflow", "deepcam", "oc20"):
         file = importlib.resources.files("mlperf_logging") / f"rcp_checker/hpc_3.0.0/rcps_{name}.json"

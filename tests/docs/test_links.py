@@ -5,7 +5,7 @@ from markdown_it import MarkdownIt
 
 from tests.support.commands import REPOSITORY
 
-PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*/*.md")])
 
 
 def tokens(page):

@@ -153,7 +153,7 @@ def test_the_manual_lists_exactly_the_codes_that_the_source_uses():
     )
     used = set(re.findall(r'(?:Damage|Finding|warning|one_for_all)\(\s*"([a-z-]+)"', source))
     assert used | {"mixed-benchmarks", "mixed-divisions"} == CODES.keys()
-    rows = re.findall(r"(?m)^\| (`[^|]+) \|", (REPOSITORY / "docs/findings.md").read_text())
+    rows = re.findall(r"(?m)^\| (`[^|]+) \|", (REPOSITORY / "docs/reference/findings.md").read_text())
     assert set(re.findall(r"`([a-z-]+)`", "".join(rows))) == CODES.keys()
 
 

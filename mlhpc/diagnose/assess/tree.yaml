@@ -1,6 +1,6 @@
 # The decision tree. A question holds one of the figures of figures.py against a limit, and leads through `then` or
 # `else` to another, to a cause, or to nothing. Every branch is walked, for the first of its topics that was measured.
-# After a change, put the output of `python -m mlhpc.diagnose.assess.tree` into docs/diagnosis.md.
+# After a change, put the output of `python -m mlhpc.diagnose.assess.tree` into docs/guides/diagnosis.md.
 branches:
   - name: I/O
     topics: [io]

@@ -17,8 +17,9 @@ _KINDS = {bool: "true or false", int: "whole number", float: "number", str: "tex
 _INTRODUCTION = """\
 # Settings
 
-Give a setting as `KEY=VALUE`, or in a `--config` file, where dots become sections. [Training](../guides/training.md#settings)
-explains their order and the presets. An empty cell means unset, which `null` restores.
+Give a setting as `KEY=VALUE`, or in a `--config` file, where dots become sections.
+[Training](../guides/training.md#settings) explains their order and the presets. An empty cell means unset, which
+`null` restores.
 
 `python docs/make_settings.py` writes this page from the schemas."""
 _COMMANDS = (

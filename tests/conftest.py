@@ -4,7 +4,7 @@ import tarfile
 import pytest
 from hypothesis import settings
 
-from tests.support.commands import shared
+from tests.support.commands import NEEDS_SHARED, SHARED, shared
 
 # Tests run side by side and start ranks of their own. OpenMP's threads spin, and crawl once they outnumber the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -13,6 +13,29 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    text = "if the shared data folder exists, fail each parity test that skips, and each test that misses its data"
+    parser.addoption("--require-parity", action="store_true", help=text)
+
+
+def fail_if_parity_was_skipped(report, config):
+    if report.skipped and config.getoption("--require-parity") and SHARED.exists():
+        reason = str(report.longrepr)
+        if "parity" in report.nodeid or NEEDS_SHARED in reason:
+            report.outcome, report.longrepr = "failed", f"--require-parity does not allow this skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_if_parity_was_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_if_parity_was_skipped((yield), collector.config)
 
 
 @pytest.fixture(scope="session")

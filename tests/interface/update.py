@@ -21,5 +21,5 @@ if __name__ == "__main__":
     for kind in {kind for kind, _ in answers}:
         documents = [document for other, document in answers if other == kind]
         always = {path for path in surface.fields(documents[0]) if not any(surface.lacks(d, path) for d in documents)}
-        record[kind] = sorted({*record.get(kind, []), *always})
+        record[kind] = sorted({*record.get(kind, []), *filter(surface.shown, always)})
     surface.FIELDS.write_text(json.dumps(record, indent=0, sort_keys=True) + "\n")

@@ -12,6 +12,7 @@ from tests.support import forking
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 SHARED = Path(os.environ.get("MLHPC_SHARED", REPOSITORY.parent / "shared"))
+NEEDS_SHARED = "from the shared data folder (set MLHPC_SHARED)"
 MLHPC = [sys.executable, "-m", "mlhpc"]  # in a new interpreter
 
 
@@ -19,7 +20,7 @@ def shared(relative):
     """A path in the folder of parity and real data beside the checkout. Skips the test where it is absent."""
     path = SHARED / relative
     if not path.exists():
-        pytest.skip(f"needs {relative} from the shared data folder (set MLHPC_SHARED)")
+        pytest.skip(f"needs {relative} {NEEDS_SHARED}")
     return path
 
 

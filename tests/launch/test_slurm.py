@@ -12,7 +12,7 @@ import pytest
 
 from mlhpc.submission import score
 from mlhpc.submission.packaging import implementation
-from mlhpc.submission.packaging.implementation import Placed
+from mlhpc.submission.packaging.implementation import PlacedResult
 from tests.support import cluster as clusters
 from tests.support.commands import MLHPC, mlhpc, mlhpc_json
 from tests.support.launches import (
@@ -366,7 +366,9 @@ def test_a_sweeps_package_has_its_batch_script_and_repeats_a_run_as_the_site_sta
     (first / "config.yaml").write_text(f"seed: {seed}")  # the stand-in for training keeps neither of these
     (first / "result.json").write_text(json.dumps({"seed": seed, "ranks": 2, "hardware": {"nodes": 2}}))
     (result,) = score(out)
-    implementation.write(tmp_path, "anvil", [Placed(result, [(result.runs[0], "result_0.txt")])], apptainer.parent)
+    implementation.write(
+        tmp_path, "anvil", [PlacedResult(result, [(result.runs[0], "result_0.txt")])], apptainer.parent
+    )
     script = tmp_path / "benchmarks/cosmoflow/implementations/anvil/run_and_time.sh"
     assert (script.parent / f"runs/strong/job-{job}.sbatch").exists() and "--cpu-bind=none" in script.read_text()
 

@@ -1,0 +1,1 @@
+"""OpenFold: the initial training of AlphaFold 2, which predicts the atoms of a protein chain."""

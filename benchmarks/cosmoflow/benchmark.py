@@ -49,6 +49,9 @@ class CosmoFlow(Benchmark[Settings]):
             "opt_learning_rate_decay_factor": [factor for _, factor in decays] or 1,
         }
 
+    def initial_loss_scale(self) -> float:
+        return 2.0**15
+
     def optimizer_records(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         if not isinstance(optimizer, KerasSGD):
             return super().optimizer_records(optimizer)

@@ -19,6 +19,7 @@ from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
 from mlhpc.core.benchmark.weights import unwrapped_state
 from mlhpc.core.data.sampler import Remainder, Sampler
 from mlhpc.core.data.source import Sample
+from mlhpc.core.distributed.device import autocast_type
 from mlhpc.errors import InputError
 
 _ROWS_PER_THREAD = 8  # of the input, which then stay in the cache between shifting and scaling
@@ -94,6 +95,10 @@ class DeepCam(Benchmark[Settings]):
             records |= {f"scheduler_{name}": getattr(hparams, name) for name in ("lr_warmup_steps", "lr_warmup_factor")}
         return records
 
+    def initial_loss_scale(self) -> float:
+        height, width, _ = self.facts["shape"]
+        return 2.0 ** min(16, (height * width).bit_length())  # the fewer the pixels, the larger the gradient of each
+
     def optimizer_records(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         records = super().optimizer_records(optimizer)
         records |= {f"opt_{name}": optimizer.defaults.get(name) for name in ("betas", "eps", "weight_decay")}
@@ -101,9 +106,13 @@ class DeepCam(Benchmark[Settings]):
             records.update(opt_name="LAMB", opt_bias_correction=True, opt_grad_averaging=True, opt_max_grad_norm=1.0)
         return records
 
+    @property
+    def _convolves_in_autocast_type(self) -> bool:
+        """On a CPU some convolutions run in float32, and a derived benchmark's model may do anything."""
+        return self.hardware.on_gpu and type(self) is DeepCam
+
     def autocast_layers(self, model: nn.Module) -> Sequence[nn.Module]:
-        # On a CPU some convolutions run in float32, and a derived benchmark may use the weights in any way.
-        if not self.hardware.on_gpu or type(self) is not DeepCam:
+        if not self._convolves_in_autocast_type:
             return []
         last = model.get_submodule("upsample.last_deconv.0")
         return [layer for layer in model.modules() if isinstance(layer, Convolution | Doubling) and layer is not last]
@@ -134,6 +143,9 @@ class DeepCam(Benchmark[Settings]):
         # A whole row at a time keeps the vector units busy; 16 channels would not.
         rows = fields.view(-1, fields.shape[2] * fields.shape[3])
         low, scale = low.repeat(fields.shape[2]), scale.repeat(fields.shape[2])
+        if self._convolves_in_autocast_type and (lower := autocast_type(rows.device)):  # saves autocast's own pass
+            scaled = torch.mul(rows.sub_(low), scale, out=torch.empty_like(rows, dtype=lower))
+            return scaled.view_as(fields).permute(0, 3, 1, 2)
         for band in rows.split(_ROWS_PER_THREAD * self.hardware.threads) if rows.is_cpu else [rows]:
             band.sub_(low).mul_(scale)
         return fields.permute(0, 3, 1, 2)

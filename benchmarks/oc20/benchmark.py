@@ -65,6 +65,9 @@ class OpenCatalyst(Benchmark[Settings]):
             "opt_learning_rate_decay_factor": hparams.lr_gamma,
         }
 
+    def initial_loss_scale(self) -> float:
+        return 2.0  # the loss is a sum over atoms, and the bases' slopes reach thousands at short distances
+
     def optimizer_records(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return {**super().optimizer_records(optimizer), "opt_weight_decay": optimizer.defaults.get("weight_decay")}
 

@@ -20,7 +20,8 @@ def point(random):
 
 
 class Net(mlhpc.Benchmark):
-    initial_loss_scale = 256.0
+    def initial_loss_scale(self):
+        return 256.0
 
     def model(self):
         return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))

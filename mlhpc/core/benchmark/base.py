@@ -52,7 +52,6 @@ class Benchmark(ABC, Generic[SettingsT]):
     sampler = Sampler()
     step_records = ()  # type: tuple[str, ...]  # MLLOG keys for the latest training batch, averaged over ranks
     input_facts = ()  # type: tuple[str, ...]  # the `facts` that scale the input, which a checkpoint brings along
-    initial_loss_scale = 2.0**16  # in float16, of the mean loss of a rank's batch
 
     @abstractmethod
     def model(self) -> nn.Module:
@@ -77,6 +76,10 @@ class Benchmark(ABC, Generic[SettingsT]):
         values = schema.flat(self.settings.hparams)
         del values["gradient_accumulation_frequency"]  # the core logs it
         return {f"opt_{name}": value for name, value in values.items()}
+
+    def initial_loss_scale(self) -> float:
+        """Return float16's first factor for the mean loss of a rank's batch. Each update that overflows halves it."""
+        return 2.0**16
 
     def optimizer_records(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """Return MLLOG records of the optimiser that really trains. Those of `hyperparameters` take precedence."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss
+from mlhpc.core.kernels import float16
 from mlhpc.core.step.gradients import FlatGradients, Gradients
 from mlhpc.core.step.half_weights import HalfWeights
 from mlhpc.core.step.optimizer import OptimizerDriver
@@ -43,7 +44,7 @@ class TrainStep:
         self._can_overflow = hardware.precision == "fp16"
         self.scaler = LossScaler(benchmark.batching, hardware)
         if self._can_overflow:
-            self.scaler = DynamicLossScaler(benchmark.batching, hardware, benchmark.initial_loss_scale)
+            self.scaler = DynamicLossScaler(benchmark.batching, hardware, benchmark.initial_loss_scale())
         self.optimizer = benchmark.optimizer(self.parameters, model)
         is_sparse = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse for layer in model.modules())
         self._driver = OptimizerDriver(self.optimizer, (self._can_overflow or hardware.graphs) and not is_sparse)
@@ -77,7 +78,7 @@ class TrainStep:
             self._counts.add_(self._latest.weight)
 
     def _differentiate(self, piece: Batch) -> tuple[Loss, Sequence[Tensor | None]]:
-        with self._half_weights.in_use():
+        with self._half_weights.in_use(), float16.fast_products(self._hardware, self._benchmark.settings.compile):
             return self._benchmark.loss_and_gradients(self.model, piece, self._leaves, self.scaler.factor)
 
     def update(self, learning_rate: float, stop: bool = False, save: bool = False) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from mlhpc.core.benchmark.base import Batch, Benchmark
 from mlhpc.core.step.cuda_graphs import GraphedStep
+from mlhpc.core.step.scoring import score_batch
 from mlhpc.core.step.train_step import TrainStep
 from mlhpc.errors import RunError
 
@@ -30,7 +31,8 @@ def warmed_up_step(
     if updates:
         before = {name: value.clone() for name, value in model.state_dict().items()}
         _train(benchmark, model, train_sizes, updates)
-        _validate(benchmark, model, sorted(validation_sizes, reverse=True))
+        for size in sorted(validation_sizes, reverse=True):
+            score_batch(benchmark, model.eval(), _synthetic_batch(benchmark, size))
         model.load_state_dict(before)
 
     if hardware.graphs:
@@ -55,15 +57,6 @@ def _train(benchmark: Benchmark[Any], model: nn.Module, sizes: list[int], update
             step.accumulate(_synthetic_batch(benchmark, size))
         step.update(0.0)
     step.step_records()
-
-
-@torch.no_grad()
-def _validate(benchmark: Benchmark[Any], model: nn.Module, sizes: list[int]) -> None:
-    model.eval()
-    for size in sizes:
-        with benchmark.hardware.autocast():
-            for piece in benchmark.pieces(_synthetic_batch(benchmark, size)):
-                benchmark.score(model, piece)
 
 
 def _check_that_an_overflow_is_skipped(step: TrainStep, benchmark: Benchmark[Any]) -> None:

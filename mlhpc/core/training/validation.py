@@ -9,6 +9,7 @@ from torch import nn
 from mlhpc.core.benchmark.base import Benchmark
 from mlhpc.core.data.loading.ring import Batch
 from mlhpc.core.distributed.world import World
+from mlhpc.core.step.scoring import score_batch
 from mlhpc.errors import InputError
 
 
@@ -17,7 +18,6 @@ class Quality(NamedTuple):
     metric: float
 
 
-@torch.no_grad()
 def validate(
     benchmark: Benchmark[Any],
     model: nn.Module,
@@ -25,17 +25,16 @@ def validate(
     world: World,
     stopping: Callable[[], bool] = lambda: False,
 ) -> Quality | None:
-    """The same on every rank; None if any of them was asked to stop before it had finished."""
+    """Return the mean loss and metric, or None if a rank was asked to stop first. All ranks must call it."""
     sums = torch.zeros(4, dtype=torch.float64, device=world.hardware.device)
     model.eval()
     for batch in batches:
         if stopping():
             sums[-1] = 1
             break
-        with world.hardware.autocast():
-            for piece in benchmark.pieces(batch):
-                for index, value in enumerate(benchmark.score(model, piece)):
-                    sums[index] += value
+        for totals in score_batch(benchmark, model, batch):
+            for index, value in enumerate(totals):
+                sums[index] += value
         world.watchdog.progress()
     # Shards differ in length, so reduce sums and counts, once; a mean of means would be biased.
     loss, metric, count, stopped = world.group.read(world.group.all_reduce(sums))

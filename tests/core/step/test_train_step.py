@@ -90,7 +90,7 @@ def test_float16_follows_float32_and_a_skipped_update_leaves_no_trace(name):
 
 def test_the_loss_scale_depends_on_the_local_batch_alone_and_grows_after_clean_updates():
     alone, many = (made(precision="fp16", batching=Batching(ranks, 4, 1))[0].scaler for ranks in (1, 2048))
-    assert alone.factor == many.factor == Net.initial_loss_scale / 4
+    assert alone.factor == many.factor == 256 / 4
     many.restore({**many.state(), "_growth_tracker": 1999})
     gradient, overflowed = torch.tensor([64.0 * 8192]), torch.zeros(())
     many.unscale([gradient], torch.tensor(8192.0), overflowed)

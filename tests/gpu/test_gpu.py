@@ -1,6 +1,7 @@
 """With the parity tests of the command line, which take the GPU where there is one, these make up the GPU check."""
 
 import datetime
+import functools
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from mlhpc.core.distributed.collectives import TorchGroup
 from tests.support.training import TINY, launcher, metrics, train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-SLOWLY = {"cosmoflow": [], "deepcam": ["hparams.start_lr=1e-6"], "oc20": []}
+SLOWLY = {"cosmoflow": [], "deepcam": ["hparams.optimizer=LAMB", "hparams.start_lr=1e-6"], "oc20": []}
 
 
 def losses(name, out, *words, **options):
@@ -29,13 +30,32 @@ def losses(name, out, *words, **options):
     return [line[key] for line in metrics(out) for key in ("train_loss", "eval_loss")]
 
 
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """A run's losses in float32, with no graph and nothing compiled."""
+    return functools.cache(lambda name: losses(name, tmp_path_factory.mktemp(name), "batch_size=4"))
+
+
 @pytest.mark.parametrize("name", SLOWLY)
-def test_graphs_a_side_stream_and_mixed_precision_keep_the_losses(name, tmp_path):
-    plain = losses(name, tmp_path / "plain", "batch_size=4")
-    assert losses(name, tmp_path / "graphs", "batch_size=4", "gpu.graphs=true", "gpu.side_stream=true") == approx(
-        plain, rel=1e-3
-    )
-    assert losses(name, tmp_path / "mixed", "batch_size=4", "precision=auto") == approx(plain, rel=0.05)
+@pytest.mark.parametrize("words", ["gpu.graphs=true", "compile=true", "compile=true gpu.graphs=true"])
+def test_graphs_and_compiling_keep_the_losses(plain, name, words, tmp_path):
+    assert losses(name, tmp_path, "batch_size=4", *words.split()) == approx(plain(name), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", SLOWLY)
+@pytest.mark.parametrize("words", ["precision=auto", "precision=auto gpu.graphs=true", "precision=bf16"])
+def test_mixed_precision_stays_near_the_losses(plain, name, words, tmp_path):
+    assert losses(name, tmp_path, "batch_size=4", *words.split()) == approx(plain(name), rel=0.05)
+    assert ("precision: fp16" in (tmp_path / "config.yaml").read_text()) == ("auto" in words)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", SLOWLY)
+def test_a_run_resumes_under_graphs(name, precision, tmp_path):
+    words = ["batch_size=4", "gpu.graphs=true", f"precision={precision}"]
+    losses(name, tmp_path / "broken", *words, "max_epochs=1", "checkpoint.every=1")
+    resumed = losses(name, tmp_path / "broken", *words, "resume=true")
+    assert resumed == approx(losses(name, tmp_path / "whole", *words), rel=1e-3 if precision == "fp32" else 0.02)
 
 
 def test_nccl_carries_sums_and_objects():
@@ -48,8 +68,7 @@ def test_nccl_carries_sums_and_objects():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_gpus_match_one_with_twice_the_batch(tmp_path):
-    two = losses(
-        "deepcam", tmp_path / "two", "batch_size=2", "hparams.batchnorm_group_size=2", launcher=launcher("torchrun", 2)
-    )
-    assert two == approx(losses("deepcam", tmp_path / "one", "batch_size=4"), rel=1e-3)
+@pytest.mark.parametrize("words", ["gpu.graphs=false", "gpu.graphs=true", "compile=true"])
+def test_two_gpus_in_a_batch_norm_group_match_one_with_twice_the_batch_and_exit(plain, words, tmp_path):
+    group = ["batch_size=2", "hparams.batchnorm_group_size=2", words]
+    assert losses("deepcam", tmp_path, *group, launcher=launcher("torchrun", 2)) == approx(plain("deepcam"), rel=1e-3)

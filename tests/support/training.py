@@ -30,6 +30,16 @@ TINY = {
 _SMALL = ["data.generate.train=8", "data.generate.validation=5", "precision=fp32", "seed=7", "warmup_batches=0"]
 TINY = {name: [*words, *_SMALL] for name, words in TINY.items()}
 
+COMPILING_SECONDS = 3600  # DeepCAM takes many minutes on a small machine
+# Gives a test `extra`, the settings of each way in which the reference's numbers must come out.
+each_way = pytest.mark.parametrize(
+    "extra",
+    [
+        pytest.param([], id="eager"),
+        pytest.param(["compile=true", "data.workers=1"], id="compiled", marks=pytest.mark.exhaustive),
+    ],
+)
+
 
 def golden(benchmark):
     return json.loads(shared(f"parity/{benchmark}/golden.json").read_text())
@@ -72,6 +82,8 @@ class Built:
         model = self.benchmark.model()
         if self.settings.weights:
             checkpoint.load_weights(self.settings.weights, self._name, self.benchmark, model)
+        if self.settings.compile:
+            self.benchmark.compile(model)
         return model
 
     def batch(self, source, indices=None):
@@ -84,7 +96,13 @@ def norm(values):
     return float(np.linalg.norm(np.asarray(values, np.float64).ravel()))
 
 
+def evaluate(benchmark, *words):
+    return mlhpc_json("evaluate", benchmark, *words, timeout=COMPILING_SECONDS if "compile=true" in words else 600)
+
+
 def train(benchmark, out, *words, **options):
+    if "compile=true" in words:
+        options["timeout"] = COMPILING_SECONDS
     return mlhpc_json("train", benchmark, f"out={out}", *words, **options)
 
 

@@ -12,8 +12,20 @@ from mlhpc.benchmarks.cosmoflow import pooling, tfrecord
 from mlhpc.benchmarks.cosmoflow.data import read_file
 from mlhpc.benchmarks.cosmoflow.model import normalised
 from mlhpc.core.kernels import convolution
-from tests.support.commands import mlhpc, mlhpc_json, shared
-from tests.support.training import Built, golden, hparams, logged, metrics, norm, parity_weights, settings_of, train
+from tests.support.commands import mlhpc, shared
+from tests.support.training import (
+    Built,
+    each_way,
+    evaluate,
+    golden,
+    hparams,
+    logged,
+    metrics,
+    norm,
+    parity_weights,
+    settings_of,
+    train,
+)
 
 
 @pytest.fixture(scope="module")
@@ -113,17 +125,19 @@ def test_initial_predictions_and_gradients(gold, given, channels_last, as_if_lar
     assert norms == approx(initial["gradient_norms"], rel=tolerances["gradient_norm_rel"])
 
 
+@each_way
 @pytest.mark.gpu
-def test_evaluate_command(gold, given):
-    figures = mlhpc_json("evaluate", "cosmoflow", *given, "eval_batch_size=3")
+def test_evaluate_command(gold, given, extra):
+    figures = evaluate("cosmoflow", *given, *extra, "eval_batch_size=3")
     assert figures["eval_loss"] == approx(gold["initial"]["eval_loss"], rel=gold["tolerances"]["loss_rel"])
     assert figures["eval_metric"] == approx(gold["initial"]["eval_mae"], abs=gold["tolerances"]["mae_abs"])
 
 
+@each_way
 @pytest.mark.gpu
-def test_training_run(gold, given, tmp_path):
+def test_training_run(gold, given, extra, tmp_path):
     tolerances = gold["tolerances"]
-    train("cosmoflow", tmp_path, *given, "data.workers=2")
+    train("cosmoflow", tmp_path, *given, *extra, "data.workers=2")
     for line, error, step in zip(metrics(tmp_path), logged(tmp_path, "train_mae"), gold["steps"], strict=True):
         assert line["epoch"] == step["epoch_num"]
         assert line["lr"] == approx(step["lr"], rel=tolerances["lr_rel"])

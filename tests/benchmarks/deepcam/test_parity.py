@@ -11,9 +11,11 @@ from mlhpc.benchmarks.deepcam.optimizer import learning_rate, make_optimizer
 from mlhpc.core.config.settings import Batching
 from mlhpc.core.data.sampler import validation_share
 from mlhpc.core.kernels import convolution
-from tests.support.commands import mlhpc_json, shared
+from tests.support.commands import shared
 from tests.support.training import (
     Built,
+    each_way,
+    evaluate,
     final_weights,
     golden,
     hparams,
@@ -120,16 +122,18 @@ def test_bfloat16_stays_near(gold, given):
         assert (total / count).item() == approx(gold[entry]["loss"], rel=tolerances["bf16_loss_rel"])
 
 
+@each_way
 @pytest.mark.gpu
-def test_evaluate_command(gold, given):
-    figures = mlhpc_json("evaluate", "deepcam", *given, "precision=fp32", "eval_batch_size=2")
+def test_evaluate_command(gold, given, extra):
+    figures = evaluate("deepcam", *given, *extra, "precision=fp32", "eval_batch_size=2")
     assert figures["eval_loss"] == approx(gold["eval"]["loss"], rel=gold["tolerances"]["loss_rel"])
     assert figures["eval_metric"] == approx(gold["eval"]["iou"], abs=gold["tolerances"]["iou_abs"])
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "lamb", "accumulate", "two_ranks"])
+@each_way
 @pytest.mark.gpu
-def test_training_run(gold, given, initial, name, tmp_path):
+def test_training_run(gold, given, extra, initial, name, tmp_path):
     wanted, tolerances = gold["runs"][name], gold["tolerances"]
     values = dict(wanted["hyperparameters"])
     ranks, size, epochs = (values.pop(key) for key in ("ranks", "local_batch_size", "epochs"))
@@ -143,7 +147,7 @@ def test_training_run(gold, given, initial, name, tmp_path):
     words += [f"checkpoint.every={epochs}", f"warmup_batches={ranks - 1}"]  # one run shows that it leaves no trace
     words += [f"data.workers={accumulation % 2}"]  # some runs with loader workers, and some without
     words += ["backend=gloo"]  # NCCL refuses two ranks on one GPU
-    train("deepcam", tmp_path, *words, launcher=launcher("torchrun", ranks) if ranks > 1 else None)
+    train("deepcam", tmp_path, *words, *extra, launcher=launcher("torchrun", ranks) if ranks > 1 else None)
     rates = [record for record in records(tmp_path) if record["key"] == "learning_rate"]
     rates = [record["value"] for record in rates if record["metadata"]["step_num"] % accumulation == 0]
     assert rates == approx(wanted["lr"], abs=tolerances["lr_abs"])

@@ -11,9 +11,11 @@ from mlhpc.benchmarks.oc20.basis import Bases
 from mlhpc.benchmarks.oc20.benchmark import learning_rate
 from mlhpc.benchmarks.oc20.data import Frames
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
-from tests.support.commands import mlhpc, mlhpc_json, shared
+from tests.support.commands import mlhpc, shared
 from tests.support.training import (
     Built,
+    each_way,
+    evaluate,
     final_weights,
     golden,
     hparams,
@@ -127,17 +129,21 @@ def relative_error(ours, wanted):
     return norm(ours - np.array(wanted)) / norm(wanted)
 
 
-def test_initial_energies_forces_and_gradients(gold, given):
-    built, initial, tolerances = Built("oc20", *given), gold["initial"], gold["tolerances"]
+@each_way
+def test_initial_energies_forces_and_gradients(gold, given, extra):
+    built, initial, tolerances = Built("oc20", *given, *extra), gold["initial"], gold["tolerances"]
     assert sum(parameter.numel() for parameter in built.model.parameters()) == gold["parameters"]
     for split, source in (("train", built.data.train), ("val", built.data.validation)):
         energies, forces = predict(built, source)
         assert energies == approx(initial[split]["energy"], abs=tolerances["energy_abs"])
         assert relative_error(forces, initial[split]["forces"]) < tolerances["forces_norm_rel"]
-    total, count, _ = built.benchmark.loss(built.model, built.batch(built.data.train))
-    (total / count).backward()
+    trained = {name: value for name, value in built.model.named_parameters() if value.requires_grad}
+    batch = built.batch(built.data.train)
+    (total, count, _), gradients = built.benchmark.loss_and_gradients(
+        built.model, batch, [*trained.values()], torch.ones(())
+    )
     assert (total / count).item() == approx(initial["train_loss"], rel=tolerances["loss_rel"])
-    norms = {name: norm(value.grad) for name, value in built.model.named_parameters() if value.requires_grad}
+    norms = {name: norm(gradient / count) for name, gradient in zip(trained, gradients, strict=True)}
     assert norms == approx(initial["gradient_norms"], rel=tolerances["gradient_norm_rel"])
 
 
@@ -150,18 +156,20 @@ def test_bfloat16_stays_near(gold, given):
     assert (total / count).item() == approx(gold["initial"]["train_loss"], rel=tolerances["bf16_loss_rel"])
 
 
+@each_way
 @pytest.mark.gpu
-def test_evaluate_command(gold, given):
-    figures = mlhpc_json("evaluate", "oc20", *given, "precision=fp32", "eval_batch_size=2")
+def test_evaluate_command(gold, given, extra):
+    figures = evaluate("oc20", *given, *extra, "precision=fp32", "eval_batch_size=2")
     wanted = gold["initial"]["eval_loss"], gold["initial"]["eval_mae"]
     assert (figures["eval_loss"], figures["eval_metric"]) == approx(wanted, rel=gold["tolerances"]["loss_rel"])
 
 
+@each_way
 @pytest.mark.gpu
-def test_training_run(gold, given, tmp_path):
+def test_training_run(gold, given, extra, tmp_path):
     values, tolerances = dict(gold["hyperparameters"]), gold["tolerances"]
     run = [f"{key}={values.pop(key)}" for key in ("batch_size", "max_epochs")]
-    train("oc20", tmp_path, *given, *run, *hparams(values), "precision=fp32", "data.workers=2")
+    train("oc20", tmp_path, *given, *extra, *run, *hparams(values), "precision=fp32", "data.workers=2")
     for line, step in zip(metrics(tmp_path), gold["steps"], strict=True):
         assert line["epoch"] == step["epoch_num"]
         assert line["lr"] == approx(step["lr"], rel=tolerances["lr_rel"], abs=0)

@@ -5,6 +5,8 @@ import sys
 
 MEASUREMENTS = {
     "steps": "a training step of each benchmark, beside its baseline",
+    "counts": "the operators and bytes of a GPU's step, counted without one",
+    "loop": "the CPU time of the training loop around a step",
     "training": "whole epochs, two ranks and growing batches, beside the bare step",
     "gpu": "the GPU check: its tests, then steps beside the baselines",
     "loaders": "the CPU time to load a sample, beside the reference's way",

@@ -20,7 +20,7 @@ class Case(NamedTuple):
 
 
 def opened(benchmark: str, root: Path, *pairs: str) -> tuple[Any, Any, Any]:
-    """The description, the reference's settings, and the data."""
+    """Return the description, the reference's settings, and the data."""
     from mlhpc.core.config import loader, registry
     from mlhpc.core.data.datasets import open_data
 
@@ -30,7 +30,7 @@ def opened(benchmark: str, root: Path, *pairs: str) -> tuple[Any, Any, Any]:
 
 
 def plugged(case: Case, *pairs: str) -> tuple[Any, Any]:
-    """The benchmark and its training split, as `mlhpc train` would set them up."""
+    """Return the benchmark and its training split, as `mlhpc train` would set them up."""
     from mlhpc.core.config.settings import Batching
     from mlhpc.core.distributed import collectives
     from mlhpc.core.distributed import device as devices

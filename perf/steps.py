@@ -2,7 +2,7 @@
 
 Each contender runs in a process of its own, they take turns, and all have the same threads. A round is one pass over
 the same batches, after untimed steps. `baseline_kept_memory` is the baseline with our allocator setting.
-CosmoFlow's baseline needs the `perf` extra.
+OpenCatalyst also runs with `compile=true`. CosmoFlow's baseline needs the `perf` extra.
 """
 
 import importlib.util
@@ -16,6 +16,11 @@ from perf.contenders import Case
 
 # Samples in a batch, and batches in a round. Frames differ in size, so OpenCatalyst takes several.
 SHAPES = {"cosmoflow": (1, 6), "deepcam": (1, 1), "oc20": (4, 4)}
+_SETTINGS = {
+    "ours_fp32": ["precision=fp32"],
+    "compiled_fp32": ["precision=fp32", "compile=true"],
+    "compiled": ["compile=true"],
+}
 _UNTIMED = {"cosmoflow": 4, "deepcam": 1, "oc20": 1}  # steps; the heap grows in the first few
 # Per sample, of the network as it is written; for OpenCatalyst, of its 192-wide layers on the mean frame.
 NOMINAL_GFLOP = {"cosmoflow": 192, "deepcam": 1965}
@@ -23,7 +28,7 @@ _OC20_MFLOP_PER_EDGE = 12 * (192 * 192 + 3 * (9 * 192 * 192 + 2 * 64 * 192)) / 1
 
 
 def timed(case: Case, contender: str, pairs: Sequence[str], second_pass: bool = False) -> tuple[float, int]:
-    """Seconds per sample, and the peak memory. With `second_pass`, every batch has an untimed step first."""
+    """Return the seconds per sample and the peak memory. With `second_pass`, every batch has an untimed step first."""
     if contender == "baseline_kept_memory":
         from mlhpc.core.distributed.allocator import keep_freed_memory
 
@@ -31,7 +36,7 @@ def timed(case: Case, contender: str, pairs: Sequence[str], second_pass: bool = 
     if contender.startswith("baseline"):
         step = contenders.baseline(case)
     else:
-        step = contenders.ours(case, [*pairs, *["precision=fp32"] * (contender == "ours_fp32")])
+        step = contenders.ours(case, [*pairs, *_SETTINGS.get(contender, [])])
 
     def now() -> float:
         if case.device == "cuda":
@@ -48,7 +53,7 @@ def timed(case: Case, contender: str, pairs: Sequence[str], second_pass: bool = 
 
 
 def machine_peak(threads: int) -> tuple[float, str]:
-    """The best float32 GFLOP/s of a large matrix product, by BLAS or by oneDNN, and the default precision."""
+    """Return the best float32 GFLOP/s of a large matrix product, by BLAS or by oneDNN, and the default precision."""
     import torch
 
     from mlhpc.core.config.settings import Settings
@@ -80,17 +85,21 @@ def compare(case: Case, names: Sequence[str], rounds: int, pairs: Sequence[str])
             runs[name].append(harness.in_fresh_process(timed, case, name, pairs))
             print(f"{case.benchmark}, round {number + 1}, {name}: {runs[name][-1][0]:.4g} s", file=sys.stderr)
     runs.setdefault("ours", runs["ours_fp32"])
+    if "compiled_fp32" in runs:
+        runs.setdefault("compiled", runs["compiled_fp32"])
     seconds = {name: harness.spread([run[0] for run in found]) for name, found in runs.items()}
     memory = {name: max(run[1] for run in found) / 1e9 for name, found in runs.items()}
 
     def ratio(slow: str, fast: str) -> float | None:
-        return seconds[slow]["median"] / seconds[fast]["median"] if slow in seconds else None
+        return seconds[slow]["median"] / seconds[fast]["median"] if {slow, fast} <= seconds.keys() else None
 
     return {
         "speedup": ratio("baseline", "ours"),
         "speedup_fp32": ratio("baseline", "ours_fp32"),
         "speedup_fp32_over_kept_memory": ratio("baseline_kept_memory", "ours_fp32"),
         "default_over_fp32": ratio("ours_fp32", "ours"),
+        "speedup_compiled": ratio("baseline", "compiled"),
+        "compiled_over_eager_fp32": ratio("ours_fp32", "compiled_fp32"),
         "memory_ratio": memory["ours_fp32"] / memory["baseline"] if "baseline" in memory else None,
         "batch_size": case.size,
         "samples_per_second": 1 / seconds["ours"]["median"],
@@ -104,15 +113,19 @@ def main(argv: Sequence[str]) -> None:
     harness.add_frames(parser)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=harness.cores())
+    parser.add_argument("--no-baseline", action="store_true", help="time only our own steps")
     parser.add_argument("pairs", nargs="*", metavar="KEY=VALUE", help="settings for our steps")
     args = parser.parse_args(argv)
     peak, precision = harness.in_fresh_process(machine_peak, args.threads)
     results = {}
     for benchmark in args.only:
-        names = ["baseline", "ours_fp32", "baseline_kept_memory", *["ours"] * (precision != "fp32")]
+        names = ["ours_fp32", "compiled_fp32"] if benchmark == "oc20" else ["ours_fp32"]
+        if precision != "fp32":
+            names += [name.removesuffix("_fp32") for name in names]
         if benchmark == "cosmoflow" and not importlib.util.find_spec("tensorflow"):
             print("cosmoflow has no baseline without TensorFlow: pip install '.[perf]'", file=sys.stderr)
-            names = [name for name in names if name.startswith("ours")]
+        elif not args.no_baseline:
+            names = ["baseline", *names, "baseline_kept_memory"]
         size, batches = SHAPES[benchmark]
         with harness.scratch() as folder:
             root = harness.full_size_data(benchmark, folder, size * batches, args.frames)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 Step = Callable[[int], object]  # of the batch's number
 
 
-class Case(NamedTuple):
+class Workload(NamedTuple):
     benchmark: str
     root: Path
     size: int  # of a batch
@@ -29,7 +29,7 @@ def opened(benchmark: str, root: Path, *pairs: str) -> tuple[Any, Any, Any]:
     return description, settings, open_data(description, settings.data)
 
 
-def plugged(case: Case, *pairs: str) -> tuple[Any, Any]:
+def plugged(case: Workload, *pairs: str) -> tuple[Any, Any]:
     """Return the benchmark and its training split, as `mlhpc train` would set them up."""
     from mlhpc.core.config.settings import Batching
     from mlhpc.core.distributed import collectives
@@ -43,7 +43,7 @@ def plugged(case: Case, *pairs: str) -> tuple[Any, Any]:
     return description.benchmark()(settings, data.facts, Batching(1, case.size, 1), chosen, group), data.train
 
 
-def ours(case: Case, pairs: Sequence[str]) -> Step:
+def ours(case: Workload, pairs: Sequence[str]) -> Step:
     from mlhpc.core.step.warmup import warmed_up_step
 
     benchmark, source = plugged(case, *(["warmup_batches=0"] if case.device == "cpu" else []), *pairs)
@@ -65,7 +65,7 @@ def ours(case: Case, pairs: Sequence[str]) -> Step:
     return step
 
 
-def baseline(case: Case) -> Step:
+def baseline(case: Workload) -> Step:
     if case.benchmark == "cosmoflow":
         from perf.baselines import cosmoflow
 
@@ -87,7 +87,7 @@ def baseline(case: Case) -> Step:
         from mlhpc.benchmarks.deepcam.model import DeepLab
         from perf.baselines import deepcam
 
-        network = deepcam.Network(DeepLab(16).to(case.device).state_dict())
+        network = deepcam.PlainDeepLab(DeepLab(16).to(case.device).state_dict())
         optimizer = torch.optim.Adam(network.parameters.values(), 1e-4, eps=1e-6, weight_decay=1e-6)
         load = deepcam.loader(case.root)
         loaded = [[load(data.train.path(index)) for index in indices] for indices in case.indices()]
@@ -97,7 +97,7 @@ def baseline(case: Case) -> Step:
         from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
         from perf.baselines import oc20
 
-        network = oc20.Network(DimeNetPlusPlus(settings.hparams).to(case.device).state_dict())
+        network = oc20.PlainDimeNet(DimeNetPlusPlus(settings.hparams).to(case.device).state_dict())
         optimizer = torch.optim.AdamW(network.parameters.values(), 1e-4)
         joined = [oc20.join([data.train.read(index) for index in indices]) for indices in case.indices()]
         batches = [[{name: value.to(case.device) for name, value in batch.items()}] for batch in joined]

@@ -27,7 +27,7 @@ def loader(root: Path) -> Callable[[Path], list[Tensor]]:
     return load
 
 
-class Network:
+class PlainDeepLab:
     def __init__(self, weights: dict[str, Tensor], training: bool = True) -> None:
         self.w, self.training = (
             {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()},

@@ -17,7 +17,7 @@ from mlhpc.benchmarks.oc20.basis import bessel_zeros
 STD = 2.887317180633545
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     """torch-geometric 2 cannot use the official records, so their fields go into a plain namespace first."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -26,7 +26,9 @@ class _Unpickler(pickle.Unpickler):
 
 def unpickle(record: bytes) -> dict[str, Any]:
     """Runs what the record says: only for files that we have just written."""
-    return {name: value for name, value in vars(_Unpickler(io.BytesIO(record)).load()).items() if value is not None}
+    return {
+        name: value for name, value in vars(_RecordUnpickler(io.BytesIO(record)).load()).items() if value is not None
+    }
 
 
 def load(records: Sequence[bytes]) -> Any:
@@ -67,7 +69,7 @@ def _triplets(j: Tensor, i: Tensor, offsets: Tensor, atoms: int) -> tuple[Tensor
     return a[kept], b[kept]
 
 
-class Network:
+class PlainDimeNet:
     def __init__(self, weights: dict[str, Tensor]) -> None:
         self.w = {name: value.clone() for name, value in weights.items() if name != "force_std"}
         self.parameters = {name: value.requires_grad_() for name, value in self.w.items() if name != "rbf.freq"}

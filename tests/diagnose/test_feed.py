@@ -1,4 +1,4 @@
-"""The storage feed: its search, its clock on a source of known speed, and whole runs. perf/feed.py throttles a disk."""
+"""The storage feed: its search, its clock on a source of known speed, and whole runs. `perf feed` throttles a disk."""
 
 import contextlib
 import json

@@ -23,13 +23,13 @@ def check(network, loss, wanted_loss, wanted_norms, tolerances):
 
 
 def test_deepcam():
-    gold, root, network = golden("deepcam"), shared("parity/deepcam/data"), deepcam.Network(tensors("deepcam"))
+    gold, root, network = golden("deepcam"), shared("parity/deepcam/data"), deepcam.PlainDeepLab(tensors("deepcam"))
     batch = map(torch.cat, zip(*map(deepcam.loader(root), sorted(root.glob("train/*"))), strict=True))
     check(network, network.loss(*batch), gold["gradient"]["loss"], gold["gradient"]["norms"], gold["tolerances"])
 
 
 def test_oc20():
-    gold, frames, network = golden("oc20"), Frames(shared("parity/oc20/data/train")), oc20.Network(tensors("oc20"))
+    gold, frames, network = golden("oc20"), Frames(shared("parity/oc20/data/train")), oc20.PlainDimeNet(tensors("oc20"))
     loss = network.loss(oc20.join([frames.read(index) for index in range(frames.count)]))
     check(network, loss, gold["initial"]["train_loss"], gold["initial"]["gradient_norms"], gold["tolerances"])
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perf.counts import CASES, compiled_counts, eager_counts
+from perf.compute.counts import CASES, compiled_counts, eager_counts
 
 
 def test_deepcam():

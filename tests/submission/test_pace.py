@@ -6,7 +6,7 @@ from mlhpc.rules import OFFICIAL
 from mlhpc.rules.pace import BANDS_FILE, Band, band_of
 from mlhpc.submission import score
 from mlhpc.submission.scoring import rcp
-from perf import pace
+from perf.analysis import pace
 from tests.support.logs import write_launch, write_log
 
 STORED = json.loads(BANDS_FILE.read_text())["bands"]

@@ -20,7 +20,7 @@ from tests.support import forking
 from tests.support.commands import MLHPC, REPOSITORY
 
 SAMPLES = Path(__file__).parents[1] / "launch" / "samples"
-STAND_IN = [f"site.wrapper={shlex.join([sys.executable, str(REPOSITORY / 'perf/launch_stand_in.py')])}"]
+STAND_IN = [f"site.wrapper={shlex.join([sys.executable, str(REPOSITORY / 'perf/scale/launch_stand_in.py')])}"]
 # A small network on small cubes, which meets the official target in about four epochs, and levels off near 0.085.
 CONVERGING = [
     *("data.generate.side=16", "hparams.n_conv_layers=3", "hparams.conv_size=8", "precision=fp32", "seed=1"),

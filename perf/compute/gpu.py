@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.utils.files import write_json
-from perf import harness, steps
-from perf.contenders import Case
+from perf import harness
+from perf.compute import steps
+from perf.contenders import Workload
 
 SHAPES = {"cosmoflow": (1, 8), "deepcam": (2, 3), "oc20": (8, 8)}  # samples in a batch, and batches
 BEST_PUBLISHED = {"cosmoflow": 224, "deepcam": 82, "oc20": 375}  # training samples/s per H100
@@ -28,7 +29,7 @@ def _rates(benchmark: str, frames: Path | None) -> dict[str, Any]:
     size, batches = SHAPES[benchmark]
     found: dict[str, Any] = {"batch_size": size, "best_published_h100": BEST_PUBLISHED[benchmark]}
     with harness.scratch() as folder:
-        case = Case(
+        case = Workload(
             benchmark, harness.full_size_data(benchmark, folder, size * batches, frames), size, batches, 4, "cuda"
         )
         for name, pairs in (contenders if benchmark == "cosmoflow" else {**contenders, "baseline": []}).items():
@@ -49,7 +50,7 @@ def main(argv: Sequence[str]) -> int:
     if card is None:
         parser.error("no GPU is visible")
     tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", str(min(4, harness.cores()))]
-    passed = subprocess.run(tests, cwd=Path(__file__).parents[1], stdout=sys.stderr).returncode == 0
+    passed = subprocess.run(tests, cwd=Path(__file__).parents[2], stdout=sys.stderr).returncode == 0
     document: dict[str, Any] = {"gpu": card, "tests_passed": passed, "steps": {}}
     for benchmark in args.only:
         document["steps"][benchmark] = _rates(benchmark, args.frames)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from perf import contenders, harness
-from perf.contenders import Case
+from perf.contenders import Workload
 
 SHAPES = {"cosmoflow": (1, 16), "deepcam": (2, 4), "oc20": (16, 40)}  # samples in a batch, and batches in a pass
 CONTENDERS = ("dataloader", "dataloader_pinning", "ring", "read_alone")
@@ -30,7 +30,7 @@ def _usage(pids: list[int]) -> tuple[float, int]:
     return seconds, sum(int(row[7]) + int(row[9]) for row in rows)
 
 
-def _ring(benchmark: Any, source: Any, case: Case, stack: contextlib.ExitStack) -> Pass:
+def _ring(benchmark: Any, source: Any, case: Workload, stack: contextlib.ExitStack) -> Pass:
     from mlhpc.cluster.memory import spare_bytes
     from mlhpc.core.data.loading import loader
     from mlhpc.core.data.sampler import Shard
@@ -39,7 +39,7 @@ def _ring(benchmark: Any, source: Any, case: Case, stack: contextlib.ExitStack) 
     return lambda: ring.batches(loader.Pass(source, Shard.of(range(case.size * case.batches), case.size)))
 
 
-def _dataloader(benchmark: Any, source: Any, case: Case, pinning: bool) -> Pass:
+def _dataloader(benchmark: Any, source: Any, case: Workload, pinning: bool) -> Pass:
     import torch
 
     class Samples(torch.utils.data.Dataset):
@@ -61,14 +61,14 @@ def _dataloader(benchmark: Any, source: Any, case: Case, pinning: bool) -> Pass:
     return pinned if pinning else lambda: iter(batches)
 
 
-def _read_alone(benchmark: Any, source: Any, case: Case) -> Pass:
+def _read_alone(benchmark: Any, source: Any, case: Workload) -> Pass:
     if source.spec is None:
         return lambda: (benchmark.collate(list(map(source.read, indices))) for indices in case.indices())
     buffers = itertools.cycle([source.read(0) for _ in range(4)])  # more than the processor's caches hold
     return lambda: (source.read_into(index, next(buffers)) for index in range(case.size * case.batches))
 
 
-def _measure(case: Case, contender: str) -> dict[str, float]:
+def _measure(case: Workload, contender: str) -> dict[str, float]:
     import torch
 
     from mlhpc.core.config.settings import Batching
@@ -106,7 +106,7 @@ def _compare(benchmark: str, folder: Path, frames: Path | None, rounds: int) -> 
     size, batches = SHAPES[benchmark]
     official = harness.full_size_data(benchmark, folder / "official", size * batches, frames)
     harness.mlhpc("data", "convert", benchmark, official, folder / "packed")
-    case = Case(benchmark, folder / "packed", size, batches, 1)
+    case = Workload(benchmark, folder / "packed", size, batches, 1)
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in CONTENDERS}
     for _ in range(rounds):
         for name, found in runs.items():

@@ -15,13 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from perf import contenders, harness, steps
-from perf.contenders import Case
+from perf import contenders, harness
+from perf.compute import steps
+from perf.contenders import Workload
 
 SHAPES = {"cosmoflow": (1, 16), "deepcam": (1, 2), "oc20": (8, 4)}  # samples in a batch, and batches in an epoch
 
 
-def _epoch(case: Case, out: Path, ranks: int, *pairs: str) -> dict[str, Any]:
+def _epoch(case: Workload, out: Path, ranks: int, *pairs: str) -> dict[str, Any]:
     words = [
         "preset=reference",
         f"data.dir={case.root}",
@@ -41,14 +42,14 @@ def _epoch(case: Case, out: Path, ranks: int, *pairs: str) -> dict[str, Any]:
     return json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
 
 
-def _bare(case: Case, copies: int) -> float:
+def _bare(case: Workload, copies: int) -> float:
     """Samples per second of so many unconnected processes together."""
     with ThreadPoolExecutor(copies) as pool:
         runs = [pool.submit(harness.in_fresh_process, steps.timed, case, "ours", [], True) for _ in range(copies)]
     return sum(1 / run.result()[0] for run in runs)
 
 
-def _round(case: Case) -> dict[str, float]:
+def _round(case: Workload) -> dict[str, float]:
     with harness.scratch() as folder:
         bare, one = _bare(case, 1), _epoch(case, folder / "one", 1, "data.workers=1")["samples_per_second"]
         pair = _bare(case, 2)
@@ -65,7 +66,7 @@ def _round(case: Case) -> dict[str, float]:
     return found
 
 
-def _growth(case: Case) -> dict[str, Any]:
+def _growth(case: Workload) -> dict[str, Any]:
     source, found = contenders.opened(case.benchmark, case.root)[2].train, {}
     for size in (8, 24, 80):
         atoms = sum(len(source.read(index)["pos"]) for index in range(size))
@@ -88,7 +89,7 @@ def main(argv: Sequence[str]) -> None:
             root = harness.full_size_data(
                 benchmark, folder / "data", 80 if benchmark == "oc20" else size * batches, args.frames
             )
-            case = Case(benchmark, root, size, batches, 1)
+            case = Workload(benchmark, root, size, batches, 1)
             rounds = [_round(case) for _ in range(args.rounds)]
             results[benchmark] = found = {name: harness.spread([each[name] for each in rounds]) for name in rounds[0]}
             if benchmark == "oc20":

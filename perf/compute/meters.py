@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from perf import contenders, harness
-from perf.contenders import Case
+from perf.contenders import Workload
 
 _NEIGHBOURS = 7
 
@@ -26,7 +26,7 @@ def _lay_out_counters(root: Path) -> None:
                 (folder / file).write_text(f"{content}\n")
 
 
-def measured(case: Case, scratch: Path, seconds: float, rounds: int) -> dict[str, Any]:
+def measured(case: Workload, scratch: Path, seconds: float, rounds: int) -> dict[str, Any]:
     import torch
 
     from mlhpc.core.metrics import counters, energy
@@ -71,7 +71,7 @@ def main(argv: Sequence[str]) -> None:
     for benchmark in args.only:
         with harness.scratch() as folder:
             harness.mlhpc("data", "generate", benchmark, folder / "data", "train=2", "validation=1")
-            case = Case(benchmark, folder / "data", 2, 1, 1)
+            case = Workload(benchmark, folder / "data", 2, 1, 1)
             results[benchmark] = harness.in_fresh_process(
                 measured, case, folder, args.seconds, args.rounds, OMP_NUM_THREADS="1"
             )

@@ -20,7 +20,7 @@ TOLERANCE = 0.15
 _FILES = 800
 
 
-class Case(NamedTuple):
+class ThrottledFeed(NamedTuple):
     benchmark: str
     supply: float  # samples a second that the limit lets through
     demand: float  # of one accelerator
@@ -30,11 +30,11 @@ class Case(NamedTuple):
 
 # The rates are low enough for two cores to decode, so that the storage is the limit.
 CASES = {
-    "cosmoflow-slow": Case("cosmoflow", 31, 10),
-    "cosmoflow": Case("cosmoflow", 73, 10),
-    "cosmoflow-packed": Case("cosmoflow", 45, 10, packed=True),
-    "cosmoflow-2-ranks": Case("cosmoflow", 60, 10, ranks=2),
-    "deepcam": Case("deepcam", 48, 10),
+    "cosmoflow-slow": ThrottledFeed("cosmoflow", 31, 10),
+    "cosmoflow": ThrottledFeed("cosmoflow", 73, 10),
+    "cosmoflow-packed": ThrottledFeed("cosmoflow", 45, 10, packed=True),
+    "cosmoflow-2-ranks": ThrottledFeed("cosmoflow", 60, 10, ranks=2),
+    "deepcam": ThrottledFeed("deepcam", 48, 10),
 }
 _SHAPES = {"cosmoflow": ["side=48"], "deepcam": ["height=64", "width=96"]}
 
@@ -69,7 +69,7 @@ def disk(folder: Path) -> Iterator[tuple[Path, Path]]:
         yield mount, group
 
 
-def dataset(case: Case, mount: Path) -> Path:
+def dataset(case: ThrottledFeed, mount: Path) -> Path:
     """A few generated samples, each in many files."""
     root, packed = mount / case.benchmark, mount / f"{case.benchmark}-packed"
     if not root.exists():
@@ -83,7 +83,7 @@ def dataset(case: Case, mount: Path) -> Path:
     return packed if case.packed else root
 
 
-def measure(case: Case, mount: Path, group: Path, out: Path) -> dict[str, Any]:
+def measure(case: ThrottledFeed, mount: Path, group: Path, out: Path) -> dict[str, Any]:
     root, device = dataset(case, mount), mount.stat().st_dev
     sizes = [path.stat().st_size for path in (root / "train").iterdir()] if (root / "train").is_dir() else []
     sizes = sizes or [path.stat().st_size for path in root.glob("train*")]

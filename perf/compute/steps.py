@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from perf import contenders, harness
-from perf.contenders import Case
+from perf.contenders import Workload
 
 # Samples in a batch, and batches in a round. Frames differ in size, so OpenCatalyst takes several.
 SHAPES = {"cosmoflow": (1, 6), "deepcam": (1, 1), "oc20": (4, 4)}
@@ -27,7 +27,7 @@ NOMINAL_GFLOP = {"cosmoflow": 192, "deepcam": 1965}
 _OC20_MFLOP_PER_EDGE = 12 * (192 * 192 + 3 * (9 * 192 * 192 + 2 * 64 * 192)) / 1e6
 
 
-def timed(case: Case, contender: str, pairs: Sequence[str], second_pass: bool = False) -> tuple[float, int]:
+def timed(case: Workload, contender: str, pairs: Sequence[str], second_pass: bool = False) -> tuple[float, int]:
     """Return the seconds per sample and the peak memory. With `second_pass`, every batch has an untimed step first."""
     if contender == "baseline_kept_memory":
         from mlhpc.core.distributed.allocator import keep_freed_memory
@@ -70,7 +70,7 @@ def machine_peak(threads: int) -> tuple[float, str]:
     return 2 * 2048**3 / min(times) / 1e9, precision
 
 
-def _nominal_gflop(case: Case) -> float:
+def _nominal_gflop(case: Workload) -> float:
     if case.benchmark in NOMINAL_GFLOP:
         return NOMINAL_GFLOP[case.benchmark]
     source = contenders.opened(case.benchmark, case.root)[2].train
@@ -78,7 +78,7 @@ def _nominal_gflop(case: Case) -> float:
     return _OC20_MFLOP_PER_EDGE * sum(edges) / len(edges) / 1000
 
 
-def compare(case: Case, names: Sequence[str], rounds: int, pairs: Sequence[str]) -> dict[str, Any]:
+def compare(case: Workload, names: Sequence[str], rounds: int, pairs: Sequence[str]) -> dict[str, Any]:
     runs: dict[str, list[tuple[float, int]]] = {name: [] for name in names}
     for number in range(rounds):
         for name in names:
@@ -129,7 +129,7 @@ def main(argv: Sequence[str]) -> None:
         size, batches = SHAPES[benchmark]
         with harness.scratch() as folder:
             root = harness.full_size_data(benchmark, folder, size * batches, args.frames)
-            case = Case(benchmark, root, size, batches, args.threads)
+            case = Workload(benchmark, root, size, batches, args.threads)
             results[benchmark] = found = compare(case, names, args.rounds, args.pairs)
             found["share_of_peak_fp32"] = (
                 _nominal_gflop(case) / found["seconds_per_sample"]["ours_fp32"]["median"] / peak

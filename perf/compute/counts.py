@@ -22,7 +22,8 @@ from mlhpc.core.config import loader, registry
 from mlhpc.core.config.settings import Batching
 from mlhpc.core.step.train_step import TrainStep
 from mlhpc.diagnose.assess.operations import FlopCounter
-from perf import harness, inductor_counts, meta_gpu
+from perf import harness
+from perf.compute import inductor_counts, meta_gpu
 
 aten = torch.ops.aten
 _FREE = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view)
@@ -32,7 +33,7 @@ _FIELDS = {"shape": [768, 1152, 16], "minval": [0.0] * 16, "maxval": [1.0] * 16}
 _FRAME = buckets.Bucket(atoms=81, edges=2947)  # the mean of 1,357 real frames
 
 
-class Case(NamedTuple):
+class CountedStep(NamedTuple):
     benchmark: str
     batch_size: int
     facts: dict[str, Any]
@@ -41,10 +42,10 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "cosmoflow": Case("cosmoflow", 1, {"shape": [128, 128, 128, 4]}, ["preset=rcp-512"]),
-    "deepcam": Case("deepcam", 8, _FIELDS, ["preset=rcp-256"]),
-    "deepcam_group": Case("deepcam", 1, _FIELDS, ["preset=rcp-2048", "hparams.batchnorm_group_size=2"], ranks=2),
-    "oc20": Case("oc20", 16, {}, ["preset=rcp-1024"]),
+    "cosmoflow": CountedStep("cosmoflow", 1, {"shape": [128, 128, 128, 4]}, ["preset=rcp-512"]),
+    "deepcam": CountedStep("deepcam", 8, _FIELDS, ["preset=rcp-256"]),
+    "deepcam_group": CountedStep("deepcam", 1, _FIELDS, ["preset=rcp-2048", "hparams.batchnorm_group_size=2"], ranks=2),
+    "oc20": CountedStep("oc20", 16, {}, ["preset=rcp-1024"]),
 }
 
 
@@ -91,7 +92,7 @@ def counting() -> Iterator[Traffic]:
 class OnMeta:
     """A benchmark with its model and a batch, on the stand-in for a GPU."""
 
-    case: Case
+    case: CountedStep
     precision: str = "fp16"
 
     def __post_init__(self) -> None:
@@ -114,7 +115,7 @@ class OnMeta:
 
 
 @meta_gpu.imitating()
-def eager_counts(case: Case) -> dict[str, Any]:
+def eager_counts(case: CountedStep) -> dict[str, Any]:
     """Count the second step. The first makes constants and the optimiser's state."""
     on_meta = OnMeta(case)
     step = TrainStep(on_meta.benchmark, on_meta.model)
@@ -145,7 +146,7 @@ def eager_counts(case: Case) -> dict[str, Any]:
     }
 
 
-def compiled_counts(case: Case) -> dict[str, float]:
+def compiled_counts(case: CountedStep) -> dict[str, float]:
     with meta_gpu.imitating():
         on_meta = OnMeta(case)
         trace = inductor_counts.trace_step(on_meta.benchmark, on_meta.model, on_meta.batch())

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from perf import contenders, harness
-from perf.contenders import Case
+from perf.contenders import Workload
 
 SHAPES = {"cosmoflow": (1, 8), "deepcam": (1, 6), "oc20": (8, 100)}  # samples in a batch, and batches
 
 
-def _ours(case: Case) -> Callable[[], None]:
+def _ours(case: Workload) -> Callable[[], None]:
     from mlhpc.benchmarks.cosmoflow.model import normalised
 
     benchmark, source = contenders.plugged(case)
@@ -31,7 +31,7 @@ def _ours(case: Case) -> Callable[[], None]:
     return load
 
 
-def _baseline(case: Case) -> Callable[[], None]:
+def _baseline(case: Workload) -> Callable[[], None]:
     if case.benchmark == "cosmoflow":
         from perf.baselines import cosmoflow
 
@@ -60,7 +60,7 @@ def _baseline(case: Case) -> Callable[[], None]:
     return load
 
 
-def _cpu_milliseconds(case: Case, contender: str) -> float:
+def _cpu_milliseconds(case: Workload, contender: str) -> float:
     if contender == "baseline_kept_memory":
         from mlhpc.core.distributed.allocator import keep_freed_memory
 
@@ -80,7 +80,7 @@ def _compare(benchmark: str, folder: Path, frames: Path | None, rounds: int) -> 
     runs: dict[str, list[float]] = {"baseline": [], "official": [], "packed": [], "baseline_kept_memory": []}
     for _ in range(rounds):
         for name, found in runs.items():
-            case = Case(benchmark, folder / "packed" if name == "packed" else official, size, batches, 1)
+            case = Workload(benchmark, folder / "packed" if name == "packed" else official, size, batches, 1)
             found.append(harness.in_fresh_process(_cpu_milliseconds, case, name, OMP_NUM_THREADS="1"))
     times = {name: harness.spread(found) for name, found in runs.items()}
     ratios = {f"speedup_{name}": times["baseline"]["median"] / times[name]["median"] for name in ("official", "packed")}

@@ -1,0 +1,1 @@
+"""Reading, staging and delivering samples."""

@@ -1,0 +1,1 @@
+"""Launches, rendezvous and faults, with more ranks than the machine has cores."""

@@ -31,12 +31,21 @@ class Target:
 
 
 @dataclass(frozen=True)
+class InitialCheckpoint:
+    """The published file that every closed run of a benchmark starts from."""
+
+    name: str  # in the root of the official data set
+    sha256: str
+
+
+@dataclass(frozen=True)
 class BenchmarkRules:
     target: Target
     runs: int  # in a time-to-solution result; also the fewest in a throughput result
     train_samples: int | None = None  # of the official data set
     eval_samples: int | None = None
     rule_sets: tuple[str, ...] = RULE_SETS
+    checkpoint: InitialCheckpoint | None = None  # with none, a run starts from fresh weights
 
 
 OFFICIAL = {
@@ -45,8 +54,17 @@ OFFICIAL = {
     ),
     "deepcam": BenchmarkRules(Target("eval_accuracy", "IoU", 0.82, True, bounded=True), 5, 121_266, 15_158),
     "oc20": BenchmarkRules(Target("eval_error", "force MAE", 0.036, False, bounded=True), 5, 2_000_000, 999_866),
-    # Its logs can be scored; the suite does not train it.
-    "openfold": BenchmarkRules(Target("eval_accuracy", "lDDT-Ca", 0.8, True, bounded=True), 10, rule_sets=("3.0.0",)),
+    "openfold": BenchmarkRules(
+        Target("eval_accuracy", "lDDT-Ca", 0.8, True, bounded=True),
+        10,
+        594_595,
+        180,
+        rule_sets=("3.0.0",),
+        checkpoint=InitialCheckpoint(
+            "mlperf_hpc_openfold_resumable_checkpoint.pt",
+            "b518be4677048f2c0f94889c91e2da73655a73b825a8aa7f8b6f5e580d8ffbed",
+        ),
+    ),
 }
 QUALITY_KEYS = ("eval_error", "eval_accuracy")
 _TITLES = {"cosmoflow": "CosmoFlow", "deepcam": "DeepCAM", "oc20": "OpenCatalyst", "openfold": "OpenFold"}

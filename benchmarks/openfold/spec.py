@@ -1,0 +1,38 @@
+"""OpenFold's entry in the registry."""
+
+from typing import TYPE_CHECKING
+
+from mlhpc import configs, rules
+from mlhpc.benchmarks.openfold.settings import TUNABLE, OpenFoldSettings
+from mlhpc.core.config.published import Rates
+from mlhpc.core.config.registry import Description
+
+if TYPE_CHECKING:
+    from mlhpc.benchmarks.openfold.benchmark import OpenFold
+    from mlhpc.core.data.source import DataFormat
+
+
+def _data_format() -> "DataFormat":
+    from mlhpc.benchmarks.openfold.data.source import FORMAT
+
+    return FORMAT
+
+
+def _benchmark() -> "type[OpenFold]":
+    from mlhpc.benchmarks.openfold.benchmark import OpenFold
+
+    return OpenFold
+
+
+OPENFOLD = Description(
+    name="openfold",
+    summary="AlphaFold 2 predicts the atoms of a protein chain from its sequence, alignments and templates",
+    rules=rules.OFFICIAL["openfold"],
+    settings=OpenFoldSettings,
+    presets=configs.FOLDER / "openfold",
+    batch_size=1,
+    tunable=TUNABLE,
+    data_format=_data_format,
+    benchmark=_benchmark,
+    rates=Rates({"h100": 0.55, "a100": 0.18}, batch_size=1),
+)

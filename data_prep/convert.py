@@ -14,7 +14,7 @@ from mlhpc.core.data.extents import Extent, for_each_file
 from mlhpc.core.data.jobs import Job
 from mlhpc.core.data.source import GENERATED_MARK, describe_contents
 from mlhpc.data_prep import packing, runner
-from mlhpc.data_prep.runner import Plan
+from mlhpc.data_prep.runner import Preparation
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
 from mlhpc.utils.files import write_json
@@ -52,7 +52,7 @@ def _state(source: Path, paths: Iterable[Path | str], root: Path) -> str:
     return state
 
 
-def _from_raw(converter: Converter, source: Path, paths: list[Path], root: Path, options: Conversion) -> Plan:
+def _from_raw(converter: Converter, source: Path, paths: list[Path], root: Path, options: Conversion) -> Preparation:
     stages = list(converter.plan(source, paths, root, options))
     if (source / GENERATED_MARK).exists():
         stages.insert(0, [Job(root / GENERATED_MARK, write_json, (versions.GENERATED.read(source / GENERATED_MARK),))])
@@ -60,20 +60,20 @@ def _from_raw(converter: Converter, source: Path, paths: list[Path], root: Path,
     recipe |= {name: getattr(options, name) for name in converter.options}
     sampled = paths[:: max(1, len(paths) // 100)]
     size = sum(converter.growth(path) * path.stat().st_size for path in sampled) * len(paths) / len(sampled)
-    return Plan(recipe, stages, int(size), {"source_state": _state(source, paths, root)})
+    return Preparation(recipe, stages, int(size), {"source_state": _state(source, paths, root)})
 
 
-def _to_packed(description: Description, source: Path, root: Path, options: Conversion) -> Plan:
+def _to_packed(description: Description, source: Path, root: Path, options: Conversion) -> Preparation:
     data = open_data(description, dataclasses.replace(description.settings().data, dir=source))
     paths = [path for split in data.sources for path in split.files()]
     identity, companions = _fingerprint(source, paths), description.data_format().companions
     notes = {"source_state": _state(source, [*paths, *(source / name for name in companions)], root)}
     stages, size = packing.plan(description.name, data, identity, root, options.file_bytes)
     recipe = {"to": "packed", "source": str(source), "source_files": identity, "file_bytes": options.file_bytes}
-    return Plan(recipe, stages, size, notes, lambda folder: packing.stripe(folder, options.stripes))
+    return Preparation(recipe, stages, size, notes, lambda folder: packing.stripe(folder, options.stripes))
 
 
-def _plan(description: Description, source: Path, root: Path, options: Conversion) -> Plan:
+def _plan(description: Description, source: Path, root: Path, options: Conversion) -> Preparation:
     jobs.refuse_unfinished(source)
     if is_packed(source):
         raise InputError(f"{source} is packed already; train on it with data.dir={source}")

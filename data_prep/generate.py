@@ -13,9 +13,9 @@ def generate(description: Description, root: Path, recipe: Generate, workers: in
     """Be one rank of the generation. Rank 0 gets a summary."""
     root = root.absolute()
 
-    def plan() -> runner.Plan:
+    def plan() -> runner.Preparation:
         stages = generation(description.data_format(), root, recipe)
         size = recipe.sample_bytes * (recipe.train + recipe.validation)
-        return runner.Plan({"command": "generate", "benchmark": description.name, **vars(recipe)}, stages, size)
+        return runner.Preparation({"command": "generate", "benchmark": description.name, **vars(recipe)}, stages, size)
 
     return runner.make(root, plan, workers)

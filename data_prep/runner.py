@@ -18,7 +18,7 @@ from mlhpc.utils.progress import Progress
 
 
 @dataclass(frozen=True)
-class Plan:
+class Preparation:
     recipe: Mapping[str, Any]  # equal for two plans that give the same files; has `command` and `benchmark`
     stages: Stages
     size: int = 0  # roughly the bytes that will be written; 0 if unknown
@@ -26,7 +26,7 @@ class Plan:
     prepare: Callable[[Path], object] = id  # is given the root before anything is written into it
 
 
-def _claim(root: Path, plan: Plan) -> bool:
+def _claim(root: Path, plan: Preparation) -> bool:
     """Start in an empty folder, or take up the same plan again. False if nothing is left to do."""
     kept = jobs.lasting(root, plan.stages)
     left = jobs.missing(kept)
@@ -54,12 +54,12 @@ def _run_stage(stage: Sequence[Job], world: World, workers: int, progress: Progr
     return len(left)
 
 
-def make(root: Path, planner: Callable[[], Plan], workers: int | None) -> dict[str, Any] | None:
+def make(root: Path, planner: Callable[[], Preparation], workers: int | None) -> dict[str, Any] | None:
     """Be one rank of the making of a data set. Rank 0 plans, and gets a summary."""
     files.check_writable(root, "the data")
     with join(Settings(out=root, device="cpu")) as world:
         began, written = time.monotonic(), 0
-        planned: list[Plan] = []
+        planned: list[Preparation] = []
 
         def begin() -> Stages:
             planned.append(planner())

@@ -11,7 +11,7 @@ from mlhpc.benchmarks.cosmoflow import keras_weights
 from mlhpc.benchmarks.cosmoflow.data import TARGETS
 from mlhpc.benchmarks.cosmoflow.model import CosmoFlowNet, normalised
 from mlhpc.benchmarks.cosmoflow.optimizer import KerasSGD
-from mlhpc.benchmarks.cosmoflow.settings import Settings
+from mlhpc.benchmarks.cosmoflow.settings import CosmoFlowSettings
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
 from mlhpc.core.data.sampler import Remainder, Sampler
 from mlhpc.core.data.source import Sample
@@ -20,7 +20,7 @@ from mlhpc.errors import InputError
 _PENALISED = ("hidden.0.weight", "hidden.1.weight")
 
 
-class CosmoFlow(Benchmark[Settings]):
+class CosmoFlow(Benchmark[CosmoFlowSettings]):
     sampler = Sampler(Remainder.REFUSE)
     step_records = ("train_mae",)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlhpc.benchmarks.cosmoflow import tfrecord
-from mlhpc.benchmarks.cosmoflow.settings import OFFICIAL_SHAPE, DataSettings
+from mlhpc.benchmarks.cosmoflow.settings import OFFICIAL_SHAPE, CosmoFlowData
 from mlhpc.core.data.source import (
     Complain,
     FileSource,
@@ -36,7 +36,7 @@ def _blaming(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise damaged(path, f"cannot be read ({error.strerror})") from None
-    except tfrecord.BadRecord as error:
+    except tfrecord.BadTfRecord as error:
         raise damaged(path, str(error)) from None
 
 
@@ -84,7 +84,7 @@ class Cubes(FileSource):
             tfrecord.check_length(self.path(index))
 
 
-def split(settings: DataSettings, name: str, complain: Complain) -> Cubes:
+def split(settings: CosmoFlowData, name: str, complain: Complain) -> Cubes:
     assert settings.dir is not None
     try:
         return Cubes(split_folder(settings.dir, name), SUFFIX)
@@ -103,7 +103,7 @@ def spec(facts: dict[str, Any]) -> SampleSpec:
     return {"x": ("int16", tuple(facts["shape"])), "y": ("float32", (TARGETS,))}
 
 
-def probe(settings: DataSettings, sources: Sequence[Any]) -> Traits:
+def probe(settings: CosmoFlowData, sources: Sequence[Any]) -> Traits:
     shape = tuple(settings.sample_shape or sources[0].shape)
     for source in sources:
         source.shape = shape

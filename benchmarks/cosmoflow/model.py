@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from mlhpc.benchmarks.cosmoflow.data import TARGETS
 from mlhpc.benchmarks.cosmoflow.pooling import pool, pooled_in_slabs, slab_depth
-from mlhpc.benchmarks.cosmoflow.settings import Hyperparameters
+from mlhpc.benchmarks.cosmoflow.settings import CosmoFlowHparams
 from mlhpc.core.distributed.device import full_precision
 from mlhpc.core.kernels.convolution import convolve
 from mlhpc.errors import InputError
@@ -30,7 +30,7 @@ def normalised(counts: Tensor, apply_log: bool) -> Tensor:
 
 
 class CosmoFlowNet(nn.Module):
-    def __init__(self, shape: Sequence[int], hparams: Hyperparameters, channels_last: bool = True) -> None:
+    def __init__(self, shape: Sequence[int], hparams: CosmoFlowHparams, channels_last: bool = True) -> None:
         super().__init__()
         *sides, channels = shape
         depth = hparams.n_conv_layers

@@ -11,7 +11,7 @@ OFFICIAL_SHAPE = (128, 128, 128, 4)
 
 
 @dataclass
-class Generate(settings.Generate):
+class CosmoFlowRecipe(settings.Generate):
     OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"side": OFFICIAL_SHAPE[0]}
 
     side: int = setting(32, "side of a generated cube; the official one is 128", at_least=2, at_most=256)
@@ -22,8 +22,8 @@ class Generate(settings.Generate):
 
 
 @dataclass
-class DataSettings(settings.DataSettings):
-    generate: Generate = field(default_factory=Generate)
+class CosmoFlowData(settings.DataSettings):
+    generate: CosmoFlowRecipe = field(default_factory=CosmoFlowRecipe)
     sample_shape: list[int] | None = setting(
         None, "the files do not store it; by default a cube with 4 channels", at_least=1, shapes_model=True
     )
@@ -34,7 +34,7 @@ class DataSettings(settings.DataSettings):
 
 
 @dataclass
-class Schedule:
+class CosmoFlowSchedule:
     base_lr: float = setting(0.001, "the rate at which warm-up starts", at_least=0)
     scaling: str | None = setting(
         "linear", "how the peak rate grows with the global batch", choices=("linear", "sqrt", "none")
@@ -67,11 +67,11 @@ class Schedule:
 
 
 @dataclass
-class Hyperparameters(settings.Hyperparameters):
+class CosmoFlowHparams(settings.Hyperparameters):
     l2: float = setting(0.0, "weight of the squared kernels of the two hidden dense layers in the loss", at_least=0)
     dropout: float = setting(0.5, "after each hidden dense layer", at_least=0, below=1)
     momentum: float = setting(0.9, "of SGD", at_least=0, below=1)
-    lr_schedule: Schedule = field(default_factory=Schedule)
+    lr_schedule: CosmoFlowSchedule = field(default_factory=CosmoFlowSchedule)
     apply_log: bool = setting(True, "feed ln(1 + count), and not the count over the sample's mean", shapes_model=True)
     conv_size: int = setting(
         32, "channels of the first convolution; each next one doubles them", at_least=1, shapes_model=True
@@ -83,11 +83,11 @@ class Hyperparameters(settings.Hyperparameters):
 
 
 @dataclass
-class Settings(settings.Settings):
+class CosmoFlowSettings(settings.Settings):
     GPU_DEFAULTS: ClassVar[settings.GpuDefaults] = settings.GpuDefaults("fp16", batch_size=8, eval_batch_size=8)
 
-    data: DataSettings = field(default_factory=DataSettings)
-    hparams: Hyperparameters = field(default_factory=Hyperparameters)
+    data: CosmoFlowData = field(default_factory=CosmoFlowData)
+    hparams: CosmoFlowHparams = field(default_factory=CosmoFlowHparams)
 
     def model_deviations(self) -> list[str]:
         return [f"hparams.{name} is not the reference's {usual}" for name, usual in schema.changed_model(self.hparams)]

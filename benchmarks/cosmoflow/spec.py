@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from mlhpc import configs, rules
-from mlhpc.benchmarks.cosmoflow.settings import Settings
+from mlhpc.benchmarks.cosmoflow.settings import CosmoFlowSettings
 from mlhpc.core.config.published import Archive, Download, Rates
 from mlhpc.core.config.registry import Description
 
@@ -46,7 +46,7 @@ COSMOFLOW = Description(
     name="cosmoflow",
     summary="a 3-D convolutional network finds four cosmological parameters in a map of dark matter",
     rules=rules.OFFICIAL["cosmoflow"],
-    settings=Settings,
+    settings=CosmoFlowSettings,
     presets=configs.FOLDER / "cosmoflow",
     batch_size=4,
     tunable=("lr_schedule", "dropout", "l2"),

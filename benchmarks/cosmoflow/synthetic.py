@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from mlhpc.benchmarks.cosmoflow.data import SUFFIX, TARGETS, write_file
-from mlhpc.benchmarks.cosmoflow.settings import Generate
+from mlhpc.benchmarks.cosmoflow.settings import CosmoFlowRecipe
 from mlhpc.core.data.jobs import Job, Stages
 from mlhpc.core.data.source import Source, sample_random
 
@@ -25,7 +25,7 @@ def universe(random: np.random.RandomState, side: int) -> tuple[np.ndarray, np.n
     return np.minimum(random.poisson(density), 2**15 - 1).astype(np.int16), targets
 
 
-def _write(output: Path, recipe: Generate, number: int) -> None:
+def _write(output: Path, recipe: CosmoFlowRecipe, number: int) -> None:
     write_file(output, *universe(sample_random(recipe.seed, output.parent.name, number), recipe.side))
 
 
@@ -33,7 +33,7 @@ def is_generated(source: Source, index: int) -> bool:
     return source.path(index).name.startswith(_PREFIX)
 
 
-def generate(root: Path, recipe: Generate) -> Stages:
+def generate(root: Path, recipe: CosmoFlowRecipe) -> Stages:
     return [
         [
             Job(root / split / f"{_PREFIX}a{number:08}_000{SUFFIX}", _write, (recipe, number))

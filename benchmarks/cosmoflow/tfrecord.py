@@ -20,7 +20,7 @@ _HEADER, _FOOTER = 12, 4
 _BYTES_LIST, _FLOAT_LIST = 1, 2
 
 
-class BadRecord(ValueError):
+class BadTfRecord(ValueError):
     """The message completes "the file ..."."""
 
 
@@ -31,14 +31,14 @@ def _checksum(content: bytes | memoryview) -> bytes:
 
 def _within_limit(size: int, what: str) -> None:
     if size > MAX_RECORD_BYTES:
-        raise BadRecord(f"{what} {size:,} bytes, above the limit of {MAX_RECORD_BYTES:,}")
+        raise BadTfRecord(f"{what} {size:,} bytes, above the limit of {MAX_RECORD_BYTES:,}")
 
 
 def _stated_length(start: bytes | memoryview) -> int:
     if len(start) < _HEADER:
-        raise BadRecord("is cut short" if start else "is empty")
+        raise BadTfRecord("is cut short" if start else "is empty")
     if _checksum(start[:8]) != start[8:_HEADER]:
-        raise BadRecord("is not a TFRecord, or its header is damaged")
+        raise BadTfRecord("is not a TFRecord, or its header is damaged")
     length = int.from_bytes(start[:8], "little")
     _within_limit(length, "states a record of")
     return length
@@ -55,9 +55,9 @@ def _inflate(stream: BinaryIO, size: int) -> bytes:
         with gzip.GzipFile(fileobj=stream) as inflated:
             return inflated.read(size)
     except EOFError:
-        raise BadRecord("is cut short") from None
+        raise BadTfRecord("is cut short") from None
     except (zlib.error, gzip.BadGzipFile):
-        raise BadRecord("fails its gzip checksum, or cannot be inflated") from None
+        raise BadTfRecord("fails its gzip checksum, or cannot be inflated") from None
 
 
 def _inflated(content: memoryview) -> memoryview:
@@ -97,11 +97,11 @@ def unframe(content: memoryview) -> memoryview:
         content = _inflated(content)
     end = _HEADER + _stated_length(content)
     if len(content) < end + _FOOTER:
-        raise BadRecord("is cut short")
+        raise BadTfRecord("is cut short")
     if _checksum(content[_HEADER:end]) != content[end : end + _FOOTER]:
-        raise BadRecord("fails its checksum")
+        raise BadTfRecord("fails its checksum")
     if len(content) > end + _FOOTER:
-        raise BadRecord("goes on after its first record, but a file holds one sample")
+        raise BadTfRecord("goes on after its first record, but a file holds one sample")
     return content[_HEADER:end]
 
 
@@ -111,7 +111,7 @@ def _varint(message: memoryview, at: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
             return value, at + count + 1
-    raise BadRecord("does not hold a tf.train.Example")
+    raise BadTfRecord("does not hold a tf.train.Example")
 
 
 def _fields(message: memoryview, wanted: int) -> Iterator[memoryview]:
@@ -124,7 +124,7 @@ def _fields(message: memoryview, wanted: int) -> Iterator[memoryview]:
         else:
             size = _varint(message, at)[1] - at if tag & 7 == 0 else {1: 8, 5: 4}.get(tag & 7, len(message))
         if at + size > len(message):
-            raise BadRecord("does not hold a tf.train.Example")
+            raise BadTfRecord("does not hold a tf.train.Example")
         if tag >> 3 == wanted:
             yield message[at : at + size]
         at += size
@@ -141,7 +141,7 @@ def parse(payload: memoryview) -> tuple[np.ndarray, np.ndarray]:
             values[key] = [item for items in lists for item in _fields(items, 1)]
     counts, targets = values.get(b"x", []), b"".join(values.get(b"y", []))
     if len(counts) != 1 or len(counts[0]) % 2 or not targets or len(targets) % 4:
-        raise BadRecord("lacks 16-bit counts under x, or float targets under y")
+        raise BadTfRecord("lacks 16-bit counts under x, or float targets under y")
     return np.require(np.frombuffer(counts[0], "<i2"), requirements=("A", "W")), np.frombuffer(targets, "<f4").copy()
 
 

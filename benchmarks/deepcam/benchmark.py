@@ -14,7 +14,7 @@ from mlhpc.benchmarks.deepcam.batch_norm import pool_statistics
 from mlhpc.benchmarks.deepcam.data import CLASSES, STATISTICS
 from mlhpc.benchmarks.deepcam.model import Convolution, DeepLab, Doubling
 from mlhpc.benchmarks.deepcam.optimizer import Lamb
-from mlhpc.benchmarks.deepcam.settings import OUTPUT_STRIDE, Settings
+from mlhpc.benchmarks.deepcam.settings import OUTPUT_STRIDE, DeepCamSettings
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
 from mlhpc.core.benchmark.weights import unwrapped_state
 from mlhpc.core.data.sampler import Remainder, Sampler
@@ -42,7 +42,7 @@ def iou(predictions: Tensor, labels: Tensor) -> Tensor:
     return torch.stack(scores).mean(0)
 
 
-class DeepCam(Benchmark[Settings]):
+class DeepCam(Benchmark[DeepCamSettings]):
     sampler = Sampler(Remainder.CARRY, reference_permutation)
     step_records = ("train_accuracy", "train_loss")
     input_facts = ("minval", "maxval")

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from mlhpc.benchmarks.deepcam.settings import OFFICIAL_SHAPE, DataSettings
+from mlhpc.benchmarks.deepcam.settings import OFFICIAL_SHAPE, DeepCamData
 from mlhpc.core.data import hdf5
 from mlhpc.core.data.source import (
     SPLITS,
@@ -127,7 +127,7 @@ def _ranges(root: Path, channels: int) -> dict[str, list[float]]:
     return {name: values.tolist() for name, values in ranges.items()}
 
 
-def split(settings: DataSettings, name: str, complain: Complain) -> Fields:
+def split(settings: DeepCamData, name: str, complain: Complain) -> Fields:
     root = settings.dir
     assert root is not None
     if not (root / name).exists() and root.name not in SPLITS and any(root.glob(f"data*{SUFFIX}")):
@@ -141,7 +141,7 @@ def split(settings: DataSettings, name: str, complain: Complain) -> Fields:
         raise
 
 
-def probe(settings: DataSettings, sources: Sequence[Any]) -> Traits:
+def probe(settings: DeepCamData, sources: Sequence[Any]) -> Traits:
     assert settings.dir is not None
     shape = sources[0].shape
     for source in sources:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlhpc.benchmarks.deepcam.settings import Hyperparameters
+from mlhpc.benchmarks.deepcam.settings import DeepCamHparams
 
 EPS = 1e-6
 _ROW = 256  # weights; every tensor then starts on an aligned address
@@ -88,7 +88,7 @@ def _norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors))
 
 
-def make_optimizer(parameters: list[nn.Parameter], hparams: Hyperparameters) -> torch.optim.Optimizer:
+def make_optimizer(parameters: list[nn.Parameter], hparams: DeepCamHparams) -> torch.optim.Optimizer:
     beta1, beta2 = hparams.optimizer_betas
     if hparams.optimizer == "LAMB":
         return Lamb(parameters, (beta1, beta2), hparams.weight_decay)
@@ -96,7 +96,7 @@ def make_optimizer(parameters: list[nn.Parameter], hparams: Hyperparameters) -> 
     return kind(parameters, betas=(beta1, beta2), eps=EPS, weight_decay=hparams.weight_decay, fused=True)
 
 
-def learning_rate(hparams: Hyperparameters, update: int) -> float:
+def learning_rate(hparams: DeepCamHparams, update: int) -> float:
     """Return the rate of an update, counted from 1.
 
     As in the reference, warm-up stops one notch short of its goal, and milestones count from its end.

@@ -15,7 +15,7 @@ _KNOWN_SPANS = {128: 4}
 
 
 @dataclass
-class Generate(settings.Generate):
+class DeepCamRecipe(settings.Generate):
     OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"height": OFFICIAL_SHAPE[0], "width": OFFICIAL_SHAPE[1]}
 
     height: int = setting(32, "rows of a generated sample; the official ones have 768", at_least=16, at_most=4096)
@@ -32,12 +32,12 @@ class Generate(settings.Generate):
 
 
 @dataclass
-class DataSettings(settings.DataSettings):
-    generate: Generate = field(default_factory=Generate)
+class DeepCamData(settings.DataSettings):
+    generate: DeepCamRecipe = field(default_factory=DeepCamRecipe)
 
 
 @dataclass
-class Schedule:
+class DeepCamSchedule:
     type: str | None = setting(None, "the kind of schedule", choices=tuple(_SCHEDULE_NEEDS))
     milestones: list[int] | None = setting(None, "multistep: updates after warm-up at which to decay", at_least=0)
     decay_rate: float | None = setting(None, "multistep: the factor at each milestone", at_least=0)
@@ -55,12 +55,12 @@ class Schedule:
 
 
 @dataclass
-class Hyperparameters(settings.Hyperparameters):
+class DeepCamHparams(settings.Hyperparameters):
     optimizer: str = setting("Adam", "the optimiser", choices=("Adam", "AdamW", "LAMB"))
     start_lr: float = setting(0.001, "the learning rate, before the warm-up factor", at_least=0)
     optimizer_betas: list[float] = setting([0.9, 0.999], "decay of the two moments", at_least=0, below=1)
     weight_decay: float = setting(1e-6, "on every parameter", at_least=0)
-    lr_schedule: Schedule | None = None
+    lr_schedule: DeepCamSchedule | None = None
     lr_warmup_steps: int = setting(0, "updates of warm-up; needs a schedule", at_least=0)
     lr_warmup_factor: float = setting(1.0, "1: ramp from 0 to start_lr; above: from start_lr to this multiple")
     batchnorm_group_size: int = setting(1, "consecutive ranks that pool their batch statistics", at_least=1)
@@ -76,11 +76,11 @@ class Hyperparameters(settings.Hyperparameters):
 
 
 @dataclass
-class Settings(settings.Settings):
+class DeepCamSettings(settings.Settings):
     GPU_DEFAULTS: ClassVar[settings.GpuDefaults] = settings.GpuDefaults("fp16", batch_size=8, eval_batch_size=8)
 
-    data: DataSettings = field(default_factory=DataSettings)
-    hparams: Hyperparameters = field(default_factory=Hyperparameters)
+    data: DeepCamData = field(default_factory=DeepCamData)
+    hparams: DeepCamHparams = field(default_factory=DeepCamHparams)
 
     def model_deviations(self) -> list[str]:
         return ["hparams.channels is not the reference's 0 to 15" for _ in schema.changed(self.hparams, "channels")]

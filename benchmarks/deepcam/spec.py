@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from mlhpc import configs, rules
-from mlhpc.benchmarks.deepcam.settings import Settings
+from mlhpc.benchmarks.deepcam.settings import DeepCamSettings
 from mlhpc.core.config.published import Download, Rates
 from mlhpc.core.config.registry import Description
 
@@ -46,7 +46,7 @@ DEEPCAM = Description(
     name="deepcam",
     summary="DeepLabv3+ marks tropical cyclones and atmospheric rivers in climate simulations",
     rules=rules.OFFICIAL["deepcam"],
-    settings=Settings,
+    settings=DeepCamSettings,
     presets=configs.FOLDER / "deepcam",
     batch_size=4,
     tunable=(

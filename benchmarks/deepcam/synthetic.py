@@ -6,7 +6,7 @@ import numpy as np
 
 from mlhpc.benchmarks.deepcam import statistics
 from mlhpc.benchmarks.deepcam.data import SUFFIX, write_group
-from mlhpc.benchmarks.deepcam.settings import Generate
+from mlhpc.benchmarks.deepcam.settings import DeepCamRecipe
 from mlhpc.core.data.jobs import Job, Stages
 from mlhpc.core.data.source import Sample, Source, sample_random
 
@@ -55,7 +55,7 @@ def weather(random: np.random.RandomState, height: int, width: int) -> Sample:
     return {"data": fields, "labels_0": np.select([storm > 0.5, band > 0.5], [1, 2]).astype(np.int64)}
 
 
-def _write(output: Path, recipe: Generate, number: int) -> None:
+def _write(output: Path, recipe: DeepCamRecipe, number: int) -> None:
     write_group(output, weather(sample_random(recipe.seed, output.parent.name, number), recipe.height, recipe.width))
 
 
@@ -63,7 +63,7 @@ def is_generated(source: Source, index: int) -> bool:
     return source.path(index).name.startswith(_PREFIX)
 
 
-def generate(root: Path, recipe: Generate) -> Stages:
+def generate(root: Path, recipe: DeepCamRecipe) -> Stages:
     train, validation = (
         [Job(root / split / f"{_PREFIX}{number:08}{SUFFIX}", _write, (recipe, number)) for number in range(count)]
         for split, count in (("train", recipe.train), ("validation", recipe.validation))

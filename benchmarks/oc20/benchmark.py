@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mlhpc.benchmarks.oc20 import activation, buckets, graph, synthetic
 from mlhpc.benchmarks.oc20.data import to_sample
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
-from mlhpc.benchmarks.oc20.settings import CUTOFF, Hyperparameters, Settings
+from mlhpc.benchmarks.oc20.settings import CUTOFF, Oc20Hparams, Oc20Settings
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
 from mlhpc.core.benchmark.weights import unwrapped_state
 from mlhpc.core.data.source import Sample
@@ -24,7 +24,7 @@ from mlhpc.errors import InputError
 _EDGES_PER_THREAD = 1500  # in a piece of a batch, on a CPU
 
 
-def learning_rate(hparams: Hyperparameters, update: int) -> float:
+def learning_rate(hparams: Oc20Hparams, update: int) -> float:
     """Return the rate of an update, counted from 0."""
     if hparams.warmup_steps and update <= hparams.warmup_steps:
         return hparams.lr_initial * (
@@ -41,7 +41,7 @@ def _numbered(pieces: Sequence[Sample]) -> Batch:
     }
 
 
-class OpenCatalyst(Benchmark[Settings]):
+class OpenCatalyst(Benchmark[Oc20Settings]):
     _compiled_gradients: Compiled | None = None
     _compiled_score: Compiled | None = None
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from mlhpc.benchmarks.oc20 import records
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET, find_edges
-from mlhpc.benchmarks.oc20.settings import CUTOFF, DataSettings
+from mlhpc.benchmarks.oc20.settings import CUTOFF, Oc20Data
 from mlhpc.core.data.source import (
     Complain,
     Sample,
@@ -177,7 +177,7 @@ def _refuse_raw(folder: Path) -> None:
         )
 
 
-def split(settings: DataSettings, name: str, complain: Complain) -> Frames:
+def split(settings: Oc20Data, name: str, complain: Complain) -> Frames:
     key, choices = ("train_dir", TRAIN_FOLDERS) if name == "train" else ("val_dir", VALIDATION_FOLDERS)
     folder = getattr(settings, key)
     if folder is not None and not folder.is_dir():
@@ -194,7 +194,7 @@ def split(settings: DataSettings, name: str, complain: Complain) -> Frames:
     return Frames(folder, complain)
 
 
-def probe(settings: DataSettings, sources: Sequence[Source]) -> Traits:
+def probe(settings: Oc20Data, sources: Sequence[Source]) -> Traits:
     return Traits({"atoms": usual(lambda index: len(sources[0].read(index)["pos"]), sources[0].count)})
 
 

@@ -21,7 +21,7 @@ from mlhpc.benchmarks.oc20.basis import Bases
 from mlhpc.benchmarks.oc20.data import ELEMENTS
 from mlhpc.benchmarks.oc20.dense import Dense
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET
-from mlhpc.benchmarks.oc20.settings import Hyperparameters
+from mlhpc.benchmarks.oc20.settings import Oc20Hparams
 from mlhpc.core.benchmark.base import Batch
 from mlhpc.core.distributed.device import autocast_type, full_precision
 
@@ -46,7 +46,7 @@ def _padded(values: Tensor, slots: Tensor, table: Tensor) -> Tensor:
     return values.new_zeros(table.numel(), width).index_copy_(0, slots, values).view(*table.shape, width)
 
 
-class Geometry(NamedTuple):
+class BasisValues(NamedTuple):
     rbf: Tensor  # [edge, n]
     bessel: Tensor  # [atom, l, incoming edge, n]
     angular: Tensor  # [atom, outgoing edge, l * incoming edge]
@@ -77,7 +77,7 @@ class Residual(nn.Module):
 
 
 class Interaction(nn.Module):
-    def __init__(self, shape: Hyperparameters) -> None:
+    def __init__(self, shape: Oc20Hparams) -> None:
         super().__init__()
         width = shape.hidden_channels
         self.lin_rbf1 = _layer(shape.num_radial, _BASIS_WIDTH, bias=False)
@@ -91,7 +91,7 @@ class Interaction(nn.Module):
         self.lin = _layer(width, width)
         self.layers_after_skip = nn.Sequential(*(Residual(width) for _ in range(shape.num_after_skip)))
 
-    def forward(self, messages: Tensor, batch: Batch, geometry: Geometry) -> Tensor:
+    def forward(self, messages: Tensor, batch: Batch, geometry: BasisValues) -> Tensor:
         radial = linear(geometry.rbf, self.lin_rbf2.weight @ self.lin_rbf1.weight)
         sent = silu(self.lin_down(silu(self.lin_kj(messages)) * radial))
         _, orders, _, count = geometry.bessel.shape
@@ -103,8 +103,8 @@ class Interaction(nn.Module):
         return self.layers_after_skip(silu(self.lin(t)) + messages)
 
 
-class Output(nn.Module):
-    def __init__(self, shape: Hyperparameters) -> None:
+class OutputBlock(nn.Module):
+    def __init__(self, shape: Oc20Hparams) -> None:
         super().__init__()
         width = shape.out_emb_channels
         self.lin_rbf = _layer(shape.num_radial, shape.hidden_channels, bias=False)
@@ -127,11 +127,11 @@ class Output(nn.Module):
 class DimeNetPlusPlus(nn.Module):
     force_std: Tensor
 
-    def __init__(self, shape: Hyperparameters) -> None:
+    def __init__(self, shape: Oc20Hparams) -> None:
         super().__init__()
         self.rbf = Bases(shape.num_radial, shape.num_spherical, shape.cutoff)
         self.emb = Embedding(shape.num_radial, shape.hidden_channels)
-        self.output_blocks = nn.ModuleList(Output(shape) for _ in range(shape.num_blocks + 1))
+        self.output_blocks = nn.ModuleList(OutputBlock(shape) for _ in range(shape.num_blocks + 1))
         self.interaction_blocks = nn.ModuleList(Interaction(shape) for _ in range(shape.num_blocks))
         self.register_buffer("force_std", torch.tensor(shape.grad_target_std))
 
@@ -156,7 +156,7 @@ class DimeNetPlusPlus(nn.Module):
         with torch.enable_grad():
             per_atom = _padded(bessel.requires_grad_(), batch["incoming_slot"], batch["incoming"])
             per_atom = per_atom.unflatten(2, (self.rbf.spherical, -1)).transpose(1, 2).contiguous()
-            geometry = Geometry(rbf.requires_grad_(), per_atom, angular)
+            geometry = BasisValues(rbf.requires_grad_(), per_atom, angular)
             messages = self.emb(batch, rbf)
             energies = self.output_blocks[0](messages, batch, rbf)
             for interaction, output in zip(self.interaction_blocks, self.output_blocks[1:], strict=True):

@@ -11,7 +11,7 @@ CUTOFF = 6.0  # Angstrom
 
 
 @dataclass
-class Generate(settings.Generate):
+class Oc20Recipe(settings.Generate):
     OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"atoms": 72}
 
     atoms: int = setting(6, "atoms in a generated frame; official frames have up to 225", at_least=3, at_most=5000)
@@ -22,8 +22,8 @@ class Generate(settings.Generate):
 
 
 @dataclass
-class DataSettings(settings.DataSettings):
-    generate: Generate = field(default_factory=Generate)
+class Oc20Data(settings.DataSettings):
+    generate: Oc20Recipe = field(default_factory=Oc20Recipe)
     train_dir: Path | None = setting(None, "folder of the training LMDBs, where it is not under data.dir")
     val_dir: Path | None = setting(None, "folder of the validation LMDBs, where it is not under data.dir")
 
@@ -33,7 +33,7 @@ class DataSettings(settings.DataSettings):
 
 
 @dataclass
-class Hyperparameters(settings.Hyperparameters):
+class Oc20Hparams(settings.Hyperparameters):
     lr_initial: float = setting(0.0004, "the learning rate after warm-up", at_least=0)
     warmup_steps: int = setting(31252, "updates of linear warm-up", at_least=0)
     warmup_factor: float = setting(0.2, "the first update's share of lr_initial", at_least=0)
@@ -58,11 +58,11 @@ class Hyperparameters(settings.Hyperparameters):
 
 
 @dataclass
-class Settings(settings.Settings):
+class Oc20Settings(settings.Settings):
     GPU_DEFAULTS: ClassVar[settings.GpuDefaults] = settings.GpuDefaults("fp16", batch_size=16, eval_batch_size=128)
 
-    data: DataSettings = field(default_factory=DataSettings)
-    hparams: Hyperparameters = field(default_factory=Hyperparameters)
+    data: Oc20Data = field(default_factory=Oc20Data)
+    hparams: Oc20Hparams = field(default_factory=Oc20Hparams)
 
     def model_deviations(self) -> list[str]:
         changed = schema.changed_model(self.hparams)

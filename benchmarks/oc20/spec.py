@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from mlhpc import configs, rules
-from mlhpc.benchmarks.oc20.settings import Settings
+from mlhpc.benchmarks.oc20.settings import Oc20Settings
 from mlhpc.core.config.published import Archive, Download, Rates
 from mlhpc.core.config.registry import Description
 
@@ -48,7 +48,7 @@ OC20 = Description(
     name="oc20",
     summary="DimeNet++ predicts the forces on the atoms of a catalyst's surface",
     rules=rules.OFFICIAL["oc20"],
-    settings=Settings,
+    settings=Oc20Settings,
     presets=configs.FOLDER / "oc20",
     batch_size=8,
     tunable=("lr_initial", "warmup_steps", "warmup_factor", "lr_milestones", "lr_gamma"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlhpc.benchmarks.oc20.data import frame_fields, frame_list, write_database
 from mlhpc.benchmarks.oc20.graph import find_edges
-from mlhpc.benchmarks.oc20.settings import CUTOFF, Generate
+from mlhpc.benchmarks.oc20.settings import CUTOFF, Oc20Recipe
 from mlhpc.core.data.jobs import Job, Stages
 from mlhpc.core.data.source import Source, sample_random
 
@@ -61,12 +61,12 @@ def is_generated(source: Source, index: int) -> bool:
     return bool(has_our_elements and np.allclose(gaps, _VACUUM, rtol=0, atol=1e-4))
 
 
-def _write(output: Path, recipe: Generate, numbers: range) -> None:
+def _write(output: Path, recipe: Oc20Recipe, numbers: range) -> None:
     split = output.parent.name
     write_database(output, (frame(sample_random(recipe.seed, split, n), recipe.atoms, n) for n in numbers))
 
 
-def generate(root: Path, recipe: Generate) -> Stages:
+def generate(root: Path, recipe: Oc20Recipe) -> Stages:
     jobs = []
     for split, count in (("train", recipe.train), ("val", recipe.validation)):
         for part, start in enumerate(range(0, count, _FRAMES_PER_FILE)):

@@ -6,12 +6,12 @@ from pytest import approx
 from torch.nn import functional
 
 from mlhpc.benchmarks.cosmoflow.model import CosmoFlowNet
-from mlhpc.benchmarks.cosmoflow.settings import Hyperparameters
+from mlhpc.benchmarks.cosmoflow.settings import CosmoFlowHparams
 
 
 def test_fresh_weights_are_glorot_uniform_with_zero_biases():
     torch.manual_seed(0)
-    model = CosmoFlowNet((128, 128, 128, 4), Hyperparameters())
+    model = CosmoFlowNet((128, 128, 128, 4), CosmoFlowHparams())
     assert sum(parameter.numel() for parameter in model.parameters()) == 8_907_556
     for name, value in model.state_dict().items():
         if name.endswith("bias"):
@@ -24,7 +24,7 @@ def test_fresh_weights_are_glorot_uniform_with_zero_biases():
 
 def test_dropout_scales_its_survivors_and_only_in_training():
     torch.manual_seed(0)
-    model = CosmoFlowNet((32, 32, 32, 4), Hyperparameters(conv_size=1, dropout=0.25, fc1_size=4000, fc2_size=4000))
+    model = CosmoFlowNet((32, 32, 32, 4), CosmoFlowHparams(conv_size=1, dropout=0.25, fc1_size=4000, fc2_size=4000))
     seen = []
     model.dropout.register_forward_hook(lambda _, inputs, output: seen.append(output / inputs[0]))
     model(torch.rand(1, 32, 32, 32, 4))
@@ -39,7 +39,7 @@ def test_dropout_scales_its_survivors_and_only_in_training():
 @pytest.mark.parametrize("shape", [(32, 32, 32, 4), (35, 64, 33, 2)])
 def test_pooling_first_equals_the_literal_order_even_where_windows_tie(shape):
     torch.manual_seed(0)
-    model = CosmoFlowNet(shape, Hyperparameters(conv_size=8, dropout=0))
+    model = CosmoFlowNet(shape, CosmoFlowHparams(conv_size=8, dropout=0))
     for layer in model.convolutions:
         torch.nn.init.normal_(layer.bias, std=0.1)
     x = torch.rand(2, *shape)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlhpc.benchmarks.cosmoflow import tfrecord
-from mlhpc.benchmarks.cosmoflow.tfrecord import BadRecord, _checksum, _field
+from mlhpc.benchmarks.cosmoflow.tfrecord import BadTfRecord, _checksum, _field
 
 COUNTS, TARGETS = np.arange(32, dtype=np.int16) * 1000, np.array([0.5, -1, 0, 1], np.float32)
 PLAIN = tfrecord.encode(COUNTS, TARGETS, compressed=False)
@@ -43,14 +43,14 @@ def test_a_plain_record_whose_length_looks_like_gzip():
 @pytest.mark.parametrize("content", [PLAIN, gzip.compress(PLAIN, mtime=0)], ids=["plain", "gzip"])
 def test_no_cut_and_no_flipped_bit_gives_other_numbers(content):
     for length in range(len(content)):
-        with pytest.raises(BadRecord):
+        with pytest.raises(BadTfRecord):
             read(content[:length])
     for bit in range(8 * len(content)):
         changed = bytearray(content)
         changed[bit // 8] ^= 1 << bit % 8
         try:
             found = read(changed)
-        except BadRecord:
+        except BadTfRecord:
             continue
         np.testing.assert_equal(found, (COUNTS, TARGETS))  # gzip's time stamp, say
 
@@ -60,7 +60,7 @@ def test_any_payload_is_parsed_or_refused(noise, at):
     payload = PLAIN[12:-4]
     try:
         counts, targets = read(tfrecord.frame(payload[:at] + noise + payload[at + len(noise) :]))
-    except BadRecord:
+    except BadTfRecord:
         return
     assert counts.nbytes + targets.nbytes < len(payload) + len(noise)
 
@@ -74,7 +74,7 @@ def test_a_huge_length_or_a_gzip_bomb_is_refused_before_memory_is_spent():
     ]
     tracemalloc.start()
     for content, said in [*cases, (bomb, "goes on after its first record")]:
-        with pytest.raises(BadRecord, match=said):
+        with pytest.raises(BadTfRecord, match=said):
             read(content)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

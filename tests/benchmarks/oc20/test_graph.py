@@ -11,7 +11,7 @@ from mlhpc.benchmarks.oc20.activation import silu
 from mlhpc.benchmarks.oc20.data import frame_fields, to_sample
 from mlhpc.benchmarks.oc20.graph import find_edges, join_frames
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
-from mlhpc.benchmarks.oc20.settings import Hyperparameters
+from mlhpc.benchmarks.oc20.settings import Oc20Hparams
 
 
 @given(st.integers(0, 10**6), st.integers(1, 5))
@@ -46,7 +46,7 @@ def test_silu_has_the_right_first_and_second_derivatives():
 
 def test_an_atom_without_edges_feels_no_force_and_disturbs_no_other_frame():
     torch.manual_seed(0)
-    model = DimeNetPlusPlus(Hyperparameters(hidden_channels=8, out_emb_channels=8))
+    model = DimeNetPlusPlus(Oc20Hparams(hidden_channels=8, out_emb_channels=8))
     for block in model.output_blocks:
         torch.nn.init.normal_(block.lin.weight)
     lone = to_sample(frame_fields(np.zeros((1, 3)), 20 * np.eye(3), np.array([8]), np.ones((1, 3)), np.zeros(1)))

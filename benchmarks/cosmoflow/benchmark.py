@@ -62,9 +62,13 @@ class CosmoFlow(Benchmark[CosmoFlowSettings]):
         return {"x": counts, "y": random.uniform(-1, 1, TARGETS).astype(np.float32)}
 
     def penalty(self, model: nn.Module) -> Tensor | float:
-        """Return the L2 penalty, for reporting only. The optimiser's weight decay applies its gradient."""
-        l2 = self.settings.hparams.l2
-        return l2 and l2 * sum(model.get_parameter(name).detach().square().sum() for name in _PENALISED)
+        """Return the L2 penalty. Its gradient comes from `KerasSGD`'s weight decay, unless `optim.name` is set."""
+        l2, kernels = self.settings.hparams.l2, map(model.get_parameter, _PENALISED)
+        if not l2:
+            return 0.0
+        if self.settings.optim.name is None:
+            return l2 * sum(kernel.detach().square().sum() for kernel in kernels)
+        return l2 * sum(kernel.square().sum() for kernel in kernels)
 
     def _errors(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         errors = model(normalised(batch["x"], self.settings.hparams.apply_log)) - batch["y"]

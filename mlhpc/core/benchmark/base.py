@@ -71,6 +71,14 @@ class Benchmark(ABC, Generic[SettingsT]):
         """Return the rate of an update. Both arguments count from 0."""
         return vars(self.settings.hparams)["learning_rate"]
 
+    def clip_norm(self) -> float | None:
+        """Return the norm to which an update's gradient is clipped, once it is the mean over all ranks and steps."""
+        return None
+
+    def average_decay(self) -> float | None:
+        """Return the decay of a moving average of the weights, to validate and keep that average in their place."""
+        return None
+
     def hyperparameters(self) -> dict[str, Any]:
         """Return MLLOG records of the settings as applied. They may replace the core's `global_batch_size`."""
         values = schema.flat(self.settings.hparams)

@@ -31,6 +31,7 @@ _FIXED_ON_RESUME = (
     "batch_size",
     "global_batch_size",
     "hparams.",
+    "optim.",
     "data.generate.",
     "data.stage_seed",
     "rules",

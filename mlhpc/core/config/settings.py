@@ -1,7 +1,7 @@
 """The settings that every benchmark has. A benchmark extends them with its own `hparams` and `data`."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import ClassVar
 
@@ -63,6 +63,56 @@ class Hyperparameters:
     gradient_accumulation_frequency: int | None = setting(
         None, "steps per optimiser update; by default 1, or what holds global_batch_size", at_least=1
     )
+
+
+@dataclass
+class OptimSettings:
+    """What the open division may put in place of any benchmark's own recipe."""
+
+    name: str | None = setting(
+        None, "an optimiser of torch's, in place of the benchmark's own", choices=("Adam", "AdamW", "SGD")
+    )
+    weight_decay: float | None = setting(None, "its weight decay; by default 0, or 0.01 for AdamW", at_least=0)
+    momentum: float | None = setting(None, "SGD's momentum; by default 0.9", at_least=0, below=1)
+    betas: list[float] | None = setting(None, "Adam's and AdamW's; by default 0.9,0.999", at_least=0, below=1)
+    lr: float | None = setting(None, "the peak learning rate, in place of the benchmark's own schedule", at_least=0)
+    schedule: str = setting("constant", "what the rate does after warm-up", choices=("constant", "cosine"))
+    warmup_updates: int = setting(0, "updates in which the rate rises linearly to optim.lr", at_least=0)
+    final_lr: float = setting(0.0, "the rate at which the cosine ends", at_least=0)
+    total_updates: int | None = setting(
+        None, "the update at which the cosine ends; by default the last of max_epochs", at_least=1
+    )
+    clip_norm: float | None = setting(
+        None, "the largest norm of an update's gradient; 0: no clipping; by default the benchmark's", at_least=0
+    )
+    average_decay: float | None = setting(
+        None,
+        "validate and keep a moving average of the weights; 0: none; by default the benchmark's",
+        at_least=0,
+        below=1,
+    )
+
+    def __post_init__(self) -> None:
+        needs = [
+            (("weight_decay",), self.name is not None, "optim.name"),
+            (("momentum",), self.name == "SGD", "optim.name=SGD"),
+            (("betas",), self.name in ("Adam", "AdamW"), "optim.name=Adam or AdamW"),
+            (("final_lr", "total_updates"), self.schedule == "cosine", "optim.schedule=cosine"),
+            (("schedule", "warmup_updates"), self.lr is not None, "optim.lr, the peak learning rate"),
+        ]
+        for names, is_met, need in needs:
+            for name in self.given:
+                if name in names and not is_met:
+                    raise InputError(f"optim.{name} needs {need}; without that, the benchmark's hparams decide")
+        if self.betas is not None and len(self.betas) != 2:
+            raise InputError(f"optim.betas takes two numbers, not {self.betas}")
+        if self.total_updates is not None and self.total_updates <= self.warmup_updates:
+            raise InputError("optim.total_updates includes optim.warmup_updates, so it must be larger")
+
+    @property
+    def given(self) -> list[str]:
+        """The names of the settings that are not at their defaults."""
+        return [own.name for own in fields(self) if getattr(self, own.name) != own.default]
 
 
 @dataclass
@@ -193,6 +243,7 @@ class Settings:
     timeout: Timeouts = field(default_factory=Timeouts)
     data: DataSettings = field(default_factory=DataSettings)
     hparams: Hyperparameters = field(default_factory=Hyperparameters)
+    optim: OptimSettings = field(default_factory=OptimSettings)
 
     def model_deviations(self) -> list[str]:
         """How the model or its input differs from the reference's, which neither division allows."""

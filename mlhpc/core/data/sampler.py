@@ -106,6 +106,13 @@ class Sampler:
         whole, rest = divmod(self.epoch_length(count), batching.per_step)
         return whole + 1 if rest and self.remainder is not Remainder.CARRY else whole
 
+    def updates(self, count: int, batching: Batching, epochs: int) -> int:
+        """Return the number of updates in so many epochs."""
+        steps = self.steps(count, batching)
+        if self.remainder is Remainder.CARRY:
+            return epochs * steps // batching.accumulation
+        return epochs * -(-steps // batching.accumulation)
+
     def shard(self, count: int, batching: Batching, rank: int, epoch: int, seed: int) -> Shard:
         """Return a rank's batches for one epoch. All ranks get equally many."""
         if self.placement is None:

@@ -34,6 +34,16 @@ class Gradients:
         present = [gradient for gradient in self.sums if gradient is not None]
         return [gradient._values() if gradient.is_sparse else gradient for gradient in present]
 
+    def clip(self, largest_norm: float) -> None:
+        """Shrink the gradients so that their joint norm is at most the given one. This reads no value back."""
+        present = [gradient for gradient in self.sums if gradient is not None]
+        if not present:
+            return
+        # Parameter by parameter, since a CPU's float32 norm of one long buffer loses digits.
+        parts = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in present]
+        norm = torch.stack(torch._foreach_norm(parts)).norm()
+        torch._foreach_mul_(self.tensors(), (largest_norm / (norm + 1e-6)).clamp_(max=1))
+
     def clear(self) -> None:
         self.sums = [None] * len(self.sums)
         self.scalars.zero_()

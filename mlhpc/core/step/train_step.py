@@ -1,7 +1,9 @@
 """One rank's model and optimiser: accumulating gradients, summing them over the ranks, and updating."""
 
+import contextlib
+import copy
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor, nn
 
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss
 from mlhpc.core.kernels import float16
+from mlhpc.core.step import recipe
+from mlhpc.core.step.averaging import WeightAverage
 from mlhpc.core.step.gradients import FlatGradients, Gradients
 from mlhpc.core.step.half_weights import HalfWeights
 from mlhpc.core.step.optimizer import OptimizerDriver
@@ -45,9 +49,14 @@ class TrainStep:
         self.scaler = LossScaler(benchmark.batching, hardware)
         if self._can_overflow:
             self.scaler = DynamicLossScaler(benchmark.batching, hardware, benchmark.initial_loss_scale())
-        self.optimizer = benchmark.optimizer(self.parameters, model)
+        self.optimizer = recipe.optimizer(benchmark, self.parameters, model)
         is_sparse = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse for layer in model.modules())
         self._driver = OptimizerDriver(self.optimizer, (self._can_overflow or hardware.graphs) and not is_sparse)
+        self._clip_norm = recipe.clip_norm(benchmark)
+        self._average: WeightAverage | None = None
+        if decay := recipe.average_decay(benchmark):
+            trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+            self._average = WeightAverage({**trained, **self._statistics()}, decay)
 
         layers = [] if benchmark.settings.compile else benchmark.autocast_layers(model)
         self._half_weights = HalfWeights(layers, hardware)
@@ -96,12 +105,16 @@ class TrainStep:
         """Change the weights by the summed gradients. A graph may hold this, so it must read no value back."""
         skip = self._scalars[_SKIP]
         self.scaler.unscale(self.gradients.tensors(), self._scalars[_PENDING_COUNT], skip)
+        if self._clip_norm is not None:
+            self.gradients.clip(self._clip_norm)
         for parameter, gradient in zip(self.parameters, self.gradients.sums, strict=True):
             parameter.grad = gradient
         self._driver.set_rate(learning_rate)
         self._driver.step(skip if self._can_overflow or self._hardware.graphs else None)
         for parameter in self.parameters:
             parameter.grad = None
+        if self._average is not None:
+            self._average.update(skip)
 
     def park(self) -> None:
         """Move the pending gradients of all ranks to rank 0, whose checkpoint then holds them."""
@@ -113,19 +126,19 @@ class TrainStep:
                 self.gradients.clear()
 
     def _send_report(self) -> None:
-        copy = self.gradients.scalars.to("cpu", non_blocking=True, copy=True)
-        self._reports.append((copy, self._steps, self._hardware.record_event()))
+        scalars = self.gradients.scalars.to("cpu", non_blocking=True, copy=True)
+        self._reports.append((scalars, self._steps, self._hardware.record_event()))
         self._steps = 0
 
     def reports(self, all_of_them: bool = False) -> list[Report]:
         """Return the reports not yet collected. On a GPU the newest are left for later, unless all are asked for."""
         ready = []
         while len(self._reports) > (_GPU_LAG if self._hardware.on_gpu and not all_of_them else 0):
-            copy, steps, arrived = self._reports.popleft()
+            scalars, steps, arrived = self._reports.popleft()
             if arrived is not None:
                 with self._group.waiting():
                     arrived.synchronize()
-            total, count, _, stop, save, skip = copy.tolist()
+            total, count, _, stop, save, skip = scalars.tolist()
             ready.append(Report(total / max(count, 1), steps, stop > 0, save > 0, skip > 0))
         return ready
 
@@ -140,26 +153,50 @@ class TrainStep:
         *values, ranks = self._group.read(self._group.all_reduce(sums))
         return {key: value / max(ranks, 1) for key, value in zip(keys, values, strict=True)}
 
-    def mean_statistics(self) -> dict[str, Tensor]:
-        """Return the running statistics of the normalisation layers, averaged over the ranks. Collective."""
-        own = {
+    def _statistics(self) -> dict[str, Tensor]:
+        """Return the running statistics of the normalisation layers."""
+        return {
             name: value
             for prefix, layer in self.model.named_modules(remove_duplicate=False)
             if isinstance(layer, nn.modules.batchnorm._NormBase)
             for name, value in layer.named_buffers(prefix, recurse=False)
             if value is layer.running_mean or value is layer.running_var
         }
+
+    def mean_statistics(self) -> dict[str, Tensor]:
+        """Return the running statistics of the normalisation layers, averaged over the ranks. Collective."""
+        own = self._statistics()
         if self._group.size == 1 or not own:
             return {}
         means = self._group.all_reduce(torch.cat(list(own.values()))) / self._group.size
         parts = means.split([len(value) for value in own.values()])
         return {name: part.clone() for name, part in zip(own, parts, strict=True)}
 
+    @contextlib.contextmanager
+    def validated_weights(self) -> Iterator[None]:
+        """Give the model the weights to validate, which are the averaged ones if there are any. Collective."""
+        self.model.load_state_dict(self.mean_statistics(), strict=False)
+        if self._average is None:
+            yield
+            return
+        with self._average.in_use():
+            self.model.load_state_dict(self.mean_statistics(), strict=False)
+            yield
+
+    def weights(self) -> dict[str, Any]:
+        """Return the weights to validate as `model`, and any others that training goes on from. Collective."""
+        latest = {**self.model.state_dict(), **self.mean_statistics()}
+        if self._average is None:
+            return {"model": latest}
+        with self._average.in_use():
+            averaged = copy.deepcopy({**self.model.state_dict(), **self.mean_statistics()})
+        return {"model": averaged, "unaveraged_model": latest, "averaged_updates": self._average.updates.item()}
+
     def state(self) -> dict[str, Any]:
         """Return all that the next step depends on. Every rank calls it, after `park`, and rank 0's is kept."""
         pending = self._scalars[_PENDING_COUNT].item()
         return {
-            "model": {**self.model.state_dict(), **self.mean_statistics()},
+            **self.weights(),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state(),
             "pending_count": pending,
@@ -167,7 +204,9 @@ class TrainStep:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
+        self.model.load_state_dict(state.get("unaveraged_model", state["model"]))
+        if self._average is not None:
+            self._average.restore(state["model"], state.get("averaged_updates", 0))
         self._driver.restore(state["optimizer"])
         self.scaler.restore(state["scaler"])
         if self._group.rank == 0 and state["pending_count"]:

@@ -26,7 +26,8 @@ def settings_deviations(description: Description, settings: Settings) -> list[Re
     if settings.resume:
         found.append(Reason(Deviation.RESUMED, "it was resumed"))
     if settings.submission.division == "closed":
-        for demand in settings.closed_deviations():
+        replaced = [f"does not allow optim.{name}" for name in settings.optim.given]
+        for demand in settings.closed_deviations() + replaced:
             found.append(Reason(Deviation.CLOSED_DIVISION, f"the closed division {demand}"))
     return found
 

@@ -15,6 +15,7 @@ from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.sampler import Remainder
 from mlhpc.core.metrics.meters import Meters
 from mlhpc.core.metrics.profiler import Tracer
+from mlhpc.core.step import recipe
 from mlhpc.core.step.train_step import Report, TrainStep
 from mlhpc.core.training import checkpoint, eligibility
 from mlhpc.core.training.setup import Setup
@@ -87,6 +88,9 @@ class Loop:
         self._train, self._batching = setup.data.train, setup.benchmark.batching
         self._steps_per_epoch = self._benchmark.sampler.steps(self._train.count, self._batching)
         self._carries = self._benchmark.sampler.remainder is Remainder.CARRY
+        self._updates_in_run = self._benchmark.sampler.updates(
+            self._train.count, self._batching, self._settings.max_epochs
+        )
         self._band = eligibility.band(setup.description, setup.data, self._batching.effective)
         self._zero_ms: int | None = None  # when the clock would have started, had there been no break
         self._save_asked = time.monotonic()
@@ -154,7 +158,7 @@ class Loop:
             meters.batches += 1
             epoch_ends = meters.batches == self._steps_per_epoch
             if position.pending == self._batching.accumulation or (epoch_ends and not self._carries):
-                position.learning_rate = self._benchmark.learning_rate(position.updates, position.epochs)
+                position.learning_rate = self._next_rate()
                 train_step.update(position.learning_rate, stop=self.stop.raised, save=self._time_to_save())
                 position.updates, position.pending = position.updates + 1, 0
             if position.steps == steps[-1] or (settings.log_every and position.steps % settings.log_every == 0):
@@ -177,9 +181,13 @@ class Loop:
         meters.load_balance = balance.load_balance(loads, self._batching.accumulation, self._world.group)
         return not stopped
 
+    def _next_rate(self) -> float:
+        position = self.position
+        return recipe.learning_rate(self._benchmark, position.updates, position.epochs, self._updates_in_run)
+
     def _rate(self) -> float:
         rate = self.position.learning_rate
-        return self._benchmark.learning_rate(0, 0) if rate is None else rate
+        return self._next_rate() if rate is None else rate
 
     def _add_losses(self, reports: list[Report]) -> list[Report]:
         for report in reports:
@@ -212,10 +220,10 @@ class Loop:
 
     def _validate(self) -> Quality | None:
         setup, log, where = self.setup, self.log, self._where()
-        setup.model.load_state_dict(self.train_step.mean_statistics(), strict=False)
-        log.start("eval_start", **where)
-        batches = self.pipeline.validation()
-        quality = validate(self._benchmark, setup.model, batches, self._world, lambda: self.stop.raised)
+        with self.train_step.validated_weights():
+            log.start("eval_start", **where)
+            batches = self.pipeline.validation()
+            quality = validate(self._benchmark, setup.model, batches, self._world, lambda: self.stop.raised)
         if quality is not None:
             self._require_finite("validation loss", quality.loss)
             log.events({setup.target.key: quality.metric, "eval_loss": quality.loss}, **where)

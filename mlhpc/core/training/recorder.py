@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 from mlhpc.core.config import loader
 from mlhpc.core.metrics import meters
+from mlhpc.core.step import recipe
 from mlhpc.core.training import eligibility, provenance, resume
 from mlhpc.core.training.loop import Position
 from mlhpc.core.training.setup import Setup
@@ -61,7 +62,7 @@ class Recorder:
             mllog.EFFECTIVE_BATCH_RECORD: batching.effective,
             "global_batch_size": batching.effective,
             "gradient_accumulation_steps": batching.accumulation,
-            **setup.benchmark.hyperparameters(),
+            **recipe.hyperparameters(setup.benchmark),
         }
         self.log.events({key: value for key, value in header.items() if value is not None})
 

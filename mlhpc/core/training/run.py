@@ -15,6 +15,7 @@ from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.world import RUNS, World, join
+from mlhpc.core.step import recipe
 from mlhpc.core.step.train_step import TrainStep
 from mlhpc.core.step.warmup import warmed_up_step
 from mlhpc.core.training import checkpoint, resume
@@ -152,8 +153,7 @@ class _Attempt:
         with world.watchdog.computing():
             train_step = warmed_up_step(setup.benchmark, setup.model, *pipeline.batch_sizes())
         world.before_close.callback(train_step.close)
-        logged, records = setup.benchmark.hyperparameters(), setup.benchmark.optimizer_records(train_step.optimizer)
-        self._log.events({key: value for key, value in records.items() if key not in logged and value is not None})
+        self._log.events(recipe.optimizer_records(setup.benchmark, train_step.optimizer))
         if settings.resume and world.from_root(self.folder.checkpoint.exists):
             train_step.restore(dict(resume.read_checkpoint(setup, self.folder)))
         return train_step

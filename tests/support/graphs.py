@@ -37,7 +37,8 @@ class Graph(TorchDispatchMode):
         written = _written(function, args, kwargs)
         self.undo += [(tensor.data, tensor.data.clone()) for tensor in written]
         result = function(*args, **kwargs)
-        if "profiler" not in str(function) and not function.is_view and torch.Tag.inplace_view not in function.tags:
+        is_view = function.is_view and function.overloadpacket is not torch.ops.aten.to  # which may also copy
+        if "profiler" not in str(function) and not is_view and torch.Tag.inplace_view not in function.tags:
             self.calls.append((function, args, kwargs, [] if written and not _is_norm(function) else _tensors(result)))
         return result
 

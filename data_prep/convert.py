@@ -65,6 +65,11 @@ def _from_raw(converter: Converter, source: Path, paths: list[Path], root: Path,
 
 def _to_packed(description: Description, source: Path, root: Path, options: Conversion) -> Preparation:
     data = open_data(description, dataclasses.replace(description.settings().data, dir=source))
+    if not data.validation.is_self_contained:
+        raise InputError(
+            f"{description.name} has no packed format, since a sample is put together anew for each draw; "
+            f"train with data.dir={source}, and stage it with data.stage_dir"
+        )
     paths = [path for split in data.sources for path in split.files()]
     identity, companions = _fingerprint(source, paths), description.data_format().companions
     notes = {"source_state": _state(source, [*paths, *(source / name for name in companions)], root)}

@@ -26,7 +26,7 @@ def _examine(source: Source, indices: range, quick: bool) -> tuple[int, list[_Pr
         try:
             source.glance(index) if quick else source.read(index)
         except InputError as error:
-            problems.append((source.path(index), str(error)))
+            problems.append((error.path or source.path(index), str(error)))
     return len(indices), problems
 
 

@@ -27,6 +27,7 @@ from mlhpc.core.data.source import (
     split_folder,
     usual,
 )
+from mlhpc.core.data.unpickling import BadRecord
 from mlhpc.errors import InputError
 from mlhpc.utils.files import replacing, write_text
 
@@ -80,7 +81,7 @@ def frame_count(path: Path) -> int:
         stated, entries = transaction.get(b"length"), transaction.stat()["entries"]
         if stated is None:
             return entries
-        with contextlib.suppress(records.BadRecord):
+        with contextlib.suppress(BadRecord):
             length = records.unpickle(stated)
             if isinstance(length, int) and 0 <= length < entries:
                 return length

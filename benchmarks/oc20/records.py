@@ -14,6 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from mlhpc.core.data import unpickling
+from mlhpc.core.data.unpickling import BadRecord
+
 MAX_RECORD_BYTES = 64 * 2**20  # an official one has about 90 kB
 _TYPES = {"Float": "<f4", "Double": "<f8", "Half": "<f2", "Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1"}
 _TYPES |= {"Byte": "u1", "Bool": "?"}
@@ -21,19 +24,6 @@ _MAGIC = b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19."
 _STORAGE = re.compile(
     re.escape(_MAGIC) + rb".{1,200}?ctorch\n(\w+)Storage\n.{1,100}?\x80\x02\]q\x00X.{4}\d+q\x01a\.(.{8})", re.DOTALL
 )
-
-# Pickle's opcodes by their argument: none, 1, 2, 4 or 8 bytes, a small memo index, two lines, or a short text.
-_HARMLESS = re.compile(
-    rb"(?:[qhK\x80].|[()}\]tRbusaeN\x81\x85-\x89\x93\x94]|M..|J.{4}|G.{8}|[rj]..\x00\x00|c[^\n]*\n[^\n]*\n"
-    + b"".join(rb"|X\x%02x\x00\x00\x00.{%d}" % (length, length) for length in range(1, 16))
-    + rb"){1,1000}",
-    re.DOTALL,
-)
-_LENGTH_WIDTHS = {**dict.fromkeys(b"C\x8a\x8c", 1), **dict.fromkeys(b"BX", 4), pickle.FRAME[0]: 8}
-
-
-class BadRecord(ValueError):
-    """The message completes "the record ..."."""
 
 
 class _Holder:
@@ -110,40 +100,10 @@ _ADMITTED: dict[str, Any] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" not in _ADMITTED:
-            raise BadRecord(f"asks to run code ({f'{module}.{name}'[:80]!r}), which was refused")
-        return _ADMITTED[f"{module}.{name}"]
-
-
-def _screen(record: bytes | memoryview) -> None:
-    """The unpickler allocates whatever a memo index or a length asks for, so walk the opcodes first."""
-    at = 0
-    while True:
-        while run := _HARMLESS.match(record, at):
-            at = run.end()
-        opcode = record[at]
-        if opcode == pickle.STOP[0]:
-            return
-        width = _LENGTH_WIDTHS[opcode]
-        length = int.from_bytes(record[at + 1 : at + 1 + width], "little")
-        at += 1 + width
-        if at + length > len(record):
-            raise BadRecord("is cut short, or damaged")
-        at += 0 if opcode == pickle.FRAME[0] else length
-
-
 def unpickle(record: bytes | memoryview) -> Any:
     if len(record) > MAX_RECORD_BYTES:
         raise BadRecord(f"has {len(record):,} bytes, above the limit of {MAX_RECORD_BYTES:,}")
-    try:
-        _screen(record)
-        return _Unpickler(io.BytesIO(record)).load()
-    except BadRecord:
-        raise
-    except Exception:  # a damaged pickle can raise nearly anything
-        raise BadRecord("is damaged") from None
+    return unpickling.load(record, _ADMITTED)
 
 
 def read_graph(record: bytes | memoryview) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """OpenFold's settings, and which of them deviate from the reference."""
 
 import datetime
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, ClassVar
 
 from mlhpc.core.config import schema, settings
@@ -9,6 +9,7 @@ from mlhpc.core.config.schema import setting
 from mlhpc.errors import InputError
 
 TUNABLE = ("base_lr", "warmup_lr_init", "warmup_lr_iters")
+_CAMEO_TARGETS = 183
 _DATES = ("train_max_pdb_release_date", "val_min_cameo_submission_date", "val_max_cameo_submission_date")
 
 
@@ -22,12 +23,22 @@ def _probability(default: float, text: str) -> Any:
 
 @dataclass
 class OpenFoldGenerate(settings.Generate):
-    pass
+    OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"residues": 384, "rows": 10_000, "templates": 4}
 
+    residues: int = setting(24, "of the longest generated chain; the shortest has two thirds", at_least=15, at_most=700)
+    rows: int = setting(12, "rows of a generated alignment", at_least=1, at_most=100_000)
+    templates: float = setting(0.5, "templates of a generated chain, on average", at_least=0, at_most=20)
 
-@dataclass
-class OpenFoldData(settings.DataSettings):
-    generate: OpenFoldGenerate = field(default_factory=OpenFoldGenerate)
+    def __post_init__(self) -> None:
+        if self.validation > _CAMEO_TARGETS:
+            raise InputError(
+                f"data.generate.validation must be at most {_CAMEO_TARGETS}, the number of CAMEO's targets, "
+                f"not {self.validation}"
+            )
+
+    @property
+    def sample_bytes(self) -> int:
+        return round(self.rows * (self.residues + 16) + 120 * self.residues * (1 + self.templates))
 
 
 @dataclass
@@ -95,6 +106,18 @@ class OpenFoldHparams(settings.Hyperparameters):
 
 
 @dataclass
+class OpenFoldData(settings.DataSettings):
+    generate: OpenFoldGenerate = field(default_factory=OpenFoldGenerate)
+    use_only_pdb_chain_ids: list[str] = setting([], "narrow both splits to these chains, such as 1abc_A")
+    filter_by_alignments: bool = setting(False, "leave out the chains that the alignments' index lacks")
+    # Not a setting: the run's hyperparameters, since a data format is given only this section.
+    hparams: InitVar[OpenFoldHparams] = None
+
+    def __post_init__(self, hparams: OpenFoldHparams | None) -> None:
+        self.hparams = hparams or OpenFoldHparams()
+
+
+@dataclass
 class OpenFoldSettings(settings.Settings):
     GPU_DEFAULTS: ClassVar[settings.GpuDefaults] = settings.GpuDefaults("bf16", batch_size=1, eval_batch_size=1)
 
@@ -106,6 +129,9 @@ class OpenFoldSettings(settings.Settings):
     )
     data: OpenFoldData = field(default_factory=OpenFoldData)
     hparams: OpenFoldHparams = field(default_factory=OpenFoldHparams)
+
+    def __post_init__(self) -> None:
+        self.data.hparams = self.hparams
 
     def model_deviations(self) -> list[str]:
         changed = [name for name, _ in schema.changed_model(self.hparams)]

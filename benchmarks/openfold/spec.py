@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from mlhpc import configs, rules
 from mlhpc.benchmarks.openfold.settings import TUNABLE, OpenFoldSettings
-from mlhpc.core.config.published import Rates
+from mlhpc.core.config.published import Download, Rates
 from mlhpc.core.config.registry import Description
 
 if TYPE_CHECKING:
@@ -34,5 +34,13 @@ OPENFOLD = Description(
     tunable=TUNABLE,
     data_format=_data_format,
     benchmark=_benchmark,
+    downloads=(
+        Download(
+            "official",
+            "617 GiB of processed structures and alignments, with the initial checkpoint",
+            globus="6b83c9b6-c9dc-11ed-9622-4b6fcc022e5a",
+            page="https://portal.nersc.gov/cfs/m4291/openfold/",
+        ),
+    ),
     rates=Rates({"h100": 0.55, "a100": 0.18}, batch_size=1),
 )

@@ -1,8 +1,19 @@
-"""Random values that all ranks draw alike, without talking to each other."""
+"""Draws of samples, and random values that all ranks draw alike without talking to each other."""
+
+from typing import NamedTuple
 
 import numpy as np
 
+NO_CHOICE = -1
 _STREAM = 1  # keeps these draws apart from the order of the samples
+
+
+class Draw(NamedTuple):
+    """One use of a sample."""
+
+    sample: int  # its index
+    seed: int  # for whatever is random in loading it
+    choice: int = NO_CHOICE  # the `shared_choice` of its update, if the sampler makes one
 
 
 def shared_choice(seed: int, update: int, count: int) -> int:

@@ -53,7 +53,8 @@ def provide(
     if not (may_reuse and _holds(root, recipe)):
         _clear(root)
         paths = [making, *(path for job in jobs.lasting(root, stages) for path in (job.output, *job.beside))]
-        names = {str(level) for path in paths for level in (path.relative_to(root), path.parent.relative_to(root))}
+        relative = [path.relative_to(root) for path in paths]
+        names = {str(level) for path in relative for level in (path, *path.parents)}
         plan = {"command": "generate", "benchmark": description.name, **vars(recipe), "written_by_a_run": sorted(names)}
         root.mkdir(parents=True, exist_ok=True)
         jobs.mark_making(root, plan, complete=False)

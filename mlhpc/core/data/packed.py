@@ -55,7 +55,7 @@ def record_bytes(source: Source, probes: int = 16) -> int:
         return _ALIGNMENT + sum(map(_aligned, array_bytes(source.spec)))
     sizes: list[int] = []
     for index in np.unique(np.linspace(0, source.count - 1, probes).astype(int)):
-        sizes.append(_ALIGNMENT + sum(_aligned(array.nbytes) for array in source.read(index).values()))
+        sizes.append(_ALIGNMENT + sum(_aligned(array.nbytes) for array in source.stored(index).values()))
     source.release()
     return sum(sizes) // len(sizes)
 

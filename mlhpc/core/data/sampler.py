@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlhpc.core.config.settings import Batching
+from mlhpc.core.data.draws import NO_CHOICE, shared_choice
 from mlhpc.errors import InputError
 
 
@@ -28,7 +29,7 @@ class Remainder(enum.Enum):
 class Shard:
     """One rank's batches for one pass over a split. Iterating gives each batch's rows of `draws`."""
 
-    draws: np.ndarray  # a row per draw: the sample's index, and a seed for whatever is random in loading it
+    draws: np.ndarray  # a row per draw, with the fields of `Draw`
     batch_size: int
     steps: int  # the last batches may be short or empty
 
@@ -36,7 +37,7 @@ class Shard:
     def of(cls, indices: Sequence[int] | np.ndarray, batch_size: int) -> "Shard":
         """Return the shard that takes these samples in order, each with its index as its seed."""
         column = np.asarray(indices, np.int64)
-        return cls(np.stack([column, column], axis=1), batch_size, -(-len(column) // batch_size))
+        return cls(_rows(column, column, NO_CHOICE), batch_size, -(-len(column) // batch_size))
 
     @property
     def indices(self) -> np.ndarray:
@@ -61,7 +62,7 @@ class Sampler:
     """Orders an epoch's draws, and hands them to the ranks in turn.
 
     That puts the same samples into an update however it is spread over ranks and steps. An epoch is the stretch between
-    two validations. To draw with replacement, override `epoch_length`, and give a `permutation` of that length.
+    two validations.
     """
 
     remainder: Remainder = Remainder.TRAIN
@@ -77,6 +78,15 @@ class Sampler:
     def balanced(self, sizes: np.ndarray) -> "Sampler":
         """Return a sampler that keeps each update's samples, but evens out their sizes over the ranks."""
         return dataclasses.replace(self, sizes=sizes)
+
+    def weighted(self, weights: np.ndarray | None) -> "Sampler":
+        """Return a sampler for a source with these `weights`. This one draws every sample once, whatever they are."""
+        return self
+
+    @property
+    def keeps_to_placement(self) -> bool:
+        """Tell whether a rank draws only what it or its peers hold."""
+        return self.placement is not None
 
     def epoch_length(self, count: int) -> int:
         """Return the number of draws in an epoch, over all ranks."""
@@ -122,11 +132,71 @@ class Sampler:
             order[places] = order[places][seeded_permutation(len(places), epoch, seed)]
         if self.sizes is not None:
             order = _balanced(order, self.sizes, batching, list(self.peers or range(batching.ranks)))
-        # A draw's seed follows from its place in the epoch, so it does not depend on the number of ranks.
-        first_seed = int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1, np.uint64)[0]) >> 2
         mine = np.arange(rank, len(order), batching.ranks)
         steps = self.steps(count, batching)
-        return Shard(np.stack([order[mine], first_seed + mine], axis=1), batching.size, steps).between(0, steps)
+        return Shard(_rows(order[mine], _seeds(mine, epoch, seed), NO_CHOICE), batching.size, steps).between(0, steps)
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedSampler(Sampler):
+    """Draws every sample independently, with replacement. The data does not end an epoch: a number of draws does."""
+
+    draws: int = 0  # between two validations, over all ranks; a whole number of updates
+    choices: int = 0  # if set, all draws of an update carry its `shared_choice` among so many
+    weights: np.ndarray | None = None
+
+    def weighted(self, weights: np.ndarray | None) -> "WeightedSampler":
+        return dataclasses.replace(self, weights=weights)
+
+    @property
+    def keeps_to_placement(self) -> bool:
+        return False
+
+    def epoch_length(self, count: int) -> int:
+        return self.draws
+
+    def shard(self, count: int, batching: Batching, rank: int, epoch: int, seed: int) -> Shard:
+        """Return a rank's batches for one epoch. An epoch has the same draws on any ranks, staged or not."""
+        bounds = np.cumsum(np.ones(count) if self.weights is None else self.weights[:count], dtype=np.float64)
+        random = np.random.RandomState(np.random.SeedSequence([seed, epoch]).generate_state(4))
+        samples = bounds[:-1].searchsorted(random.random_sample(self.draws) * bounds[-1], "right")
+        order = np.arange(self.draws)
+        if self.placement is not None:
+            order = _near_holders(np.argsort(self.placement)[samples] % batching.ranks, batching.ranks)
+        if self.sizes is not None:
+            order = _balanced(order, self.sizes[samples], batching, list(self.peers or range(batching.ranks)))
+
+        places = np.arange(rank, self.draws, batching.ranks)
+        updates = (epoch * self.draws + places) // batching.effective
+        choices = np.full(len(places), NO_CHOICE)
+        if self.choices:
+            for update in np.unique(updates).tolist():
+                choices[updates == update] = shared_choice(seed, update, self.choices)
+        mine = order[places]
+        return Shard(
+            _rows(samples[mine], _seeds(mine, epoch, seed), choices), batching.size, self.steps(count, batching)
+        )
+
+
+def _rows(samples: np.ndarray, seeds: np.ndarray, choices: np.ndarray | int) -> np.ndarray:
+    return np.stack(np.broadcast_arrays(samples, seeds, choices), axis=1)
+
+
+def _seeds(places: np.ndarray, epoch: int, seed: int) -> np.ndarray:
+    """A draw's seed follows from its place in the epoch, so it does not depend on the number of ranks."""
+    return places + (int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1, np.uint64)[0]) >> 2)
+
+
+def _near_holders(holders: np.ndarray, ranks: int) -> np.ndarray:
+    """Order an epoch's draws so that each falls to the rank that holds its sample, while that rank has places left."""
+    by_holder = np.argsort(holders, kind="stable")
+    turns = np.arange(len(holders)) - holders[by_holder].searchsorted(holders[by_holder])
+    places = turns * ranks + holders[by_holder]
+    fits = places < len(holders)
+    order = np.full(len(holders), -1)
+    order[places[fits]] = by_holder[fits]
+    order[order < 0] = by_holder[~fits]
+    return order
 
 
 def _places(count: int, ranks: int, peers: Sequence[int]) -> np.ndarray:

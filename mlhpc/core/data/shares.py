@@ -14,6 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 from mlhpc.core.data import packed
+from mlhpc.core.data.draws import Draw
 from mlhpc.core.data.source import Sample, Source
 from mlhpc.errors import InputError
 from mlhpc.utils.files import try_lock
@@ -74,8 +75,17 @@ class Staged(Source):
         return self._origin, index
 
     def read(self, index: int) -> Sample:
+        return self.finish(self.stored(index), Draw(index, index))
+
+    def stored(self, index: int) -> Sample:
         holder, number = self._find(index)
-        return holder.read(number)
+        return holder.stored(number) if isinstance(holder, Source) else holder.read(number)
+
+    def finish(self, stored: Sample, draw: Draw) -> Sample:
+        return self._origin.finish(stored, draw)
+
+    def weights(self) -> np.ndarray | None:
+        return self._origin.weights()
 
     def read_into(self, index: int, out: Sample) -> None:
         holder, number = self._find(index)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from mlhpc.core.data.draws import Draw
 from mlhpc.core.data.extents import Extent, for_each_file
 from mlhpc.core.data.jobs import Stages, refuse_unfinished
 from mlhpc.errors import InputError
@@ -32,6 +33,8 @@ class Source(ABC):
 
     count: int
     spec: SampleSpec | None = None  # known if all samples have the same shapes
+    selection = ""  # tells apart the splits that settings can choose from the same files
+    is_self_contained = True  # whether a stored sample is all that training needs of it
 
     @abstractmethod
     def read(self, index: int) -> Sample:
@@ -42,6 +45,18 @@ class Source(ABC):
         for name, array in self.read(index).items():
             out[name][...] = array
 
+    def stored(self, index: int) -> Sample:
+        """Return the part of a sample that no draw changes, which is what staging copies."""
+        return self.read(index)
+
+    def finish(self, stored: Sample, draw: Draw) -> Sample:
+        """Turn what `stored` gave into the sample of one draw. A source that overrides this has no `spec`."""
+        return stored
+
+    def weights(self) -> np.ndarray | None:
+        """Return how often each sample is to be drawn relative to the others, or None if all are equal."""
+        return None
+
     @abstractmethod
     def path(self, index: int) -> Path:
         """The file that holds a sample."""
@@ -51,7 +66,7 @@ class Source(ABC):
         """The files that `read` may touch. As text, since half a million `Path`s take seconds to make."""
 
     def file_numbers(self, indices: np.ndarray) -> np.ndarray:
-        """Return, for each sample, the place of its file among `files`."""
+        """Return, for each sample, the place of its file among `files`. If it needs several, return them all."""
         return indices
 
     def sizes(self, indices: range) -> Sequence[int]:

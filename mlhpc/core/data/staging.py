@@ -64,7 +64,7 @@ class Staging:
         self.private = self.timed or not settings.data.given
 
         def identify() -> tuple[str, list[int]]:
-            origins = [(str(source.path(0).resolve()), source.count) for source in self._origins]
+            origins = [(f"{source.path(0).resolve()}{source.selection}", source.count) for source in self._origins]
             sizes = list(map(packed.record_bytes, self._origins))
             key = packed.digest([origins, sizes, settings.data.stage_seed, os.getuid(), versions.PACKED_FILE.version])
             return secrets.token_hex(12) if self.private else key, sizes
@@ -129,7 +129,7 @@ class Staging:
                 return _REUSED, len(part.indices)
             part.path.unlink()
         try:
-            packed.write(part.path, map(origin.read, part.indices), label)
+            packed.write(part.path, map(origin.stored, part.indices), label)
         except OSError as error:
             if error.errno in shares.NO_ROOM and self._partial:
                 return _LEFT_OUT, len(part.indices)

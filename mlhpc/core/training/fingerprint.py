@@ -28,7 +28,7 @@ def _digests(source: Source) -> dict[int, str]:
         if len(digests) >= (_MIN_SAMPLES if bytes_read >= _MAX_BYTES else _MAX_SAMPLES):
             break
         try:
-            sample = source.read(index)
+            sample = source.stored(index)
         except InputError:  # a damaged sample must not cost a checkpoint, and may be mended before the resume
             continue
         digests[index] = _digest(sample)

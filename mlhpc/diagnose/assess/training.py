@@ -82,12 +82,12 @@ class Training:
 
     def reading(self) -> tuple[float, float]:
         """Return the time to load a sample in this process, and how much of that is spent on a processor."""
-        planned = [draws[:, 0].tolist() for draws in self._pipeline.shard(0) if len(draws)]
+        planned = [draws for draws in self._pipeline.shard(0) if len(draws)]
         self._flush()
         began, used, count = time.perf_counter(), time.process_time(), 0
-        for indices in planned:
-            assemble(self._source, indices, self._setup.benchmark)
-            count += len(indices)
+        for draws in planned:
+            assemble(self._source, draws, self._setup.benchmark)
+            count += len(draws)
             self._world.watchdog.progress()
             if time.perf_counter() - began > _READ_SECONDS:
                 break

@@ -6,7 +6,14 @@ from hypothesis import strategies as st
 
 from mlhpc.core.config import registry
 from mlhpc.core.config.settings import Batching
-from mlhpc.core.data.sampler import Remainder, Sampler, fixed_placement, seeded_permutation, validation_share
+from mlhpc.core.data.sampler import (
+    Remainder,
+    Sampler,
+    WeightedSampler,
+    fixed_placement,
+    seeded_permutation,
+    validation_share,
+)
 
 SMALL = st.integers(1, 5)
 
@@ -49,7 +56,7 @@ def test_validation_counts_every_sample_once(count, ranks):
 
 def updates(sampler, count, batching):
     """The draws of an epoch, as [update, rank, draw, (index, seed)]."""
-    shards = [sampler.shard(count, batching, rank, epoch=1, seed=4).draws for rank in range(batching.ranks)]
+    shards = [sampler.shard(count, batching, rank, epoch=1, seed=4).draws[:, :2] for rank in range(batching.ranks)]
     return np.stack([draws.reshape(count // batching.effective, -1, 2) for draws in shards], axis=1)
 
 
@@ -82,3 +89,37 @@ def test_a_sampler_may_draw_with_replacement_for_a_period_of_its_own():
 def test_the_order_follows_the_epoch_and_the_seed():
     orders = {tuple(seeded_permutation(50, epoch, seed)) for epoch in (0, 1) for seed in (0, 1, 2**62)}
     assert len(orders) == 6
+
+
+def drawn(sampler, count, batching, epoch=1):
+    """The rows of an epoch, as [update, draw, field]."""
+    shards = [sampler.shard(count, batching, rank, epoch, seed=4).draws for rank in range(batching.ranks)]
+    return np.stack(shards, axis=1).reshape(-1, batching.effective, 3)
+
+
+def test_weighted_draws_follow_the_weights_each_with_a_seed_of_its_own():
+    weights = np.array([1, 0, 3, 4, 100.0])
+    sampler = WeightedSampler(draws=8000).weighted(weights)
+    rows = np.concatenate([drawn(sampler, 4, Batching(2, 2, 2), epoch) for epoch in range(2)]).reshape(-1, 3)
+    np.testing.assert_allclose(np.bincount(rows[:, 0]) / 16000, weights[:4] / 8, atol=0.015)
+    assert len(set(rows[:, 1])) == 16000
+    assert sampler.steps(4, Batching(2, 2, 2)) == 2000
+
+
+def test_an_update_has_the_same_weighted_draws_and_one_choice_however_it_is_spread():
+    sampler = WeightedSampler(draws=72, choices=4).weighted(np.arange(1.0, 31))
+    alone = drawn(sampler, 30, Batching(1, 12, 1))
+    np.testing.assert_array_equal(drawn(sampler, 30, Batching(3, 2, 2)), alone)
+    balanced = drawn(sampler.balanced(np.arange(30)), 30, Batching(3, 2, 2))
+    assert [sorted(update) for update in balanced.tolist()] == [sorted(update) for update in alone.tolist()]
+    choices = np.concatenate([drawn(sampler, 30, Batching(1, 12, 1), epoch=0), alone])[:, :, 2]
+    assert (choices == choices[:, :1]).all()
+    assert (np.sort(choices[:, 0].reshape(3, 4)) == np.arange(4)).all()
+
+
+def test_staging_keeps_an_epochs_weighted_draws_and_gives_most_to_the_rank_that_holds_them():
+    sampler, batching, placement = WeightedSampler(draws=640), Batching(16, 1, 1), fixed_placement(5000, 0)
+    staged = [sampler.confined(placement, [rank]).shard(5000, batching, rank, 1, 4) for rank in range(16)]
+    everything = np.concatenate([shard.draws for shard in staged])
+    assert sorted(everything.tolist()) == sorted(drawn(sampler, 5000, batching).reshape(-1, 3).tolist())
+    assert np.mean([np.isin(shard.indices, placement[rank::16]) for rank, shard in enumerate(staged)]) > 0.9

@@ -19,7 +19,7 @@ from mlhpc.core.distributed.world import World
 
 def _open_marks(source: Source) -> np.ndarray:
     """Return a flag per file, kept in the node's temporary folder. It is only a hint, so losing it does no harm."""
-    count = int(source.file_numbers(np.array([source.count - 1]))[0]) + 1
+    count = int(source.file_numbers(np.array([source.count - 1])).max()) + 1
     key = packed.digest([socket.gethostname(), os.getuid(), str(source.path(0).absolute()), count])
     with contextlib.suppress(OSError, AttributeError), contextlib.ExitStack() as stack:
         path = os.path.join(tempfile.gettempdir(), f"mlhpc-files-read-{key}")
@@ -39,7 +39,7 @@ class NodeFiles:
 
     def __init__(self, data: Data, sampler: Sampler, world: World) -> None:
         self._data, self._sampler, self._world = data, sampler, world
-        reads_anywhere = world.node_count > 1 and sampler.placement is None
+        reads_anywhere = world.node_count > 1 and not sampler.keeps_to_placement
         self._marks = _open_marks(data.train) if data.train is not None and reads_anywhere else None
 
     def note(self, indices: np.ndarray) -> None:
@@ -52,7 +52,9 @@ class NodeFiles:
         world, placement = self._world, self._sampler.placement
         if source is self._data.validation:
             return np.array([i for rank in world.node for i in validation_share(source.count, rank, world.size)], int)
-        return None if placement is None else np.concatenate([placement[rank :: world.size] for rank in world.node])
+        if placement is None or not self._sampler.keeps_to_placement:
+            return None
+        return np.concatenate([placement[rank :: world.size] for rank in world.node])
 
     def groups(self) -> Iterator[FileGroup]:
         """Yield what to flush, and forget what the node had read."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from mlhpc.core.data.draws import Draw
 from mlhpc.core.data.loading.ring import Batch, Placed, Ring, arrange, empty_stack
 from mlhpc.core.data.source import Sample, Source
 from mlhpc.core.distributed.device import Hardware
@@ -95,10 +96,11 @@ def _read_stack(source: Source, indices: list[int], positions: range, batch: Bat
         source.read_into(index, {name: array[position, ...] for name, array in arrays.items()})
 
 
-def assemble(source: Source, indices: list[int], batcher: Batcher) -> Batch:
-    """Return a batch in new memory."""
+def assemble(source: Source, draws: np.ndarray, batcher: Batcher) -> Batch:
+    """Return the batch of some rows of a shard, in new memory."""
     if not is_stacked(source, batcher):
-        return batcher.collate([source.read(index) for index in indices])
+        return batcher.collate([source.finish(source.stored(row[0]), Draw(*row)) for row in draws.tolist()])
+    indices = draws[:, 0].tolist()
     batch = empty_stack(source.spec or {}, len(indices), "cpu")
     _read_stack(source, indices, range(len(indices)), batch)
     return batch
@@ -109,7 +111,8 @@ class Assembler:
 
     def __init__(self, batcher: Batcher, sources: Sequence[Source], ring: Ring, rows: int, width: int) -> None:
         self._batcher, self._sources, self._ring = batcher, sources, ring
-        self.draws = np.frombuffer(mmap.mmap(-1, rows * width * 16), np.int64).reshape(rows, width, 2)
+        shape = (rows, width, len(Draw._fields))
+        self.draws = np.frombuffer(mmap.mmap(-1, 8 * math.prod(shape)), np.int64).reshape(shape)
         self.stack_places = functools.cache(lambda source, size: _arrange_stack(sources[source], size)[0])
 
     def __call__(self, request: tuple[int, ...] | None) -> Collated | None:
@@ -119,7 +122,8 @@ class Assembler:
         task = Task(*request)
         source, positions = self._sources[task.source], range(task.start, task.stop)
         block = self._ring.block(range(task.first_slot, task.first_slot + task.slots))
-        indices, seeds = self.draws[task.row, task.start : task.stop].T.tolist()
+        draws = self.draws[task.row, task.start : task.stop]
+        indices, seeds, _ = draws.T.tolist()
         # Forked workers start with equal generators, and a batch may go to any of them.
         random.seed(seeds[0])
         np.random.seed(seeds[0] % 2**32)
@@ -128,7 +132,7 @@ class Assembler:
             places = self.stack_places(task.source, task.size)
             _read_stack(source, indices, positions, {name: place.tensor(block) for name, place in places.items()})
             return None
-        batch = assemble(source, indices, self._batcher)
+        batch = assemble(source, draws, self._batcher)
         places, needed = arrange(batch, len(block))
         for name, place in places.items():
             place.tensor(block).copy_(batch[name])

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from mlhpc.core.data.loading.assembly import Batcher, assemble
@@ -65,13 +66,13 @@ class Loader:
         self.wait_seconds, self._prefetched = 0.0, None
         for draws in current.shard:
             asked = time.perf_counter()
-            batch = prefetcher.take() if prefetcher else self._read_here(current.source, draws[:, 0].tolist())
+            batch = prefetcher.take() if prefetcher else self._read_here(current.source, draws)
             self.wait_seconds += time.perf_counter() - asked
             yield batch
         self._prefetched = following
 
-    def _read_here(self, source: Source, indices: list[int]) -> Batch:
-        batch = assemble(source, indices, self._batcher) if indices else {}
+    def _read_here(self, source: Source, draws: np.ndarray) -> Batch:
+        batch = assemble(source, draws, self._batcher) if len(draws) else {}
         return batch if self._transfer is None else self._transfer.copy(batch)[0]
 
     def close(self) -> None:

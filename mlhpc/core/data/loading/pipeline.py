@@ -36,7 +36,7 @@ class Pipeline:
 
     def __init__(self, data: Data, benchmark: Consumer, world: World) -> None:
         self._data, self._world, self._settings, self._batching = data, world, benchmark.settings, benchmark.batching
-        self._sampler = benchmark.sampler
+        self._sampler = benchmark.sampler.weighted(data.train.weights()) if data.train else benchmark.sampler
         share = validation_share(data.validation.count, world.rank, world.size)
         self._validation = Pass(data.validation, Shard.of(share, min(self._settings.eval_batch_size, len(share) or 1)))
         batch_sizes = {data.validation: self._validation.shard.batch_size}

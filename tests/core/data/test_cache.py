@@ -123,8 +123,10 @@ def test_a_closed_launch_learns_of_such_a_file_system_before_it_starts(official,
 def test_a_sites_command_runs_and_its_failure_is_reported(path):
     flush(path, command=f"touch '{path}.flushed'")
     assert Path(f"{path}.flushed").exists()
+    script = path.with_name("drop-caches")
+    script.write_text("echo denied >&2; exit 4")
     with pytest.raises(InputError, match="status 4: denied"):
-        flush(path, command="echo denied >&2; exit 4")
+        flush(path, command=f"sh '{script}'")
 
 
 @pytest.mark.parametrize("ending", ["deadline", "signal", "death"])

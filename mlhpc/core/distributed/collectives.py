@@ -90,6 +90,16 @@ class Group:
         rows = self._to_host(self.all_gather(self._padded(packed, longest)))
         return [pickle.loads(row) for row in rows]  # pickle ignores the padding
 
+    def first_object(self, value: Any) -> Any:
+        """Return the value of the lowest rank whose value is not None, without gathering those of the others."""
+        claim = -self.size if value is None else -self.rank
+        owner = -self.read(self.all_reduce(torch.tensor(claim, device=self.device), "max"))
+        packed = pickle.dumps(value) if self.rank == owner else b""
+        length = self.read(self.all_reduce(torch.tensor(len(packed), device=self.device), "max"))
+        if not length:
+            return None
+        return pickle.loads(self._to_host(self.all_reduce(self._padded(packed, length), "max")))
+
     def split(self, size: int) -> "Group":
         """Divide the ranks into groups of `size` consecutive ones, and return this rank's."""
         return self
@@ -143,7 +153,7 @@ class Group:
         self._watchdog.begin_collective(event)
 
     def _padded(self, packed: bytes, length: int) -> Tensor:
-        return torch.frombuffer(bytearray(packed.ljust(length)), dtype=torch.uint8).to(self.device)
+        return torch.frombuffer(bytearray(packed.ljust(length, b"\0")), dtype=torch.uint8).to(self.device)
 
     def _to_host(self, tensor: Tensor) -> Any:
         with self.waiting():

@@ -56,6 +56,7 @@ def train_as_rank_0(size, data, out, monkeypatch, counting=True):
     return calls["all"], made
 
 
+@pytest.mark.slow
 def test_a_ranks_calls_do_not_grow_with_the_number_of_ranks(tmp_path, monkeypatch):
     data = tmp_path / "data"
     command("data", "generate", "oc20", data, "train=2", "validation=1", "atoms=4")

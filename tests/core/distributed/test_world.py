@@ -169,6 +169,7 @@ def check_collectives(backend):
         assert group.all_reduce(torch.tensor([rank, -rank]), "max").tolist() == [3, 0]
         assert group.all_gather(torch.full((2,), rank, dtype=torch.bfloat16)).tolist() == [[r, r] for r in range(4)]
         assert group.all_gather_object({"text": "é" * rank}) == [{"text": "é" * r} for r in range(4)]
+        assert group.first_object("é" * (4 - rank) if rank % 2 else None) == "ééé" and group.first_object(None) is None
         for _ in range(2):
             pair = group.split(2)
             assert pair.all_reduce(torch.tensor(float(rank))).item() == (1 if rank < 2 else 5)

@@ -98,7 +98,7 @@ class Pipeline:
             obstacle = flushing.flush(self._settings, self._node_files.groups(), world.watchdog.progress, stopping)
         if not (unflushed := world.group.count(obstacle is not None)):
             return None
-        first = next(filter(None, world.group.all_gather_object(obstacle)))
+        first = world.group.first_object(obstacle)
         return first if world.node_count == 1 else f"{first} (on {unflushed} of {world.node_count} nodes)"
 
     def start(self, stopping: Callable[[], bool] = lambda: False) -> bool:

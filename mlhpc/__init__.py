@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mlhpc.api import score, train
+    from mlhpc.api import dataset, evaluate, load, score, train
     from mlhpc.core.benchmark.base import Benchmark, Loss, Totals
     from mlhpc.core.benchmark.plugins import define, derive
     from mlhpc.core.config.registry import Description, find
@@ -23,15 +23,18 @@ __all__ = [
     "MlhpcError",
     "RunError",
     "Totals",
+    "dataset",
     "define",
     "derive",
+    "evaluate",
     "find",
+    "load",
     "score",
     "setting",
     "train",
 ]
 _HOMES = {
-    "api": ("score", "train"),
+    "api": ("dataset", "evaluate", "load", "score", "train"),
     "core.benchmark.base": ("Benchmark", "Loss", "Totals"),
     "core.benchmark.plugins": ("define", "derive"),
     "core.config.registry": ("Description", "find"),

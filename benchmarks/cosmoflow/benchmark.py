@@ -12,17 +12,19 @@ from mlhpc.benchmarks.cosmoflow.data import TARGETS
 from mlhpc.benchmarks.cosmoflow.model import CosmoFlowNet, normalised
 from mlhpc.benchmarks.cosmoflow.optimizer import KerasSGD
 from mlhpc.benchmarks.cosmoflow.settings import CosmoFlowSettings
-from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
+from mlhpc.core.benchmark.base import Batch, Benchmark, DetailedTotals, Loss, Totals
 from mlhpc.core.data.sampler import Remainder, Sampler
 from mlhpc.core.data.source import Sample
 from mlhpc.errors import InputError
 
+PARAMETERS = ("omega_m", "sigma_8", "n_s", "h_0")
 _PENALISED = ("hidden.0.weight", "hidden.1.weight")
 
 
 class CosmoFlow(Benchmark[CosmoFlowSettings]):
     sampler = Sampler(Remainder.REFUSE)
     step_records = ("train_mae",)
+    further_metrics = tuple(f"mae_{name}" for name in PARAMETERS)
 
     def model(self) -> nn.Module:
         return CosmoFlowNet(self.facts["shape"], self.settings.hparams, self.settings.channels_last is not False)
@@ -80,7 +82,11 @@ class CosmoFlow(Benchmark[CosmoFlowSettings]):
 
     def score(self, model: nn.Module, batch: Batch) -> Totals:
         total, errors = self._errors(model, batch)
-        return Totals(total, errors.abs().mean(1).sum(), len(errors))
+        totals = Totals(total, errors.abs().mean(1).sum(), len(errors))
+        return DetailedTotals.of(totals, ((error, len(errors)) for error in errors.abs().sum(0)))
+
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        return {"parameters": model(normalised(batch["x"], self.settings.hparams.apply_log))}
 
     def compile(self, model: nn.Module) -> None:
         model.compile(dynamic=False)  # the warm-up meets every batch size

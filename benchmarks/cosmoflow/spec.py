@@ -9,6 +9,7 @@ from mlhpc.core.config.registry import Description
 
 if TYPE_CHECKING:
     from mlhpc.benchmarks.cosmoflow.benchmark import CosmoFlow
+    from mlhpc.benchmarks.cosmoflow.prediction import CosmoFlowPredictor
     from mlhpc.core.data.conversion import Converter
     from mlhpc.core.data.source import DataFormat
     from mlhpc.core.translate.tables import Translator
@@ -36,6 +37,12 @@ def _benchmark() -> "type[CosmoFlow]":
     return CosmoFlow
 
 
+def _predictor() -> "type[CosmoFlowPredictor]":
+    from mlhpc.benchmarks.cosmoflow.prediction import CosmoFlowPredictor
+
+    return CosmoFlowPredictor
+
+
 def _translator() -> "Translator":
     from mlhpc.benchmarks.cosmoflow.translation import TRANSLATOR
 
@@ -54,6 +61,7 @@ COSMOFLOW = Description(
     benchmark=_benchmark,
     translator=_translator,
     converter=_converter,
+    predictor=_predictor,
     downloads=(
         Download(
             "official",

@@ -15,7 +15,7 @@ from mlhpc.benchmarks.deepcam.data import CLASSES, STATISTICS
 from mlhpc.benchmarks.deepcam.model import Convolution, DeepLab, Doubling
 from mlhpc.benchmarks.deepcam.optimizer import Lamb
 from mlhpc.benchmarks.deepcam.settings import OUTPUT_STRIDE, DeepCamSettings
-from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
+from mlhpc.core.benchmark.base import Batch, Benchmark, DetailedTotals, Loss, Totals
 from mlhpc.core.benchmark.weights import unwrapped_state
 from mlhpc.core.data.sampler import Remainder, Sampler
 from mlhpc.core.data.source import Sample
@@ -32,19 +32,25 @@ def reference_permutation(count: int, epoch: int, seed: int) -> np.ndarray:
     return shuffled[torch.randperm(count, generator=torch.Generator().manual_seed(epoch)).numpy()]
 
 
-def iou(predictions: Tensor, labels: Tensor) -> Tensor:
-    """Return each sample's mean IoU over the classes. A class that is in neither map scores 1."""
+def iou_per_class(predictions: Tensor, labels: Tensor) -> Tensor:
+    """Return the IoU as [class, sample]. A class that is in neither map scores 1."""
     scores = []
     for kind in range(CLASSES):
         predicted, labelled = predictions == kind, labels == kind
         union = (predicted | labelled).sum((1, 2))
         scores.append(torch.where(union > 0, (predicted & labelled).sum((1, 2)) / union, 1.0))
-    return torch.stack(scores).mean(0)
+    return torch.stack(scores)
+
+
+def iou(predictions: Tensor, labels: Tensor) -> Tensor:
+    """Return each sample's mean IoU over the classes."""
+    return iou_per_class(predictions, labels).mean(0)
 
 
 class DeepCam(Benchmark[DeepCamSettings]):
     sampler = Sampler(Remainder.CARRY, reference_permutation)
     step_records = ("train_accuracy", "train_loss")
+    further_metrics = ("iou_background", "iou_tropical_cyclone", "iou_atmospheric_river")
     input_facts = ("minval", "maxval")
 
     def _check_fit(self) -> None:
@@ -163,7 +169,13 @@ class DeepCam(Benchmark[DeepCamSettings]):
 
     def score(self, model: nn.Module, batch: Batch) -> Totals:
         losses, logits = self._losses(model, batch)
-        return Totals(losses.sum(), iou(logits.max(1).indices, batch["labels"]).sum(), len(losses))
+        scores = iou_per_class(logits.max(1).indices, batch["labels"])
+        totals = Totals(losses.sum(), scores.mean(0).sum(), len(losses))
+        return DetailedTotals.of(totals, ((score, len(losses)) for score in scores.sum(1)))
+
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        logits = model(self.normalised(batch)).float()
+        return {"mask": logits.max(1).indices.byte(), "probabilities": logits.softmax(1)}
 
     def compile(self, model: nn.Module) -> None:
         model.compile(dynamic=False)  # the warm-up meets every batch size

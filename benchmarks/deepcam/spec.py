@@ -9,6 +9,7 @@ from mlhpc.core.config.registry import Description
 
 if TYPE_CHECKING:
     from mlhpc.benchmarks.deepcam.benchmark import DeepCam
+    from mlhpc.benchmarks.deepcam.prediction import DeepCamPredictor
     from mlhpc.core.data.conversion import Converter
     from mlhpc.core.data.source import DataFormat
     from mlhpc.core.translate.tables import Translator
@@ -36,6 +37,12 @@ def _benchmark() -> "type[DeepCam]":
     return DeepCam
 
 
+def _predictor() -> "type[DeepCamPredictor]":
+    from mlhpc.benchmarks.deepcam.prediction import DeepCamPredictor
+
+    return DeepCamPredictor
+
+
 def _translator() -> "Translator":
     from mlhpc.benchmarks.deepcam.translation import TRANSLATOR
 
@@ -57,6 +64,7 @@ DEEPCAM = Description(
     benchmark=_benchmark,
     translator=_translator,
     converter=_converter,
+    predictor=_predictor,
     downloads=(Download("official", _SIZE, globus=_COLLECTION, inner_folder="All-Hist"),),
     rates=Rates({"h100": 82}, batch_size=2),
 )

@@ -4,6 +4,7 @@ import argparse
 
 from mlhpc.cli import options
 from mlhpc.cli.output import Output
+from mlhpc.cluster import rank_env
 from mlhpc.core.config import loader, registry, schema
 from mlhpc.core.config.settings import Settings
 
@@ -23,11 +24,13 @@ def run(args: argparse.Namespace, output: Output) -> int:
     from mlhpc.core.training.evaluate import evaluate
 
     figures = evaluate(description, settings)
-    if figures is not None:
+    if rank_env.discover().rank == 0:
         text = (
             f"{description.rules.target.metric} {figures['eval_metric']:.6g} (target {figures['target']:g}), "
             f"loss {figures['eval_loss']:.6g}, on {figures['eval_samples']:,} samples"
         )
+        if further := figures["further_metrics"]:
+            text += "\n" + ", ".join(f"{name} {value:.4g}" for name, value in further.items())
         if not figures["official"]:
             text += f"\nunofficial: {'; '.join(figures['unofficial_because'])}"
         output.answer(figures, text)

@@ -18,6 +18,7 @@ COMMANDS = {
     "list": ("listing", "show the benchmarks, their targets, presets and settings"),
     "train": ("train", "train one model; under torchrun, mpiexec or srun, one rank of it"),
     "evaluate": ("evaluate", "measure a checkpoint on the validation data"),
+    "predict": ("predict", "write a trained model's predictions, with pictures"),
     "translate": ("translate", "turn a command line of the reference, or a log, into a config file"),
     "data download": ("data.download", "fetch and unpack a data set, or print the Globus command for it"),
     "data generate": ("data.generate", "write a synthetic data set of any size in the official format"),

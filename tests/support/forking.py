@@ -19,7 +19,7 @@ import threading
 
 _LIBRARIES = ["torch", "torch._dynamo", "torch.distributed.run", "ase.io", "h5py", "hydra", "lmdb", "psutil"]
 _LIBRARIES += ["mlperf_logging.mllog", "torch.profiler", "scipy.ndimage", "scipy.optimize", "scipy.special"]
-COMPUTING = ("train", "evaluate", "data", "assess", "feed")  # the other commands have to do without torch
+COMPUTING = ("train", "evaluate", "predict", "data", "assess", "feed")  # the other commands have to do without torch
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_", "MKL_", "MALLOC_", "DNNL_", "ONEDNN_", "TMPDIR")
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ENVIRONMENT = dict(os.environ)  # before any test has changed it

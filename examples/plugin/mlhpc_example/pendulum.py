@@ -10,6 +10,9 @@ class Pendulum(mlhpc.Benchmark):
             nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 2)
         )
 
+    def predict(self, model, batch):
+        return {"parameters": model(batch["angles"])}
+
     def loss(self, model, batch):
         errors = model(batch["angles"]) - batch["truth"]
         return mlhpc.Loss(errors.square().mean(1).sum(), len(errors))

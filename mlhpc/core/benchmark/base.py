@@ -1,7 +1,7 @@
 """The interface between a benchmark and the training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -19,6 +19,7 @@ from mlhpc.core.data.sampler import Sampler
 from mlhpc.core.data.source import Sample
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.distributed.device import Hardware
+from mlhpc.errors import InputError
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
@@ -39,6 +40,18 @@ class Totals(NamedTuple):
     weight: Tensor | int
 
 
+class DetailedTotals(Totals):
+    """Totals with a sum and a weight for each of a benchmark's `further_metrics`. They unpack as `Totals` do."""
+
+    further: Sequence[tuple[Tensor, Tensor | int]]
+
+    @classmethod
+    def of(cls, totals: Totals, further: Iterable[tuple[Tensor, Tensor | int]]) -> "DetailedTotals":
+        detailed = cls(*totals)
+        detailed.further = list(further)
+        return detailed
+
+
 @dataclass
 class Benchmark(ABC, Generic[SettingsT]):
     """One rank's view of a benchmark. `model`, `loss` and `score` are needed; the rest suits `plugins.define`."""
@@ -51,6 +64,7 @@ class Benchmark(ABC, Generic[SettingsT]):
 
     sampler = Sampler()
     step_records = ()  # type: tuple[str, ...]  # MLLOG keys for the latest training batch, averaged over ranks
+    further_metrics = ()  # type: tuple[str, ...]  # their names, where `score` returns `DetailedTotals`
     input_facts = ()  # type: tuple[str, ...]  # the `facts` that scale the input, which a checkpoint brings along
 
     @abstractmethod
@@ -62,6 +76,10 @@ class Benchmark(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def score(self, model: nn.Module, batch: Batch) -> Totals: ...
+
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        """Return the model's named outputs for a batch that may lack its labels. `mlhpc.load` needs this."""
+        raise InputError(f"{type(self).__name__} cannot predict until it defines predict(model, batch)")
 
     def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer:
         """Return the optimiser. `learning_rate` is set before each update; parameter groups keep their ratios."""

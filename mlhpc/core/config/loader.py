@@ -197,6 +197,21 @@ def load_for_evaluation(
     return combine(description, [inherited, given])
 
 
+def load_for_prediction(
+    description: Description,
+    weights: Path,
+    files: Files = None,
+    words: Sequence[str] = (),
+    values: Sequence[Mapping] = (),
+) -> Settings:
+    """Load settings over the hyperparameters of the run that made `weights`, whose data need not be at hand."""
+    given, path = _read_given(description, files, words, values), _checkpoint_of(weights)
+    inherited = trained.for_evaluation(description, path, with_data=False)
+    if not inherited and REFERENCE_PRESET in description.preset_names:
+        inherited = {"preset": REFERENCE_PRESET}
+    return combine(description, [inherited, given, {"weights": path.absolute()}])
+
+
 def document(benchmark: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of a file that stores settings. Its `format` keeps it from being interpolated."""
     return versions.CONFIG.stamped({"benchmark": benchmark, **values})

@@ -15,6 +15,7 @@ from mlhpc.rules import OFFICIAL, BenchmarkRules
 
 if TYPE_CHECKING:
     from mlhpc.core.benchmark.base import Benchmark
+    from mlhpc.core.benchmark.predictor import Predictor
     from mlhpc.core.data.conversion import Converter
     from mlhpc.core.data.source import DataFormat
     from mlhpc.core.translate.tables import Translator
@@ -41,6 +42,7 @@ class Description:
     own_hparams: tuple[str, ...] = ()  # the names under `hparams` that a plug-in adds
     downloads: tuple[Download, ...] = ()  # the first is the advised one
     rates: Rates | None = None
+    predictor: Callable[[], "type[Predictor[Any]]"] | None = None  # what `mlhpc.load` gives; imports late too
 
     @property
     def official(self) -> bool:

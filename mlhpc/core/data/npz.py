@@ -60,6 +60,13 @@ def _as_sample(given: Any) -> Sample:
     return sample
 
 
+def _read_file(path: Path, reader: Reader) -> Sample:
+    try:
+        return _as_sample(reader(path))
+    except Exception as error:  # a user's reader may raise anything
+        raise damaged(path, f"cannot be read ({type(error).__name__}: {error})") from None
+
+
 class _Samples(FileSource):
     def __init__(self, folder: Path, suffix: str, reader: Reader) -> None:
         super().__init__(folder, suffix)
@@ -70,11 +77,7 @@ class _Samples(FileSource):
         return usual(lambda index: spec_of(self._load(index)), self.count)
 
     def _load(self, index: int) -> Sample:
-        path = self.path(index)
-        try:
-            return _as_sample(self._reader(path))
-        except Exception as error:  # a user's reader may raise anything
-            raise damaged(path, f"cannot be read ({type(error).__name__}: {error})") from None
+        return _read_file(self.path(index), self._reader)
 
     def read(self, index: int) -> Sample:
         sample = self._load(index)
@@ -129,4 +132,8 @@ def data_format(benchmark: str, suffix: str, reader: Reader | None, generator: G
             ]
         ]
 
-    return DataFormat(split, _probe, generate, spec=_spec)
+    def read_file(path: Path) -> Sample:
+        is_generated = (path.absolute().parent.parent / GENERATED_MARK).exists()
+        return _read_file(path, reader if reader and path.name.endswith(suffix) and not is_generated else _read_numpy)
+
+    return DataFormat(split, _probe, generate, spec=_spec, read_file=read_file, suffixes=(suffix, NUMPY))

@@ -161,6 +161,9 @@ class DataFormat:
     companions: tuple[str, ...] = ()  # files that must lie in the root
     spec: Callable[[dict[str, Any]], SampleSpec] | None = None  # from the facts, if all samples have the same shapes
     is_generated: Callable[[Source, int], bool] = lambda source, index: False  # whether `generate` made a sample
+    to_item: Callable[[Sample], Any] | None = None  # a sample as `mlhpc.dataset` gives it; by default its tensors
+    read_file: Callable[[Path], Sample] | None = None  # a lone sample to predict for, if each has a file
+    suffixes: tuple[str, ...] = ()  # of those files
 
 
 def spec_of(sample: Sample) -> SampleSpec:

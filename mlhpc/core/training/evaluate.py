@@ -19,8 +19,8 @@ from mlhpc.formats import reasons
 from mlhpc.utils.progress import Progress
 
 
-def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None:
-    """Run one rank of an evaluation. Return the figures on rank 0, and None on the others."""
+def evaluate(description: Description, asked: Settings) -> dict[str, Any]:
+    """Run one rank of an evaluation, and return the figures."""
     weights = asked.weights
     assert weights is not None  # as `loader.load_for_evaluation` ensures
     with join(asked) as world, contextlib.ExitStack() as cleanup:
@@ -44,10 +44,11 @@ def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None
         if not math.isfinite(quality.loss):
             raise world.agreed(RunError("the validation loss is not finite; the weights or the data hold such values"))
     deviations = eligibility.data_deviations(description, data) + eligibility.model_deviations(settings)
-    figures = {
+    return {
         "benchmark": description.name,
         "eval_loss": quality.loss,
         "eval_metric": quality.metric,
+        "further_metrics": quality.further,
         "eval_samples": data.validation.count,
         "target": setup.target.value,
         "target_met": setup.target.met_by(quality.metric),
@@ -55,4 +56,3 @@ def evaluate(description: Description, asked: Settings) -> dict[str, Any] | None
         "deviations": reasons.documents(deviations),
         "official": not deviations,
     }
-    return figures if world.is_root else None

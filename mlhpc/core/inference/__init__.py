@@ -1,0 +1,1 @@
+"""Using a trained model and a data set outside a run."""

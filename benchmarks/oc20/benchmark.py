@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlhpc.benchmarks.oc20 import activation, buckets, graph, synthetic
+from mlhpc.benchmarks.oc20 import buckets, graph, synthetic
 from mlhpc.benchmarks.oc20.data import to_sample
+from mlhpc.benchmarks.oc20.layers import activation
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
 from mlhpc.benchmarks.oc20.settings import CUTOFF, Oc20Hparams, Oc20Settings
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from mlhpc.benchmarks.oc20.activation import silu
-from mlhpc.benchmarks.oc20.basis import Bases
 from mlhpc.benchmarks.oc20.data import ELEMENTS
-from mlhpc.benchmarks.oc20.dense import Dense
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET
+from mlhpc.benchmarks.oc20.layers.activation import silu
+from mlhpc.benchmarks.oc20.layers.basis import Bases
+from mlhpc.benchmarks.oc20.layers.dense import Dense
 from mlhpc.benchmarks.oc20.settings import Oc20Hparams
 from mlhpc.core.benchmark.base import Batch
 from mlhpc.core.distributed.device import autocast_type, full_precision

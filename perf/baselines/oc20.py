@@ -12,7 +12,7 @@ from scipy.special import spherical_jn
 from torch import Tensor
 from torch.nn import functional as f
 
-from mlhpc.benchmarks.oc20.basis import bessel_zeros
+from mlhpc.benchmarks.oc20.layers.basis import bessel_zeros
 
 STD = 2.887317180633545
 

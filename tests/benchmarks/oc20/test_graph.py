@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlhpc.benchmarks.oc20 import buckets, synthetic
-from mlhpc.benchmarks.oc20.activation import silu
 from mlhpc.benchmarks.oc20.data import frame_fields, to_sample
 from mlhpc.benchmarks.oc20.graph import find_edges, join_frames
+from mlhpc.benchmarks.oc20.layers.activation import silu
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
 from mlhpc.benchmarks.oc20.settings import Oc20Hparams
 

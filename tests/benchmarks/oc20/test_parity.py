@@ -7,9 +7,9 @@ import pytest
 import torch
 from pytest import approx
 
-from mlhpc.benchmarks.oc20.basis import Bases
 from mlhpc.benchmarks.oc20.benchmark import learning_rate
 from mlhpc.benchmarks.oc20.data import Frames
+from mlhpc.benchmarks.oc20.layers.basis import Bases
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
 from tests.support.commands import mlhpc, shared
 from tests.support.training import (

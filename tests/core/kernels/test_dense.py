@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mlhpc.benchmarks.oc20 import dense
+from mlhpc.benchmarks.oc20.layers import dense
 from mlhpc.core.kernels import products
 
 

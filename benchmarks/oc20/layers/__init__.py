@@ -1,0 +1,1 @@
+"""The parts of DimeNet++ that have derivatives or products of their own."""

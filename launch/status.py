@@ -9,6 +9,7 @@ from pathlib import Path
 from mlhpc.errors import InputError, MlhpcError
 from mlhpc.formats import launch_record
 from mlhpc.formats.launch_record import Document, LaunchRecord
+from mlhpc.launch import run_status
 from mlhpc.launch.modes.base import Mode
 from mlhpc.launch.modes.grid import GridMode
 from mlhpc.launch.modes.rehearsal import RehearsalMode
@@ -26,20 +27,22 @@ def _mode_in(out: Path) -> type[Mode] | None:
 
 
 def _hint(out: Path) -> str:
-    """Suggest the latest launch whose path begins with `out`, or else a path that is spelt like it."""
+    """Suggest the latest launch or run whose path begins with `out`, or else a path that is spelt like it."""
     with contextlib.suppress(OSError, InputError):
         near = (
             out.iterdir() if out.is_dir() else (path for path in out.parent.iterdir() if path.name.startswith(out.name))
         )
-        if launches := list(filter(_mode_in, near)):
+        if launches := [path for path in near if _mode_in(path) or run_status.holds(path)]:
             return f"did you mean {max(launches, key=os.path.getmtime)}?"
-    return ("" if out.exists() else files.hint_for_absent(out)) or "give the out of `mlhpc launch`"
+    return ("" if out.exists() else files.hint_for_absent(out)) or "give the out of `mlhpc launch` or `mlhpc train`"
 
 
 def read(out: Path) -> Document:
-    if (mode := _mode_in(out)) is None:
-        raise InputError(f"{out} holds no launch; {_hint(out)}")
-    return mode.status(out)
+    if mode := _mode_in(out):
+        return mode.status(out)
+    if run_status.holds(out):
+        return run_status.read(out)
+    raise InputError(f"{out} holds no launch or run; {_hint(out)}")
 
 
 def is_ongoing(found: Document) -> bool:
@@ -51,6 +54,8 @@ def is_ongoing(found: Document) -> bool:
 
 
 def has_result(out: Path) -> bool:
+    if not _mode_in(out) and run_status.holds(out):
+        return run_status.read(out)["state"] == "finished"
     return any(mode.holds(out) and mode.has_result(out) for mode in _MODES)
 
 

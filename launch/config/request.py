@@ -68,7 +68,8 @@ class Request:
     def identity(self) -> Values:
         """Return what runs must have in common to belong to one result."""
         values = {**schema.flat(self.settings), "launch.ranks": self.launch.ranks, "benchmark": self.description.name}
-        return {key: value for key, value in values.items() if not re.match(r"(out|seed|resume)$|timeout\.", key)}
+        free = re.compile(r"(out|seed|resume|tensorboard|checkpoint\.best)$|timeout\.")
+        return {key: value for key, value in values.items() if not free.match(key)}
 
 
 def _schema(description: Description) -> Any:
@@ -264,6 +265,8 @@ def load(
     defaults: Values = {"checkpoint": {"every": "30min" if values.get("launch", {}).get("requeues") else "never"}}
     if axes:  # never an entry, and one run's flush would slow the others
         defaults["cache"] = {"flush": False}
+        if "best" not in values.get("checkpoint", {}) and "checkpoint.best" not in axes:
+            defaults["checkpoint"]["best"], defaults["launch"] = True, {"keep_only_winner": True}
         values = merging.merged(kind, values, {"submission": {"division": "open"}})
     values = merging.merged(kind, defaults, values)
     request = _built(description, TTS if metric == SWEEP and not axes else metric, values, axes)

@@ -44,6 +44,9 @@ class Launch:
     save_seconds: int | None = setting(
         None, "how long before that limit to stop; by default up to 120", at_least=1, at_most=65535
     )
+    keep_only_winner: bool = setting(
+        False, "in a grid: delete the other points' best.pt at the end; by default on, unless checkpoint.best is given"
+    )
     rehearsal_steps: int = setting(30, "steps of each run under --rehearse", at_least=1)
 
     def __post_init__(self) -> None:

@@ -15,12 +15,13 @@ from mlhpc.errors import InputError, MlhpcError
 from mlhpc.formats import launch_record, versions
 from mlhpc.formats.launch_record import SKIPPED, Document, Instance
 from mlhpc.formats.reasons import Deviation, Reason
+from mlhpc.formats.run_folder import RunFolder
 from mlhpc.launch.backends import container
 from mlhpc.launch.config import axes, resources
 from mlhpc.launch.config.layout import Machine
 from mlhpc.launch.config.request import Request
 from mlhpc.launch.config.settings import SWEEP
-from mlhpc.launch.modes import preflight, ranking, scaling
+from mlhpc.launch.modes import preflight, ranking, scaling, winner
 from mlhpc.launch.modes.base import Ending, undone_if_refused
 from mlhpc.launch.modes.plan import Plan, check_site, in_folder, warner
 from mlhpc.launch.modes.stage import Entered, Shorten, Stage
@@ -197,6 +198,12 @@ class GridMode(Stage):
         self.supervise(stop)
         with ranking.editing_index(out) as index:
             index["ranking"] = ranking.rows(out, index)
+        try:
+            winner.link(out, index)
+            if self.request.launch.keep_only_winner and not self.is_unfinished():
+                winner.remove_the_others(out, index)
+        except OSError as error:
+            self.say(f"warning: the winner's weights stay in its own folder: {error}")
         if self._requeue(stop):
             return Ending(out, ok=True)
         return Ending(out, self.has_result(out), wants_report=True)
@@ -234,5 +241,6 @@ class GridMode(Stage):
             **{key: index[key] for key in ("kind", "benchmark", "quality", "seeds")},
             "doctor": max(checks, key=lambda check: check["time"], default=None),
             "points": ranking.rows(out, index),
+            "best_weights": str(best) if (best := RunFolder(out).best).exists() else None,
             "instances": sorted(runs, key=lambda run: run["index"]),
         }

@@ -41,7 +41,7 @@ def editing_index(out: Path) -> Iterator[Document]:
         versions.SWEEP.write(out / SWEEP_FILE, index)
 
 
-def _runs(folder: Path) -> list[Instance]:
+def latest_runs(folder: Path) -> list[Instance]:
     """Return the latest run of each seed. An earlier one never started its clock."""
     if not launch_record.exists(folder):
         return []
@@ -50,7 +50,7 @@ def _runs(folder: Path) -> list[Instance]:
 
 def _row(out: Path, entry: Document, higher_is_better: bool) -> Row:
     folder = out / entry["folder"]
-    runs = _runs(folder)
+    runs = latest_runs(folder)
     ended = [run for run in runs if not (run.is_open or run.interrupted or run.status == SKIPPED)]
     converged = [run for run in ended if run.status == SUCCESS]
     best = max if higher_is_better else min

@@ -14,6 +14,8 @@ from mlhpc.formats import launch_record, notes
 from mlhpc.formats.control import OPEN_BARRIERS, JobSpec
 from mlhpc.formats.launch_record import ABORTED, FAILED, RUNNING, SKIPPED, SUCCESS, Instance
 from mlhpc.formats.reasons import StopReason
+from mlhpc.formats.run_folder import RunFolder
+from mlhpc.formats.run_progress import RunProgress
 from mlhpc.launch.backends import Backend
 from mlhpc.launch.config.settings import SWEEP, THROUGHPUT, TTS, Say
 from mlhpc.launch.supervisor import outcome
@@ -135,9 +137,17 @@ class Supervisor:
         if self._unsaved and self._due("save", 0 if self._request.metric == TTS else _SAVE_SECONDS):
             self._save()
         if self._due("report", _REPORT_SECONDS):
-            tally = Counter(watch.phase for watch in self._live) + self._ended
-            tally["queued"] = len(self._queue) + self._unenrolled
-            self._say(", ".join(f"{count} {state}" for state, count in tally.items() if count))
+            self._report()
+
+    def _report(self) -> None:
+        """Say how many runs are in each phase, and how the oldest one that trains is going."""
+        tally = Counter(watch.phase for watch in self._live) + self._ended
+        tally["queued"] = len(self._queue) + self._unenrolled
+        text = ", ".join(f"{count} {state}" for state, count in tally.items() if count)
+        for watch in [watch for watch in self._live if watch.phase == barrier.TRAINING][:1]:
+            if now := RunProgress.read(RunFolder(watch.files.folder).progress):
+                text += f"; run {watch.instance.index}: {now}"
+        self._say(text)
 
     def _post(self) -> None:
         notes.write(self._spec.notice, {**self._notice, "time": time.time()})

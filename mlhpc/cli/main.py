@@ -29,7 +29,7 @@ COMMANDS = {
     "launch throughput": ("launch.throughput", "train many instances at once, and score them"),
     "launch sweep": ("launch.sweep", "compare hyperparameters, or the time to solution at several sizes"),
     "launch run": ("launch.run", "train one model on a site's nodes, with no campaign and no score"),
-    "status": ("launch.status", "show how a launch is going"),
+    "status": ("launch.status", "show how a run or a launch is going"),
     "score": ("results.score", "give the time to solution or the throughput of logs, anyone's"),
     "check": ("results.check", "say whether a result would be accepted, and what to mend"),
     "prune": ("results.prune", "choose the throughput runs to score"),

@@ -16,6 +16,7 @@ from typing import Any, TextIO
 
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
+from mlhpc.formats.run_progress import RunProgress
 from mlhpc.formats.run_result import RunResult
 from mlhpc.utils import files
 
@@ -35,10 +36,16 @@ class RunFolder:
         self.config, self.log = path / CONFIG_FILE, path / "mllog.txt"
         self.metrics, self.result = path / "metrics.jsonl", path / "result.json"
         self.checkpoint, self.generated_data = path / "checkpoint.pt", path / "generated-data"
-        self.traces = path / "profile"
+        self.best, self.tensorboard, self.traces = path / "best.pt", path / "tensorboard", path / "profile"
+        self.progress = path / ".progress"  # a `RunProgress`, while the run is going
         self._claim_file = path / ".claim"  # names the host of the run that is writing here
         self._claim: TextIO | None = None
         self._made_folder = False
+
+    @property
+    def weights(self) -> Path:
+        """The file that `weights=FOLDER` means: the last checkpoint, or the best weights where only those are kept."""
+        return self.best if self.best.exists() and not self.checkpoint.exists() else self.checkpoint
 
     def claim(self, resume: bool) -> None:
         """Take the folder for one run, until `release`. Nothing else may be written to it before."""
@@ -79,11 +86,33 @@ class RunFolder:
 
     def _earlier_run(self) -> Path | None:
         """Return a file that a new run must not overwrite. An attempt whose clock never started leaves none."""
-        kept = [self.log, self.result, self.checkpoint, self.metrics, self.config]
+        kept = [self.log, self.result, self.checkpoint, self.best, self.metrics, self.config]
         with contextlib.suppress(OSError), self.log.open("rb") as lines:
             if all(line.startswith(b":::MLLOG ") and b'"run_start"' not in line for line in lines):
-                kept = [self.checkpoint]
+                kept = [self.checkpoint, self.best]
         return next(filter(os.path.lexists, kept), None)
+
+    @property
+    def is_claimed(self) -> bool:
+        return os.path.exists(self._claim_file)
+
+    def silent_seconds(self) -> float | None:
+        """Return the time since the run that claimed the folder last gave a sign of life."""
+        if (now := RunProgress.read(self.progress)) is not None:
+            return max(0.0, time.time() - now.time)
+        try:
+            return max(0.0, time.time() - self._claim_file.stat().st_mtime)
+        except OSError:
+            return None
+
+    def was_killed(self) -> bool:
+        """Tell whether the run that claimed the folder is known to be dead. Only its own host can know."""
+        try:
+            with self._claim_file.open() as stream:
+                os.lockf(stream.fileno(), os.F_TEST, 0)  # raises if another process holds the lock
+                return stream.read() == socket.gethostname()
+        except OSError:
+            return False
 
     def release(self) -> None:
         """Give up the claim, and remove the folder if it was made for a run that wrote nothing."""
@@ -92,6 +121,7 @@ class RunFolder:
             return
         with contextlib.suppress(OSError), claim:
             self._claim_file.unlink()
+            self.progress.unlink()
         if self._made_folder:
             with contextlib.suppress(OSError):
                 self.path.rmdir()

@@ -286,7 +286,7 @@ def test_a_launch_of_format_1_is_still_read(tmp_path):
     found = state(SAMPLES / "sweep-1/ranks-2")
     assert (found["state"], [run["status"] for run in found["instances"]]) == ("finished", ["success", "failed"])
     assert state(SAMPLES / "sweep-1")["sizes"][0]["converged"] == 1
-    assert "holds no launch" in here("status", tmp_path, status=2).stderr
+    assert "holds no launch or run" in here("status", tmp_path, status=2).stderr
     (tmp_path / "launch.json").write_text('{"format": 99}')
     assert "upgrade mlhpc" in here("status", tmp_path, status=2).stderr
 

@@ -10,9 +10,10 @@ from typing import Any
 from mlhpc.cli.launch import rehearsal
 from mlhpc.cli.output import Output
 from mlhpc.core.config import overrides
-from mlhpc.launch import status
+from mlhpc.formats.run_progress import RunProgress
+from mlhpc.launch import run_status, status
 from mlhpc.launch.supervisor.state import LOST
-from mlhpc.utils.text import counted, printable, table, with_spread
+from mlhpc.utils.text import counted, duration, printable, table, with_spread
 from mlhpc.utils.values import Spread
 
 EXAMPLE = "mlhpc status runs/night --watch"
@@ -30,12 +31,20 @@ _SWEEP_COLUMNS = {
     "efficiency": "efficiency",
     "state": "state",
 }
+_EPOCH_COLUMNS = {
+    "epoch": "epoch",
+    "train_loss": "train loss",
+    "eval_loss": "eval loss",
+    "eval_metric": "quality",
+    "lr": "lr",
+    "samples_per_second": "samples/s",
+}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("out", metavar="DIR", type=Path, help="the folder of a launch, a sweep or a rehearsal")
-    parser.add_argument("--watch", action="store_true", help="refresh until the launch has ended")
-    parser.add_argument("--all", action="store_true", help=f"list every run, and not the {_SHOWN} most in need of it")
+    parser.add_argument("out", metavar="DIR", type=Path, help="the folder of a run, a launch, a sweep or a rehearsal")
+    parser.add_argument("--watch", action="store_true", help="refresh until it has ended")
+    parser.add_argument("--all", action="store_true", help=f"list every run or epoch, and not just {_SHOWN} of them")
 
 
 def _cells(run: dict[str, Any]) -> list[Any]:
@@ -73,7 +82,28 @@ def _ranking(state: dict[str, Any]) -> str:
     return table([*header, "by epochs", "best quality", "note"], rows)
 
 
+def _run_text(state: dict[str, Any], everything: bool) -> str:
+    result, epochs = state["result"], state["epochs"]
+    lines = [f"{state['benchmark'] or 'the run'} in {state['out']}: {state['state']}"]
+    if result:
+        lines[0] += f"; {result['reason']}"
+    elif state["state"] != "running" and state["silent_seconds"] is not None:
+        lines[0] += f"; its last sign of life was {duration(state['silent_seconds'])} ago"
+    if state["progress"]:
+        lines.append(str(RunProgress(**state["progress"])))
+    lines = list(map(printable, lines))
+    shown = epochs if everything else epochs[-_SHOWN:]
+    if len(shown) < len(epochs):
+        lines.append(f"the last {_SHOWN} epochs; `mlhpc status --all` lists the others")
+    if shown:
+        rows = ([line.get(key) for key in _EPOCH_COLUMNS] for line in shown)
+        lines.append(table(list(_EPOCH_COLUMNS.values()), rows))
+    return "\n".join(lines)
+
+
 def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = True) -> str:
+    if state["metric"] == run_status.METRIC:
+        return _run_text(state, everything)
     if state["metric"] == "rehearsal":
         return rehearsal.as_text(state)
     if "sizes" in state:
@@ -99,6 +129,8 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
     lines = list(map(printable, lines))
     if "points" in state:
         lines.append(_ranking(state))
+        if state["best_weights"]:
+            lines.append(printable(f"the winner's best weights: {state['best_weights']}"))
     if runs and (everything or "points" not in state):
         shown = runs if everything else sorted(runs, key=lambda run: _ORDER.index(run["status"]))[:_SHOWN]
         cells = (_cells(run) for run in sorted(shown, key=lambda run: run["index"]))

@@ -28,7 +28,6 @@ REFERENCE_PRESET = "reference"
 _FIXED_ON_RESUME = (
     "preset",
     "seed",
-    "batch_size",
     "global_batch_size",
     "hparams.",
     "optim.",
@@ -39,7 +38,8 @@ _FIXED_ON_RESUME = (
 )
 _DECIDING = {"preset", "weights", "data.dir"}  # the keys that choose what lies beneath the given settings
 # What the user's own files and words may leave to chance or to the ranks, and a run has settled since.
-_SETTLED_BY_THE_RUN = ("seed", "batch_size", "hparams.gradient_accumulation_frequency")
+BATCH_KEYS = ("batch_size", "hparams.gradient_accumulation_frequency")  # these may change with the number of ranks
+_SETTLED_BY_THE_RUN = ("seed", *BATCH_KEYS)
 
 
 @functools.cache
@@ -107,7 +107,7 @@ def _beneath(description: Description, kind: Any, given: Values) -> list[Values]
 
 
 def _checkpoint_of(weights: Path) -> Path:
-    return RunFolder(weights).checkpoint if os.path.isdir(weights) else weights
+    return RunFolder(weights).weights if os.path.isdir(weights) else weights
 
 
 def merge(kind: Any, written: Sequence[Layer]) -> Values:
@@ -152,6 +152,15 @@ def read_stored(description: Description, folder: Path) -> Values:
     return dataclasses.replace(layer, is_stored=True).checked(description.settings)
 
 
+def refuse_changes(out: Path, before: Mapping[str, Any], now: Mapping[str, Any], keys: Sequence[str]) -> None:
+    for key in keys:
+        if now[key] != before.get(key):
+            raise InputError(
+                f"the run in {out} has {key}={before.get(key)}, and cannot resume with {now[key]}; "
+                "leave that setting out, or start a new run from its checkpoint with weights="
+            )
+
+
 def _resumed(description: Description, given: Values) -> Settings:
     out = given.get("out")
     if out is None:
@@ -160,14 +169,10 @@ def _resumed(description: Description, given: Values) -> Settings:
         raise InputError(f"{out} holds no run to resume; check out, or leave resume out to start one")
     saved = read_stored(description, out)
     before, now = (schema.flat(combine(description, checked)) for checked in ([saved], [saved, given]))
-    for key, value in now.items():
-        is_left_open = value is None and key in _SETTLED_BY_THE_RUN
-        if key.startswith(_FIXED_ON_RESUME) and value != before.get(key) and not is_left_open:
-            raise InputError(
-                f"the run in {out} has {key}={before.get(key)}, and cannot resume with {value}; "
-                "leave that setting out, or start a new run from its checkpoint with weights="
-            )
-    return combine(description, [saved, given, schema.nested({key: before[key] for key in _SETTLED_BY_THE_RUN})])
+    settled = {key: before[key] for key in _SETTLED_BY_THE_RUN if now[key] is None}
+    fixed = [key for key in now if key.startswith(_FIXED_ON_RESUME) and key not in BATCH_KEYS]
+    refuse_changes(out, before, now | settled, fixed)
+    return combine(description, [saved, given, schema.nested(settled)])
 
 
 def _read_given(description: Description, files: Files, words: Sequence[str], values: Sequence[Mapping]) -> Values:

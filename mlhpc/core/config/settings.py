@@ -118,6 +118,7 @@ class OptimSettings:
 @dataclass
 class CheckpointSettings:
     every: str = setting("1", "a number of epochs, minutes such as 30min, or never (a stop signal still saves)")
+    best: bool = setting(False, "also keep the weights with the best validation, as best.pt; a sweep does by default")
 
     def __post_init__(self) -> None:
         if not (self.never or self.epochs or self.seconds):
@@ -234,6 +235,7 @@ class Settings:
         None, "untimed updates on synthetic data; by default 1, or 3 on a GPU", at_least=0
     )
     log_every: int = setting(0, "steps between training records in the MLLOG; 0: at each epoch's end", at_least=0)
+    tensorboard: bool = setting(False, "write the run's curves to OUT/tensorboard; needs the tensorboard extra")
     rules: str = setting(rules.LATEST_RULES, "the MLPerf HPC rule set", choices=rules.RULE_SETS)
     submission: Submission = field(default_factory=Submission)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)

@@ -4,8 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,56 +17,18 @@ from mlhpc.core.metrics.profiler import Tracer
 from mlhpc.core.step import recipe
 from mlhpc.core.step.train_step import Report, TrainStep
 from mlhpc.core.training import checkpoint, eligibility
+from mlhpc.core.training.best import BestWeights
+from mlhpc.core.training.monitor import RunMonitor
+from mlhpc.core.training.position import EpochMeters, Position
 from mlhpc.core.training.setup import Setup
 from mlhpc.core.training.validation import Quality, validate
 from mlhpc.errors import RunError
 from mlhpc.formats.mllog import RunLog
 from mlhpc.formats.reasons import StopReason
 from mlhpc.formats.run_folder import RunFolder
-from mlhpc.formats.versions import from_fields
-from mlhpc.utils.progress import Progress
 from mlhpc.utils.signals import StopRequest
 
 _MOST_SKIPPED = 50  # updates in a row; each halves the loss scale
-
-
-@dataclass
-class EpochMeters:
-    batches: int = 0
-    loss_sum: float = 0.0
-    loss_weight: int = 0
-    seconds: float = 0.0  # of training
-    wait_seconds: float = 0.0
-    load_balance: float = 1.0
-    skipped_updates: int = 0
-
-
-@dataclass
-class Position:
-    """How far the run has come. Equal on all ranks but for the times, and part of the checkpoint."""
-
-    epochs: int = 0  # finished
-    steps: int = 0
-    updates: int = 0
-    pending: int = 0  # steps since the last update
-    learning_rate: float | None = None  # of the last update
-    seconds: float = 0.0  # on the clock, over all attempts
-    epoch: EpochMeters = field(default_factory=EpochMeters)  # of the one under way
-    history: list[dict[str, Any]] = field(default_factory=list)  # the lines of metrics.jsonl
-
-    @classmethod
-    def from_saved(cls, saved: dict[str, Any]) -> "Position":
-        return from_fields(cls, {**saved, "epoch": from_fields(EpochMeters, saved["epoch"])})
-
-    def stop_reason(self, setup: Setup) -> StopReason | None:
-        """Return why a run that has come this far is over, or None if it goes on."""
-        settings = setup.settings
-        if self.history and setup.target.met_by(self.history[-1]["eval_metric"]):
-            return StopReason.TARGET
-        if self.epochs >= settings.max_epochs:
-            return StopReason.MAX_EPOCHS
-        validated = bool(self.history) and self.history[-1]["steps"] == self.steps
-        return StopReason.MAX_STEPS if validated and self.steps >= (settings.max_steps or math.inf) else None
 
 
 @dataclass
@@ -78,7 +39,7 @@ class Loop:
     position: Position
     folder: RunFolder
     log: RunLog
-    progress: Progress
+    monitor: RunMonitor
     stop: StopRequest
 
     def __post_init__(self) -> None:
@@ -94,9 +55,9 @@ class Loop:
         self._band = eligibility.band(setup.description, setup.data, self._batching.effective)
         self._zero_ms: int | None = None  # when the clock would have started, had there been no break
         self._save_asked = time.monotonic()
-        self._loss: float | None = None
         self._skipped_in_a_row = 0
-        self._tracer = Tracer(self._settings.profile, self._world, self.folder.traces, self.progress.say)
+        self._tracer = Tracer(self._settings.profile, self._world, self.folder.traces, self.monitor.progress.say)
+        self.best = BestWeights(setup, self.folder)
         self.meters = Meters(self._world.hardware.device, reads_node=self._world.local_rank == 0)
 
     def run(self, stage: Callable[[], bool]) -> StopReason:
@@ -108,6 +69,7 @@ class Loop:
         stop_reason = position.stop_reason(self.setup) if is_ready else StopReason.SIGNAL
         while stop_reason is None:
             log.start("epoch_start", **self._where())
+            self.monitor.begin_epoch(position)
             quality = self._validate() if self._train_epoch() else None
             log.end("epoch_stop", **self._where())
             if quality is None:
@@ -162,11 +124,13 @@ class Loop:
                 train_step.update(position.learning_rate, stop=self.stop.raised, save=self._time_to_save())
                 position.updates, position.pending = position.updates + 1, 0
             if position.steps == steps[-1] or (settings.log_every and position.steps % settings.log_every == 0):
-                self.log.events({"learning_rate": self._rate(), **train_step.step_records()}, **self._where())
+                records = train_step.step_records()
+                self.log.events({"learning_rate": self._rate(), **records}, **self._where())
+                self.monitor.records(records, position)
 
             reports = self._add_losses(train_step.reports())
             self._world.watchdog.progress()
-            self.progress.step(position.epochs + 1, meters.batches, self._steps_per_epoch, self._loss)
+            self.monitor.step(position, time.perf_counter() - began)
             if any(report.save for report in reports):
                 reports += self._add_losses(train_step.reports(all_of_them=True))
                 meters.seconds = time.perf_counter() - began
@@ -193,7 +157,7 @@ class Loop:
         for report in reports:
             self._count_skipped(report)
             if report.skipped and not math.isfinite(report.loss):
-                self.progress.say(
+                self.monitor.progress.say(
                     f"warning: the loss was {report.loss} near step {self.position.steps}; update skipped"
                 )
                 continue
@@ -202,7 +166,7 @@ class Loop:
             weight = report.steps if self._carries else 1
             self.position.epoch.loss_sum += weight * report.loss
             self.position.epoch.loss_weight += weight
-            self._loss = report.loss
+            self.monitor.loss(report.loss, self.position)
         return reports
 
     def _count_skipped(self, report: Report) -> None:
@@ -220,7 +184,7 @@ class Loop:
 
     def _validate(self) -> Quality | None:
         setup, log, where = self.setup, self.log, self._where()
-        with self.train_step.validated_weights():
+        with self.monitor.validating(), self.train_step.validated_weights():
             log.start("eval_start", **where)
             batches = self.pipeline.validation()
             quality = validate(self._benchmark, setup.model, batches, self._world, lambda: self.stop.raised)
@@ -240,10 +204,12 @@ class Loop:
         line = {
             "epoch": position.epochs + 1,
             "steps": position.steps,
+            "updates": position.updates,
             "lr": self._rate(),
             "train_loss": meters.loss_sum / meters.loss_weight,
             "eval_loss": quality.loss,
             "eval_metric": quality.metric,
+            "further_metrics": quality.further,
             "samples_per_second": min(meters.batches * self._batching.per_step, length) / meters.seconds,
             "data_wait_seconds": meters.wait_seconds,
             "load_balance": meters.load_balance,
@@ -257,7 +223,8 @@ class Loop:
                 pace = self._band.judge([(past["epoch"], past["eval_metric"]) for past in position.history])
         if self._world.is_root:
             self.folder.write_metrics(position.history)
-        self.progress.epoch(line, self.setup.target.metric, meters.seconds, pace)
+        self.monitor.end_epoch(line, self.setup.target.metric, meters.seconds, pace)
+        self.best.consider(self.train_step, line)
 
     def _time_to_save(self) -> bool:
         interval = self._settings.checkpoint.seconds
@@ -273,8 +240,11 @@ class Loop:
             self.position.seconds = time.time() - self._zero_ms / 1000
             self.log.start("save_start", **self._where())
         content = {**self.train_step.state(), "position": dataclasses.asdict(self.position), "ranks": self._world.size}
+        content["batching"] = dataclasses.asdict(self._batching)
         path, name = self.folder.checkpoint, self.setup.description.name
-        self._world.from_root(lambda: checkpoint.save(path, name, {**content, **self.setup.checkpoint_header}))
+        with self.monitor.saving():
+            self._world.from_root(lambda: checkpoint.save(path, name, {**content, **self.setup.checkpoint_header}))
+            self._world.from_root(self.best.write)
         self._save_asked = time.monotonic()
         if on_the_clock:
             self.log.end("save_stop", **self._where())

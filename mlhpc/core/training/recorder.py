@@ -8,7 +8,7 @@ from mlhpc.core.config import loader
 from mlhpc.core.metrics import meters
 from mlhpc.core.step import recipe
 from mlhpc.core.training import eligibility, provenance, resume
-from mlhpc.core.training.loop import Position
+from mlhpc.core.training.position import Position
 from mlhpc.core.training.setup import Setup
 from mlhpc.errors import MlhpcError
 from mlhpc.formats import mllog

@@ -1,20 +1,91 @@
 """What a resumed run takes over from the attempt before it."""
 
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from mlhpc.core.config import loader
+from mlhpc.core.config import loader, schema
+from mlhpc.core.config.registry import Description
+from mlhpc.core.config.settings import Batching, Settings, plan_batches
 from mlhpc.core.data.datasets import open_data
 from mlhpc.core.training import checkpoint, fingerprint
-from mlhpc.core.training.loop import Position
+from mlhpc.core.training.position import Position
 from mlhpc.core.training.setup import Setup
 from mlhpc.errors import InputError
+from mlhpc.formats import checkpoint_header, logs, mllog
 from mlhpc.formats.reasons import StopReason
 from mlhpc.formats.run_folder import RunFolder
 from mlhpc.formats.run_result import RunResult
 from mlhpc.formats.usage import Usage
 from mlhpc.utils.progress import Progress
 from mlhpc.utils.text import counted
+
+
+def _logged(folder: RunFolder, key: str) -> list[Any]:
+    """Return the value that each attempt has logged for a key of the header."""
+    records, _ = logs.read(folder.log, only=f'"{key}"'.encode())
+    return [record.value for record in records if record.key == key]
+
+
+def _global_batch(folder: RunFolder) -> int | None:
+    """Return the samples in an update, or None for a run that never came to log or save them."""
+    header = checkpoint_header.read(folder.checkpoint) or {}
+    if "batching" in header:
+        return Batching(**header["batching"]).effective
+    return next(iter(_logged(folder, mllog.EFFECTIVE_BATCH_RECORD)), None)
+
+
+class HeldBatch(NamedTuple):
+    batch_size: int | None
+    accumulation: int | None
+    max_steps: int | None  # in steps of the new size
+
+
+def hold_batch(description: Description, asked: Settings, ranks: int) -> HeldBatch:
+    """Return the settings that keep the run's global batch on this attempt's ranks."""
+    assert asked.out is not None
+    folder = RunFolder(asked.out)
+    as_asked = HeldBatch(asked.batch_size, asked.hparams.gradient_accumulation_frequency, asked.max_steps)
+    stored = loader.combine(description, [loader.read_stored(description, folder.path)])
+    size, accumulation = stored.batch_size, stored.hparams.gradient_accumulation_frequency
+    if size is None or accumulation is None or (whole := _global_batch(folder)) is None:
+        return as_asked
+    before = Batching(whole // (size * accumulation), size, accumulation)
+    if ranks == before.ranks:
+        loader.refuse_changes(folder.path, schema.flat(stored), schema.flat(asked), loader.BATCH_KEYS)
+        return as_asked
+    if whole % ranks:
+        fitting = [count for count in range(1, whole + 1) if whole % count == 0]
+        near = sorted(sorted(fitting, key=lambda count: abs(count - ranks))[:4])
+        raise InputError(
+            f"the run in {folder.path} has a global batch of {whole}, which does not divide over {ranks} ranks; "
+            f"resume it on {' or '.join(map(str, near))}, or start a new run with weights={folder.path}"
+        )
+    # What the user has not changed may give way. A rank's batch does not grow unasked, as memory may not hold it.
+    settings = copy.deepcopy(asked)
+    settings.global_batch_size = whole
+    if settings.batch_size == size:
+        settings.batch_size = None
+    if settings.hparams.gradient_accumulation_frequency == accumulation:
+        settings.hparams.gradient_accumulation_frequency = None
+    now = plan_batches(settings, ranks, usual_size=size)
+    if stored.max_steps is not None and asked.max_steps == stored.max_steps:
+        settings.max_steps = -(-stored.max_steps * before.per_step // now.per_step)
+    return HeldBatch(now.size, now.accumulation, settings.max_steps)
+
+
+def _saved_batching(setup: Setup, folder: RunFolder, saved: Mapping[str, Any]) -> Batching:
+    if "batching" in saved:
+        return Batching(**saved["batching"])
+    # The first release kept only the ranks, and logged the rest.
+    whole = setup.benchmark.batching.effective
+    logged = _logged(folder, "gradient_accumulation_steps") + _logged(folder, "gradient_accumulation_frequency")
+    accumulation = logged[0] if logged else setup.benchmark.batching.accumulation
+    if not logged and saved["ranks"] != setup.world.size:
+        raise InputError(
+            f"the run in {folder.path} has lost its log, so it can resume only on {counted(saved['ranks'], 'rank')}"
+        )
+    return Batching(saved["ranks"], whole // (saved["ranks"] * accumulation), accumulation)
 
 
 def read_checkpoint(setup: Setup, folder: RunFolder) -> Mapping[str, Any]:
@@ -58,12 +129,10 @@ def saved_position(setup: Setup, folder: RunFolder) -> Position:
     saved = read_checkpoint(setup, folder)
     _check_data(setup, folder, saved)
     checkpoint.check_fit(saved["model"], setup.model, folder.checkpoint, setup.description.name)
-    if saved["ranks"] != setup.world.size:
-        raise InputError(
-            f"the run in {folder.path} had {counted(saved['ranks'], 'rank')}, and cannot resume with "
-            f"{setup.world.size}; use the same, or start a new run with weights={folder.path}"
-        )
-    return Position.from_saved(saved["position"])
+    position, before = Position.from_saved(saved["position"]), _saved_batching(setup, folder, saved)
+    if before.per_step != setup.benchmark.batching.per_step:
+        position.recount(before, setup)
+    return position
 
 
 def finished_result(setup: Setup, folder: RunFolder, position: Position) -> RunResult | None:

@@ -1,6 +1,7 @@
 """One training run from its settings to its result: what comes before and after the timed loop."""
 
 import contextlib
+import copy
 import functools
 import time
 from dataclasses import dataclass
@@ -15,20 +16,22 @@ from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.world import RUNS, World, join
+from mlhpc.core.metrics.curves import require_tensorboard
 from mlhpc.core.step import recipe
 from mlhpc.core.step.train_step import TrainStep
 from mlhpc.core.step.warmup import warmed_up_step
 from mlhpc.core.training import checkpoint, resume
-from mlhpc.core.training.loop import Loop, Position
+from mlhpc.core.training.loop import Loop
+from mlhpc.core.training.monitor import RunMonitor
+from mlhpc.core.training.position import Position
 from mlhpc.core.training.recorder import Announce, Recorder
 from mlhpc.core.training.setup import Setup, build, find_data, settle
 from mlhpc.errors import MlhpcError
-from mlhpc.formats import reasons
+from mlhpc.formats import reasons, run_progress
 from mlhpc.formats.reasons import Deviation, Reason, StopReason
 from mlhpc.formats.run_folder import RunFolder, fresh_name
 from mlhpc.formats.run_result import RunResult
 from mlhpc.rules import OFFICIAL
-from mlhpc.utils.progress import Progress
 from mlhpc.utils.signals import StopRequest
 from mlhpc.utils.text import counted
 
@@ -45,6 +48,7 @@ def train(description: Description, settings: Settings, announce: Announce = lam
         outlasting.callback(folder.release)
         world.watchdog.on_failure = lambda error: folder.release()
         world.from_root(lambda: folder.claim(settings.resume))
+        monitor = outlasting.enter_context(contextlib.closing(RunMonitor(description.name, folder, world.is_root)))
         setup = _prepare(description, settings, world, folder)
         if settings.data.stage_dir is not None:
             setup.staging = staging = Staging(description.name, setup.settings, setup.data, world)
@@ -59,15 +63,27 @@ def train(description: Description, settings: Settings, announce: Announce = lam
                     announce(finished)
                 return finished
         recorder = Recorder(setup, folder, position, announce)
-        result = _Attempt(setup, folder, position, recorder, supervision, stop).run(began_ms)
+        result = _Attempt(setup, folder, position, recorder, monitor, supervision, stop).run(began_ms)
         if result.signal is not None:  # launchers kill all ranks once one exits with a status, so tidy up before
             world.group.barrier()
             outlasting.close()
         return result
 
 
+def _with_held_batch(description: Description, asked: Settings, world: World) -> Settings:
+    """Return a resumed run's settings for these ranks. Only rank 0 reads the run's files."""
+    settings = copy.deepcopy(asked)
+    held = world.from_root(lambda: resume.hold_batch(description, asked, world.size))
+    settings.batch_size, settings.hparams.gradient_accumulation_frequency, settings.max_steps = held
+    return settings
+
+
 def _prepare(description: Description, asked: Settings, world: World, folder: RunFolder) -> Setup:
     """Open the data and build the model. Bad input is refused here, before the run has a log."""
+    if asked.tensorboard:
+        world.from_root(require_tensorboard)
+    if asked.resume:
+        asked = _with_held_batch(description, asked, world)
     settings, batching = settle(description, asked, world)
     world.from_root(lambda: settings.review(batching))  # for its refusals; its warnings follow the run's first line
     world.from_root(lambda: settings.profile.check_ranks(world.size))
@@ -84,12 +100,13 @@ class _Attempt:
     folder: RunFolder
     position: Position
     recorder: Recorder
+    monitor: RunMonitor
     supervision: barrier.Supervision
     stop: StopRequest
 
     def __post_init__(self) -> None:
         self._world, self._log = self.setup.world, self.recorder.log
-        self._progress = Progress(self._world.is_root)
+        self._progress = self.monitor.progress
         self._loop: Loop | None = None
         self._world.watchdog.on_failure = self._record_failure
 
@@ -99,9 +116,11 @@ class _Attempt:
         self._introduce()
         with contextlib.closing(Pipeline(setup.data, setup.benchmark, world)) as pipeline:
             train_step = self._initialise(pipeline)
+            self.monitor.prepare(setup, self.position)
             # The checker limits initialisation to 30 minutes, so what may take long comes after it.
             world.group.barrier()
             log.end("init_stop")
+            self.monitor.enter(run_progress.WAITING)
 
             stages_early = setup.staging is not None and not setup.staging.timed
             is_staged, untimed_since = False, began_ms / 1000
@@ -120,7 +139,7 @@ class _Attempt:
                 return self.recorder.write_result(StopReason.SIGNAL, signal=signal)
 
             self.supervision.enter(barrier.TRAINING)
-            self._loop = Loop(setup, train_step, pipeline, self.position, self.folder, log, self._progress, self.stop)
+            self._loop = Loop(setup, train_step, pipeline, self.position, self.folder, log, self.monitor, self.stop)
             stop_reason = self._loop.run(lambda: is_staged if stages_early else self._stage())
         return self._finish(self._loop, stop_reason)
 
@@ -150,12 +169,16 @@ class _Attempt:
     def _initialise(self, pipeline: Pipeline) -> TrainStep:
         """Warm up on synthetic batches, make the optimiser, and restore a resumed run's state."""
         setup, settings, world = self.setup, self.setup.settings, self._world
+        self.monitor.enter(run_progress.WARMING_UP)
         with world.watchdog.computing():
             train_step = warmed_up_step(setup.benchmark, setup.model, *pipeline.batch_sizes())
         world.before_close.callback(train_step.close)
         self._log.events(recipe.optimizer_records(setup.benchmark, train_step.optimizer))
         if settings.resume and world.from_root(self.folder.checkpoint.exists):
-            train_step.restore(dict(resume.read_checkpoint(setup, self.folder)))
+            saved = dict(resume.read_checkpoint(setup, self.folder))
+            if not self.position.pending:  # on other ranks, an unfinished update may begin again
+                saved["pending_count"] = 0
+            train_step.restore(saved)
         return train_step
 
     def _stage(self, early: bool = False) -> bool:
@@ -167,7 +190,9 @@ class _Attempt:
             return True
         if early:
             self.supervision.enter(barrier.STAGING)
+        self.monitor.enter(run_progress.STAGING)
         outcome = staging.copy(lambda: self.stop.raised, functools.partial(self._progress.count, "staging"))
+        self.monitor.enter(run_progress.WAITING)
         facts: dict[str, Any] = dict(vars(outcome)) if outcome else {}
         if early and outcome and self.supervision.in_launch:  # a launch has staged once its instances have
             copied = time.monotonic()
@@ -212,6 +237,8 @@ class _Attempt:
             self.recorder.log_usage(loop.meters.reading)
             if stop_reason is StopReason.SIGNAL or not settings.checkpoint.never:
                 loop.save()
+            elif settings.checkpoint.best:
+                self._world.from_root(loop.best.write)
         finally:  # the result stands even if there is no room for the checkpoint
             result = self.recorder.write_result(stop_reason, signal=signal)
         return result
@@ -226,4 +253,8 @@ class _Attempt:
         with contextlib.suppress(OSError):
             if self.recorder.result is None:
                 self.recorder.write_result(StopReason.ERROR, error)
+        with contextlib.suppress(OSError, MlhpcError):
+            if self._loop is not None:
+                self._loop.best.write()
+            self.monitor.close()
         self.folder.release()

@@ -38,15 +38,17 @@ _STUBS = {
 def trace_step(benchmark: Benchmark[Any], model: nn.Module, batch: Batch) -> Trace:
     """Trace both passes as one graph. For the convolutional models, `torch.compile` would make one of each."""
     (piece,) = benchmark.pieces(batch)
-    getattr(benchmark, "_constants", None)
+    held = getattr(benchmark, "_constants", ())  # DeepCAM's. A trace may use no tensor but its inputs
+    constants = {f"constant{index}": value for index, value in enumerate(held) if value is not None}
 
     def passes(inputs: Batch) -> list[Any]:
+        vars(benchmark)["_constants"] = [inputs.get(f"constant{index}") for index in range(len(held))]
         with benchmark.hardware.autocast():
             total = benchmark.loss(model, dict(inputs)).total
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         return [total.detach(), *torch.autograd.grad(total, parameters, inputs["factor"])]
 
-    inputs = {**piece, "factor": torch.empty((), device="meta")}
+    inputs = {**piece, **constants, "factor": torch.empty((), device="meta")}
     return Trace(passes, model, inputs, {name: DYNAMIC_AXES.get(name, 0) for name in inputs})
 
 

@@ -28,7 +28,7 @@ def _fingerprint(source: Path, paths: Iterable[Path | str]) -> str:
 
 
 def _state(source: Path, paths: Iterable[Path | str], root: Path) -> str:
-    """Return a digest that changes when any of the files is replaced, and refuse a `root` that was made before that.
+    """Return a digest that changes when a source file does. Refuse a `root` converted from an earlier state.
 
     It covers the size and time of every file, and pieces of the content of some, since a copy can keep its time.
     """
@@ -97,7 +97,7 @@ def _plan(description: Description, source: Path, root: Path, options: Conversio
 def convert(
     description: Description, source: Path, root: Path, options: Conversion, workers: int | None
 ) -> dict[str, Any] | None:
-    """Be one rank of a conversion. Rank 0 gets a summary."""
+    """Run this rank's part of a conversion, and return a summary on rank 0."""
     source, root = source.resolve(), root.resolve()
     if not source.is_dir():
         hint = "; unpack the archive first" if source.name.endswith((".tar", ".tgz", ".tar.gz")) else ""

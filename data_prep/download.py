@@ -29,7 +29,7 @@ def find_set(description: Description, name: str) -> Download:
 
 
 def globus_command(data_set: Download, root: Path, endpoint: str | None) -> str:
-    """Without an endpoint, the command asks Globus for this machine's own."""
+    """Return the Globus command for a data set. Without an endpoint, it uses this machine's own."""
     destination = (
         shlex.quote(f"{endpoint}:{root}/") if endpoint else f'"$(globus endpoint local-id)":{shlex.quote(f"{root}/")}'
     )
@@ -47,7 +47,7 @@ def _settle(unpacked: Path, target: Path) -> None:
 
 
 def _get(archive: Archive, url: str, root: Path, checksum: bool, progress: Progress) -> None:
-    """Each step leaves a name that tells the next attempt where to go on."""
+    """Fetch and unpack one archive. Each step leaves a file that tells a later attempt where to continue."""
     partial, whole, unpacking, unpacked, done = (
         root / _WORK / f"{archive.name}{ending}" for ending in (".partial", "", ".unpacking", ".unpacked", ".done")
     )
@@ -69,7 +69,7 @@ def _get(archive: Archive, url: str, root: Path, checksum: bool, progress: Progr
 
 
 def _room_needed(archives: dict[str, Archive], root: Path) -> float:
-    """All the content, and the largest archive beside it."""
+    """Return the disk space for all the content, plus the largest archive."""
     content, largest = 0.0, 0.0
     for url, archive in archives.items():
         work = root / _WORK / archive.name

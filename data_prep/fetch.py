@@ -23,7 +23,7 @@ _BLOCK = 2**20
 
 
 class _Interrupted(Exception):
-    """Worth another attempt."""
+    """The transfer broke off in a way that is worth another attempt."""
 
 
 def _request(url: str, method: str = "GET", **headers: str) -> Any:
@@ -90,7 +90,7 @@ def _continue(url: str, partial: Path, progress: Progress) -> None:
 
 
 def fetch(url: str, partial: Path, progress: Progress) -> None:
-    """Complete `partial`."""
+    """Download what the file `partial` still lacks."""
     failures = furthest = 0
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Made-up data sets in bulk."""
+"""Generating synthetic data sets of any size."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from mlhpc.data_prep import runner
 
 
 def generate(description: Description, root: Path, recipe: Generate, workers: int | None) -> dict[str, Any] | None:
-    """Be one rank of the generation. Rank 0 gets a summary."""
+    """Run this rank's part of the generation, and return a summary on rank 0."""
     root = root.absolute()
 
     def plan() -> runner.Preparation:

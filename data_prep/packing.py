@@ -1,4 +1,4 @@
-"""Any benchmark's official files to the packed format."""
+"""Converting any benchmark's official files to the packed format."""
 
 import shutil
 import subprocess
@@ -21,7 +21,7 @@ def _pack(output: Path, source: Source, indices: range, label: str) -> None:
 
 
 def plan(benchmark: str, data: Data, identity: str, root: Path, file_bytes: int) -> tuple[Stages, int]:
-    """The jobs, and roughly the bytes that they write."""
+    """Return the packing jobs, and roughly how many bytes they will write."""
     jobs, size = [], 0
     splits: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
     for split, source in zip(SPLITS, data.sources, strict=True):
@@ -38,7 +38,7 @@ def plan(benchmark: str, data: Data, identity: str, root: Path, file_bytes: int)
 
 
 def stripe(root: Path, stripes: int) -> None:
-    """On Lustre, spread each file to come over so many storage targets. Folders and files inherit the root's layout."""
+    """On Lustre, stripe the root over this many storage targets. Its files and folders inherit that layout."""
     if not stripes or file_system(root) != "lustre":
         return
     problem = "lfs is not on the PATH"

@@ -27,7 +27,7 @@ class Preparation:
 
 
 def _claim(root: Path, plan: Preparation) -> bool:
-    """Start in an empty folder, or take up the same plan again. False if nothing is left to do."""
+    """Start in an empty folder, or continue the same plan. Return False if nothing is left to do."""
     kept = jobs.lasting(root, plan.stages)
     left = jobs.missing(kept)
     if jobs.find_making(root, plan.recipe) and not left:
@@ -55,7 +55,7 @@ def _run_stage(stage: Sequence[Job], world: World, workers: int, progress: Progr
 
 
 def make(root: Path, planner: Callable[[], Preparation], workers: int | None) -> dict[str, Any] | None:
-    """Be one rank of the making of a data set. Rank 0 plans, and gets a summary."""
+    """Run this rank's share of the jobs that write a data set. Rank 0 plans them, and returns a summary."""
     files.check_writable(root, "the data")
     with join(Settings(out=root, device="cpu")) as world:
         began, written = time.monotonic(), 0

@@ -13,7 +13,7 @@ from mlhpc.utils.progress import Progress
 
 
 def stage(description: Description, settings: Settings) -> Outcome | None:
-    """Be one rank of as many as will train. Rank 0 gets the outcome."""
+    """Stage this rank's share, for a later run on as many ranks. Return the outcome on rank 0."""
     if not settings.data.given:
         raise InputError("name the data to stage with data.dir=DIR")
     with join(settings) as world:

@@ -1,4 +1,4 @@
-"""Unpacking a tar archive that nobody vouches for."""
+"""Unpacking an untrusted tar archive."""
 
 import lzma
 import os
@@ -26,7 +26,7 @@ _EXTENDED = (
 
 
 class _BoundedHeader(tarfile.TarInfo):
-    """tarfile would read an extended header into memory, whatever its length."""
+    """Limits the size of an extended header, which tarfile would read into memory whatever its length."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:  # the hook that tarfile has for subclasses
         if self.type in _EXTENDED and self.size > _MOST_HEADER_BYTES:
@@ -35,7 +35,7 @@ class _BoundedHeader(tarfile.TarInfo):
 
 
 def unpack(archive: Path, folder: Path, name: str, progress: Progress) -> None:
-    """Only plain files and folders come out, all inside `folder`. Files left whole by an earlier attempt are kept."""
+    """Extract only plain files and folders, all inside `folder`. Keep the files that an earlier attempt completed."""
     size, unpacked = archive.stat().st_size, 0
     remedy = f"delete {archive} and download it again"
     try:
@@ -73,7 +73,7 @@ def unpack(archive: Path, folder: Path, name: str, progress: Progress) -> None:
 
 
 def without_wrappers(folder: Path) -> Path:
-    """An archive's content often lies in one or two folders of its own name."""
+    """Descend through the one or two folders that often wrap an archive's content."""
     while True:
         names = [name for name in os.listdir(folder) if not name.startswith(".")]
         if len(names) != 1 or names[0] in SPLITS or not (folder / names[0]).is_dir():

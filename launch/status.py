@@ -46,7 +46,7 @@ def read(out: Path) -> Document:
 
 
 def is_ongoing(found: Document) -> bool:
-    """Tell whether a status will still change. A supervisor signs out some seconds before it leaves the score."""
+    """Tell whether a status will still change. The score is written a few seconds after the last run ends."""
     if found["state"] in ("finished", "stopped") and "score" in found and found["score"] is None:
         last = launch_record.read(Path(found["out"])).supervisors[-1]
         return not last.works_from and abs(time.time() - (last.ended or 0)) < _SCORING_SECONDS  # a grid scores no point
@@ -74,7 +74,7 @@ def unfinished(path: Path) -> dict[Path, str]:
 
 
 def recover(path: Path) -> None:
-    """File the logs that lost supervisors have left in or just below `path`, and score what has ended."""
+    """Collect the logs of lost supervisors' runs in or just below `path`, and score the launches that have ended."""
     for folder, _ in _records(path):
         with contextlib.suppress(OSError, MlhpcError):  # whoever may not write there can still look
             recovery.recover(folder)
@@ -85,7 +85,7 @@ def recover(path: Path) -> None:
 
 
 def refresh(out: Path) -> Document:
-    """Return the status, once what a lost supervisor has left is filed."""
+    """Collect the logs that a lost supervisor has left, and return the status."""
     if _mode_in(out):
         recover(out)
     return read(out)

@@ -37,7 +37,7 @@ def _name(path: Path, cube: int) -> str:
 
 
 def _cut(output: Path, path: Path, shape: tuple[int, ...], options: Conversion) -> None:
-    """One cube at a time is in memory. `output` is the last."""
+    """Cut a universe into cubes and write them, with one in memory at a time. `output` is written last."""
     side = options.side
     corners = itertools.product(*(range(0, size - side + 1, side) for size in shape[:3]))
     for number, corner in enumerate(corners):
@@ -55,7 +55,7 @@ def _cut(output: Path, path: Path, shape: tuple[int, ...], options: Conversion) 
 
 
 def _splits(source: Path, paths: list[Path], share: float) -> list[str]:
-    """Whole universes go to a split: their cubes share a label."""
+    """Assign whole universes to the splits, since the cubes of one universe share a label."""
     named = [path.relative_to(source).parts[0] for path in paths]
     if set(named) <= {*SPLITS, "test"}:
         return named

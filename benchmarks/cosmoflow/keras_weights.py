@@ -17,7 +17,7 @@ def _names(group: Any, attribute: str) -> list[str]:
 
 
 def read(path: Path) -> list[Tensor]:
-    """Kernels and biases in the order of the layers, in PyTorch's layouts."""
+    """Return the kernels and biases in the order of the layers, in PyTorch's layouts."""
     if not h5py.is_hdf5(path):
         raise InputError(f"{path} is not a checkpoint of cosmoflow: it is neither ours nor a Keras HDF5 file")
     try:

@@ -13,7 +13,7 @@ _TWOS = [2, 2, 2]
 
 
 class _Pool(torch.autograd.Function):
-    """PyTorch's own keeps its input, of which the backward pass reads only the layout."""
+    """Max pooling that does not keep its input. PyTorch's does, though its backward pass needs only the layout."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def pool(x: Tensor) -> Tensor:
 
 
 def slab_depth(x: Tensor, weight: Tensor) -> int | None:
-    """Planes of output to make at a time; None where the whole is small, or cannot be cut evenly."""
+    """Return how many output planes to compute at a time, or None if the output is small or cannot be split."""
     _, _, depth, *sides = x.shape
     if not x.is_cpu or x.requires_grad or depth % 4 or torch.compiler.is_compiling():
         return None
@@ -46,7 +46,7 @@ def slab_depth(x: Tensor, weight: Tensor) -> int | None:
 
 
 def pooled_in_slabs(x: Tensor, weight: Tensor, planes: int) -> Tensor:
-    """pool(conv3d(x, weight, padding="same")) for a kernel of odd width."""
+    """Compute pool(conv3d(x, weight, padding="same")) slab by slab, for a kernel of odd width."""
     margin, half = weight.shape[2] // 2, planes // 2
     padded = functional.pad(x.movedim(1, -1), (0, 0, 0, 0, 0, 0, margin, margin))
     # A slab goes as a batch of its two halves: given one shallow sample, PyTorch passes oneDNN over.

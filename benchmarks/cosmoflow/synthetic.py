@@ -1,4 +1,4 @@
-"""Made-up universes: Poisson counts in a log-normal field, whose mean density has a history set by the four targets."""
+"""Synthetic universes: Poisson counts in a log-normal field, whose mean density evolves as the four targets say."""
 
 from pathlib import Path
 

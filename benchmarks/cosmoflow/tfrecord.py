@@ -50,7 +50,7 @@ def _is_gzip(start: bytes | memoryview) -> bool:
 
 
 def _inflate(stream: BinaryIO, size: int) -> bytes:
-    """At most so many bytes."""
+    """Decompress the content, but stop at the given number of bytes."""
     try:
         with gzip.GzipFile(fileobj=stream) as inflated:
             return inflated.read(size)
@@ -61,7 +61,7 @@ def _inflate(stream: BinaryIO, size: int) -> bytes:
 
 
 def _inflated(content: memoryview) -> memoryview:
-    """The record's own header bounds the size. The gzip trailer cannot: in a file cut short it is noise."""
+    """Decompress a file, up to the size in its record's header. The gzip trailer is noise in a truncated file."""
     size = _HEADER + _stated_length(_inflate(io.BytesIO(content[: 2**17]), _HEADER)) + _FOOTER
     if int.from_bytes(content[-4:], "little") == size:
         with contextlib.suppress(deflate.DeflateError, ValueError):
@@ -92,7 +92,7 @@ def check_length(path: Path) -> None:
 
 
 def unframe(content: memoryview) -> memoryview:
-    """The payload of a file's only record."""
+    """Return the payload of a file's only record."""
     if _is_gzip(content):
         content = _inflated(content)
     end = _HEADER + _stated_length(content)
@@ -115,7 +115,7 @@ def _varint(message: memoryview, at: int) -> tuple[int, int]:
 
 
 def _fields(message: memoryview, wanted: int) -> Iterator[memoryview]:
-    """Each value of one field of a protobuf message."""
+    """Yield each value of one field of a protobuf message."""
     at = 0
     while at < len(message):
         tag, at = _varint(message, at)
@@ -131,7 +131,7 @@ def _fields(message: memoryview, wanted: int) -> Iterator[memoryview]:
 
 
 def parse(payload: memoryview) -> tuple[np.ndarray, np.ndarray]:
-    """The flat counts and the targets. The counts share the payload's memory where they are aligned."""
+    """Return the flat counts and the targets. The counts share the payload's memory where they are aligned."""
     values = {}
     for features in _fields(payload, 1):
         for entry in _fields(features, 1):
@@ -167,7 +167,7 @@ def frame(payload: bytes) -> bytes:
 
 
 def encode(counts: np.ndarray, targets: np.ndarray, compressed: bool) -> bytes:
-    """The content of a sample's file."""
+    """Return the content of a sample's file."""
     lists = {b"x": (_BYTES_LIST, counts.astype("<i2")), b"y": (_FLOAT_LIST, targets.astype("<f4"))}
     entries = (
         _field(1, key) + _field(2, _field(kind, _field(1, array.tobytes()))) for key, (kind, array) in lists.items()

@@ -91,7 +91,7 @@ KEYS: dict[str, Rule] = {
     "data.batch_size": To("batch_size"),
     "data.n_epochs": To("max_epochs"),
     "data.apply_log": To("hparams.apply_log"),
-    "data.shard": Only((True,), "the samples are always dealt out to the ranks"),
+    "data.shard": Only((True,), "the samples are always sharded over the ranks"),
     "data.shuffle_train": Only((True,), "the training samples are always shuffled"),
     "data.shuffle_valid": NoEffect("the order of validation does not change its result"),
     "data.shuffle_buffer_size": NoEffect("each epoch shuffles all the samples"),

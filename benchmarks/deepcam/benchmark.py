@@ -114,7 +114,7 @@ class DeepCam(Benchmark[DeepCamSettings]):
 
     @property
     def _convolves_in_autocast_type(self) -> bool:
-        """On a CPU some convolutions run in float32, and a derived benchmark's model may do anything."""
+        """Tell whether all convolutions use autocast's type. On a CPU, or in a derived model, some may not."""
         return self.hardware.on_gpu and type(self) is DeepCam
 
     def autocast_layers(self, model: nn.Module) -> Sequence[nn.Module]:
@@ -130,7 +130,7 @@ class DeepCam(Benchmark[DeepCamSettings]):
 
     @functools.cached_property
     def _constants(self) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-        """The channels to pick (None for all), their shift and scale, and the classes' weights, on the device."""
+        """Return the channels to pick (None for all), their shift and scale, and the class weights, on the device."""
         channels, device = self.settings.hparams.channels, self.hardware.device
         low, high = (torch.tensor(self.facts[name], device=device)[channels] for name in ("minval", "maxval"))
         picked = None if channels == list(range(self.facts["shape"][2])) else torch.tensor(channels, device=device)

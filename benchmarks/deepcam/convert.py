@@ -15,7 +15,7 @@ _FOLDERS = ("train", "validation", "test")
 
 
 def find(source: Path) -> list[Path]:
-    """Samples that are not split yet; or split ones that lack their statistics."""
+    """Return the samples that are not split yet, or the split ones if they lack their statistics."""
     if not (source / "train").is_dir():
         return sorted(source.glob(f"data*{SUFFIX}"))
     if (source / STATISTICS).exists():
@@ -24,7 +24,7 @@ def find(source: Path) -> list[Path]:
 
 
 def _link(output: Path, path: Path) -> None:
-    """A hard link outlives the source's removal, but cannot cross file systems."""
+    """Make a hard link, which outlives the source, or a symbolic one if that fails, as across file systems."""
     try:
         os.link(path.resolve(), output)
     except OSError:

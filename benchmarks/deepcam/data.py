@@ -36,7 +36,7 @@ MAX_SAMPLE_BYTES = 2**31  # 38 times an official one
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Any]:
-    """The file's `climate` group. Locks are off: many parallel file systems refuse them."""
+    """Open a file, and give its `climate` group. Locking is off, since many parallel file systems refuse it."""
     try:
         with hdf5.open_file(path) as file:
             yield file["climate"]

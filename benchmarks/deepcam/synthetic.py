@@ -1,4 +1,4 @@
-"""Made-up weather: smooth noise in 16 fields, with a round storm and a band of moisture whose cores are the labels."""
+"""Synthetic weather: smooth noise in 16 fields, and a round storm and a moisture band whose cores are the labels."""
 
 from pathlib import Path
 

@@ -34,7 +34,7 @@ def _convert(output: Path, path: Path) -> None:
 
 
 def _split_names(source: Path, folders: list[Path]) -> dict[Path, Path]:
-    """Where each folder's frames go. The archives' names become `train` and `val` where that is unambiguous."""
+    """Choose a split for each folder. The archives' names become `train` and `val` where that is unambiguous."""
     names = {}
     for folder in folders:
         parts = folder.relative_to(source).parts

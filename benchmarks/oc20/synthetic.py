@@ -1,4 +1,4 @@
-"""Made-up frames: a rattled periodic slab with fixed lower atoms and two adsorbed ones, under a Morse potential."""
+"""Synthetic frames: a rattled periodic slab with fixed lower atoms and two adsorbed ones, under a Morse potential."""
 
 import math
 from pathlib import Path
@@ -21,7 +21,7 @@ _DEPTH, _STIFFNESS = 1.5, 1.0  # eV, 1/Angstrom
 
 
 def morse(pos: np.ndarray, cell: np.ndarray, numbers: np.ndarray) -> tuple[float, np.ndarray]:
-    """The energy and the forces. The potential fades to nothing at the cutoff."""
+    """Return the energy and the forces of a Morse potential that fades to zero at the cutoff."""
     (source, target), offsets = find_edges(pos, cell, most=200)
     vectors = pos[source] - pos[target] + offsets @ cell
     distances = np.linalg.norm(vectors, axis=1)
@@ -53,7 +53,7 @@ def frame(random: np.random.RandomState, atoms: int, number: int = 0) -> dict[st
 
 
 def is_generated(source: Source, index: int) -> bool:
-    """Tell a frame of ours by its elements, and by the exact vacuum that is below and above it."""
+    """Tell whether we generated a frame, going by its elements and the exact vacuum below and above it."""
     sample = source.read(index)
     numbers, heights = sample["atomic_numbers"], sample["pos"][:, 2]
     has_our_elements = np.isin(numbers[:-2], _METALS).all() and np.isin(numbers[-2:], _ADSORBATES).all()

@@ -95,7 +95,7 @@ class Backend(ABC):
 
     @abstractmethod
     def launcher(self, hosts: Sequence[str], tasks_per_node: int, name: str) -> list[str]:
-        """Return the words that start a program so many times on each host."""
+        """Return the launcher's command line that starts a program `tasks_per_node` times on each host."""
 
     @property
     def pins(self) -> bool:
@@ -107,7 +107,7 @@ class Backend(ABC):
         return container.python(self.request.site)
 
     def site_variables(self) -> dict[str, str]:
-        """Return what `site.env` adds to the launcher's environment. Values with variables wait for their node."""
+        """Return what `site.env` adds to the launcher's environment. Values with `$NAME` are set on the node."""
         env = self.request.site.env
         fixed = {name: variables.expand(text, {}) for name, text in env.items() if not variables.names(text)}
         return fixed | {SITE_VARIABLE: json.dumps(env)} if env else {}
@@ -162,7 +162,7 @@ class Backend(ABC):
         return self.launcher(hosts, self.layout.depth if bound else 1, "doctor")
 
     def start_tasks(self, command: Sequence[str], hosts: Sequence[str], bound: bool, output: Path) -> Handle:
-        """Start a program that needs no agents and outlives the loss of a task. Its errors go to `output`.txt.
+        """Start a program without agents, so that it survives the loss of a task. Errors go to `output`.txt.
 
         If `bound`, each host gets the tasks and the binding of a run. Otherwise it gets one task that sees all of it.
         """

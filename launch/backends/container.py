@@ -49,7 +49,7 @@ def mounts(request: Request) -> list[str]:
 
 
 def prefix(request: Request) -> list[str]:
-    """Return the words that run a command in the container, unless srun starts the container itself."""
+    """Return the prefix that runs a command in the container, unless srun starts the container itself."""
     container = request.site.container
     if container.runtime in (None, "pyxis"):
         return []

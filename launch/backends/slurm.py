@@ -54,7 +54,7 @@ class SlurmBackend(Backend):
         return kept | self.site_variables()
 
     def _srun(self, hosts: Sequence[str], tasks_per_node: int, name: str, overlap: bool) -> list[str]:
-        """Return a step that takes exactly its CPUs and GPUs and no memory, or else steps on a node would run in turn.
+        """Return an srun for exactly these CPUs and GPUs and no memory, so that steps on a node can run at once.
 
         With `overlap` the step sees all that the launch uses of its nodes, for the agents to divide.
         """

@@ -110,7 +110,7 @@ def check(key: str, tried: list[Any]) -> None:
 
 
 def is_given_by(layer: Mapping[str, Any], key: str) -> bool:
-    """Tell whether nested settings give the key a value."""
+    """Tell whether these nested settings set the key."""
     name, _, rest = key.partition(".")
     if name not in layer:
         return False

@@ -75,7 +75,7 @@ class Mode(ABC):
         """Return how the launch in a folder is going."""
 
     def record_refusal(self, error: MlhpcError) -> None:  # noqa: B027
-        """Leave word for `mlhpc status` that a submitted job has ended before its first run."""
+        """Record for `mlhpc status` that a submitted job ended before its first run."""
 
     def summary(self) -> str:
         request, layout = self.request, self.overall.layout

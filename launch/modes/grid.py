@@ -53,7 +53,7 @@ def _earlier(request: Request) -> Document:
 
 
 def _seeds(request: Request, known: list[int]) -> list[int]:
-    """Choose the seeds. Every point gets the same, so that its settings alone tell it from the others."""
+    """Choose the seeds. All points get the same ones, so that they differ only in their settings."""
     count, first = request.launch.runs or 1, request.settings.seed
     if axes.SEED in request.axes:
         return request.axes[axes.SEED]
@@ -129,7 +129,7 @@ class GridMode(Stage):
         return short
 
     def _announce(self) -> None:
-        """Enter the points and the seeds in the index."""
+        """Add the points and the seeds to the sweep's index."""
         request, out, target = self.request, self.request.out, self.request.description.rules.target
         out.mkdir(parents=True, exist_ok=True)
         with launch_record.locked(out):
@@ -169,7 +169,7 @@ class GridMode(Stage):
             in_folder(point, self.say, in_job=False)
 
     def _enlist(self, supervisor: str) -> tuple[Entered, int]:
-        """Enter the runs seed by seed, so that every point has a figure early. Their numbers are unique in the grid."""
+        """Queue the runs seed by seed, so that every point has a result early. Run numbers are unique in the grid."""
         out, entered = self.request.out, []
         with launch_record.locked(out):
             folders = (out / entry["folder"] for entry in ranking.read_index(out)["points"])

@@ -79,7 +79,7 @@ def _row(out: Path, entry: Document, higher_is_better: bool) -> Row:
 
 
 def ranked(rows: list[Row], higher_is_better: bool) -> list[Row]:
-    """Give each point its places. Every seed counts, so one lucky seed wins nothing."""
+    """Rank the points. All seeds of a point count, so one lucky seed cannot make it win."""
 
     def merit(row: Row, first: str, second: str) -> tuple[float, ...]:
         quality = math.inf

@@ -19,7 +19,7 @@ from mlhpc.submission import Result, check
 
 
 def conclude(out: Path) -> Result:
-    """Score and check the folder, and leave the figures for `mlhpc status`."""
+    """Score and check the folder, and record the figures for `mlhpc status`."""
     (result,) = check(out)
     figures = {key: value for key, value in result.document().items() if not isinstance(value, list | dict)}
     with contextlib.suppress(OSError), launch_record.editing(out) as record:
@@ -51,7 +51,7 @@ class ScoredMode(Stage):
         return super().script(self.overall.runs if self.request.launch.separate_jobs else None)
 
     def _move_in(self, in_job: bool) -> bool:
-        """Take the folder that the launch gets, and return whether its record is new."""
+        """Claim the launch's folder, and return whether its record is new."""
         self.overall, is_new = in_folder(self.overall, self.say, in_job)
         self.request = self.overall.request
         return is_new

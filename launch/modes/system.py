@@ -31,7 +31,7 @@ def of_this_node(machine: Machine) -> dict[str, Any]:
 
 
 def as_run(record: LaunchRecord, out: Path, found: dict[str, Any]) -> dict[str, Any]:
-    """Add to the planned description what was `found` on a node, and what the ranks say, which counts more."""
+    """Complete the planned description with what was `found` on a node, overridden by what the ranks report."""
     system = {field: value for field, value in {**found, **(record.system or {})}.items() if value}
     results = (RunFolder(run_files(out, run.index).folder).read_result() for run in record.instances)
     if result := next((result for result in results if result and result.hardware), None):

@@ -11,7 +11,7 @@ from mlhpc.launch.modes import ranking
 
 
 def _weights(out: Path, point: str) -> list[Path]:
-    """Return the best weights of a point's runs that are over for good."""
+    """Return the best weights of those runs of a point that will not be resumed."""
     ended = [run for run in ranking.latest_runs(out / point) if not (run.is_open or run.interrupted)]
     return [path for run in ended if (path := RunFolder(run_files(out / point, run.index).folder).best).is_file()]
 

@@ -41,7 +41,7 @@ def _out_word(folder: Path) -> str:
 
 
 class _Silence:
-    """Counts for how long a note has stayed the same, leaving out any time in which this process stood still."""
+    """Measures how long a note has stayed the same, not counting time in which this process was suspended."""
 
     def __init__(self) -> None:
         self.seconds, self.written, self._looked = 0.0, None, math.inf
@@ -81,7 +81,7 @@ class Agent:
         return self._stopping or os.getppid() != self._parent
 
     def _stand_in(self, notice: notes.Note, is_root: bool, run: RunFiles | None, period: float) -> None:
-        """Do for a lost supervisor what its runs need: open the barriers, and end a run that has no heartbeat."""
+        """Take over from a lost supervisor: open the barriers, and end a run that has no heartbeat."""
         if is_root and not notice.get("gates", {}).keys() >= OPEN_BARRIERS.keys():
             notes.write(self._spec.notice, {**notice, "gates": OPEN_BARRIERS})
         if run is not None:

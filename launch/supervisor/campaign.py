@@ -37,7 +37,7 @@ def refuse_other_results(out: Path) -> None:
 
 
 def earlier(request: Request, layout: Layout) -> LaunchRecord | None:
-    """Return the launch that `out` holds already. Refuse a folder that this launch can neither join nor follow."""
+    """Return the launch that is already in `out`. Refuse a folder with a launch that does not match this one."""
     out = request.out
     if not launch_record.exists(out):
         refuse_other_results(out)
@@ -65,7 +65,7 @@ def can_resume(out: Path, run: Instance) -> bool:
 
 
 def is_taken(out: Path, run: Instance, orphans: Collection[Instance]) -> bool:
-    """Tell whether a run is over for good, or in the hands of a living supervisor."""
+    """Tell whether a run has ended and will not resume, or belongs to a living supervisor."""
     return run not in orphans if run.is_open else outcome.began(out, run) and not run.interrupted
 
 
@@ -153,7 +153,7 @@ def refuse_rivals(request: Request) -> None:
 
 @contextlib.contextmanager
 def exclusively(request: Request) -> Iterator[None]:
-    """Keep other launches from taking the same `out` until this one has signed in."""
+    """Lock `out` against other launches until this one has registered its supervisor."""
     _root(request).mkdir(parents=True, exist_ok=True)
     with launch_record.locked(_root(request), ".claim"):
         refuse_rivals(request)
@@ -185,7 +185,7 @@ def claim(request: Request, layout: Layout, in_job: bool) -> tuple[Path, bool]:
 
 
 def sign_in(out: Path, homes: Sequence[Path], runs: int, lease_seconds: float) -> str:
-    """Enter this process, which works from `out`, as a supervisor of the launches in `homes`. Return its name."""
+    """Register this process, which works from `out`, as a supervisor of the launches in `homes`. Return its name."""
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     notice_file(out, name).parent.mkdir(parents=True)
     host, pid = socket.gethostname(), os.getpid()
@@ -208,7 +208,7 @@ def sign_out(out: Path, name: str, stopped: str | None, refused: str | None = No
 
 
 def take_over(out: Path, supervisor: str, most: int) -> list[Instance]:
-    """Enter the interrupted runs as this supervisor's to resume, and return them."""
+    """Assign the interrupted runs to this supervisor, and return them."""
     with launch_record.editing(out) as record:
         found = [run for run in record.instances if can_resume(out, run)][:most]
         for run in found:
@@ -217,7 +217,7 @@ def take_over(out: Path, supervisor: str, most: int) -> list[Instance]:
 
 
 def enrol(request: Request, supervisor: str, count: int) -> list[Instance]:
-    """Enter new instances, with numbers and seeds that no other in the folder has."""
+    """Add new instances to the record, with numbers and seeds that are unique in the folder."""
     with launch_record.editing(request.out) as record:
         seeds = {run.seed for run in record.instances}
         free = (

@@ -70,7 +70,7 @@ def _failed_checks(answer: dict[str, Any]) -> list[tuple[str, list[str]]]:
 
 
 def _named(answer: dict[str, Any], group: Hosts) -> dict[str, str]:
-    """Return the nodes that a doctor would leave out, and why. Its names may have a domain that Slurm's lack."""
+    """Return the nodes that a doctor excludes, with the reasons. Unlike Slurm's, its names may have a domain."""
     known = {host.partition(".")[0]: host for host in group} | {host: host for host in group}
     reasons = {}
     for name in answer["exclude"]:
@@ -152,7 +152,7 @@ class Doctors:
         return cls(backend, ["--quick", *overrides.words(given)], folder, _WAITS * timeouts["start"], tick=tick)
 
     def _visit(self, handle: Handle, output: Path, began: float) -> Visit | None:
-        """Return None while the doctor may still answer. A launcher may never return although rank 0 has reported."""
+        """Return the doctor's outcome, or None while it may still answer. A report counts even if srun hangs."""
         status = handle.status()
         if answer := report_in(output.read_text(errors="replace")):
             return Visit(answer)

@@ -63,7 +63,7 @@ class Stop:
 
 class Supervisor:
     def __init__(self, backend: Backend, spec: JobSpec, enrol: Callable[[int], list[Instance]], say: Say) -> None:
-        """`enrol` enters so many new instances in the launch record."""
+        """Set up the supervisor. `enrol` adds a given number of new instances to the launch record."""
         self._request, self._layout, self._backend, self._spec = backend.request, backend.layout, backend, spec
         self._enrol, self._say = enrol, say
         self._queue: deque[Instance] = deque()
@@ -221,7 +221,7 @@ class Supervisor:
             self._free = {slot for slot in self._free if self._lost.isdisjoint(self._backend.hosts_of(slot))}
 
     def _look_for_lost_nodes(self) -> bool:
-        """Return False if Slurm was asked too recently to ask it again."""
+        """Ask Slurm which nodes are lost. Return False if it was asked too recently to ask again."""
         if due := self._due("ask", _ASK_SECONDS if self._backend.asks_slurm else 0):
             self._lost |= self._backend.lost_hosts()
         return due
@@ -251,7 +251,7 @@ class Supervisor:
         self._release(watch.slot, instance, watch.abandoned, misplaced)
 
     def _release(self, slot: int, instance: Instance, abandoned: bool, misplaced: bool) -> None:
-        """Record an outcome, and free the slot. One where runs cannot start is retired, to spare the queue."""
+        """Record a run's outcome, and free its slot. A slot in which runs cannot start is not used again."""
         self._unsaved[instance.index] = instance
         self._ended[instance.status] += 1
         home = self._home(instance.index)

@@ -20,7 +20,7 @@ _LAUNCHER_SECONDS = 15  # for a launcher to end its ranks and return
 
 @dataclass(eq=False)
 class Watch:
-    """Times are on the supervisor's own clock, which stands still while it is suspended."""
+    """Follows one run. Its times are on the supervisor's own clock, which stops while that is suspended."""
 
     instance: Instance
     slot: int
@@ -56,7 +56,7 @@ class Watch:
         return self._end_at < math.inf
 
     def overdue(self, now: float, timeouts: Timeouts) -> str | None:
-        """Name the deadline that the run has missed. The ranks can name the guilty one, so they get time to."""
+        """Name the deadline that the run has missed. The ranks get time to name the faulty one first."""
         where = f"rank 0 (on {self.instance.hosts[0]})"
         if self.phase == STARTING:
             late = now - self.heard > timeouts.start

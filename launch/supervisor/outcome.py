@@ -36,7 +36,7 @@ def epochs(out: Path, index: int) -> list[dict[str, Any]]:
 
 
 def cause(run: RunFiles, result: RunResult | None, otherwise: str, launcher_output: Path) -> str:
-    """Return the most telling account of a failure. The other ranks see only that a killed rank has gone."""
+    """Return the most informative message about a failure. Other ranks only see that a killed rank has gone."""
     fault, said = notes.read(run.fault), output.quotes(run.output)
     if (fault.get("status") or 0) < 0:
         return str(fault["text"])
@@ -60,7 +60,7 @@ def began(out: Path, instance: Instance) -> bool:
 
 
 def link_log(out: Path, index: int) -> None:
-    """Enter a run in a time to solution as its clock starts, so that it stays there whoever is killed."""
+    """Link a run's log into a time to solution at `run_start`, so that it stays even if the launch is killed."""
     with contextlib.suppress(OSError):
         _scored(out, index).symlink_to(RunFolder(run_files(Path(), index).folder).log)
 

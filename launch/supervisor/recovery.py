@@ -90,7 +90,7 @@ def as_it_stands(out: Path) -> LaunchRecord:
 
 
 def recover(out: Path) -> None:
-    """Record the outcomes of dead supervisors' runs, and file their logs."""
+    """Record the outcomes of dead supervisors' runs, and collect their logs."""
     if orphans(out, launch_record.read(out)):
         with launch_record.editing(out) as record:
             _judge_orphans(out, record, file_logs=True)

@@ -222,7 +222,7 @@ def _count(environment: Environment, name: str, launcher: str) -> int:
 
 
 def _mpiexec_address() -> str:
-    """MPICH names a launch in no variable, but tells each node's proxy the address of the mpiexec."""
+    """Return the address of MPICH's mpiexec, which identifies the launch. No variable does."""
     import psutil
 
     for ancestor in psutil.Process().parents():

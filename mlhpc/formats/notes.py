@@ -14,7 +14,7 @@ Note = dict[str, Any]
 
 
 def write(path: Path, note: Note) -> bool:
-    """Return False if the file system refused the write. Notes are repeated, so that is no reason to end a run."""
+    """Write a note, and return False if that fails. Notes are repeated, so a failure need not end a run."""
     text = json.dumps(note).encode()
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)

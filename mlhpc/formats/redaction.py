@@ -61,7 +61,7 @@ class Redactor:
 
     @classmethod
     def of_folders(cls, *folders: Path) -> "Redactor":
-        """Return one that knows what the settings and the batch scripts of these runs or launches hold."""
+        """Return a redactor that knows the secrets in the settings and batch scripts of these runs or launches."""
         redactor = cls()
         for folder in folders:
             for path in filter(Path.is_file, [*(folder / name for name in SETTINGS_FILES), *folder.glob("*.sbatch")]):
@@ -193,7 +193,7 @@ class Redactor:
             _set_text(node, self.settings(node.value, key))
 
     def _yaml(self, text: str) -> str:
-        """Work on the nodes, so that every other value keeps its spelling and no alias is expanded."""
+        """Clean YAML node by node, so that every other value keeps its spelling and no alias is expanded."""
         count = len(self.withheld)
         try:
             root = yaml.compose(text, yaml.SafeLoader) if len(text) < _LARGEST_YAML else None

@@ -44,7 +44,7 @@ class RunFolder:
 
     @property
     def weights(self) -> Path:
-        """The file that `weights=FOLDER` means: the last checkpoint, or the best weights where only those are kept."""
+        """Return the file that `weights=FOLDER` means: the last checkpoint, or the best weights if it has none."""
         return self.best if self.best.exists() and not self.checkpoint.exists() else self.checkpoint
 
     def claim(self, resume: bool) -> None:

@@ -53,7 +53,7 @@ def _deviations(sentences: Any) -> Document:
 
 
 def _stop_reason(outcome: Document) -> Document:
-    """A launch appended to a run's sentence after a semicolon, and replaced it where it stopped the run itself."""
+    """Return the code for a stored sentence, which a launch may have extended after a semicolon or replaced."""
     by_status = {"success": StopReason.TARGET, "aborted": StopReason.SIGNAL, "failed": StopReason.ERROR}
     code = by_status.get(str(outcome.get("status")))
     if code is StopReason.SIGNAL:

@@ -93,7 +93,7 @@ def _complaint(key: str | None, message: str, records: Sequence[Record], path: P
 
 
 def compliance(records: Sequence[Record], rule_set: str, path: Path) -> list[Finding]:
-    """Return what the compliance checker holds against a log's records."""
+    """Return the compliance checker's objections to a log's records."""
     lines = [LogLine("", r.time_ms, r.key, {"value": r.value, "metadata": r.metadata}, r.order) for r in records]
     with _LOCK:
         module = _compliance()

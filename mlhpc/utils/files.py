@@ -22,7 +22,7 @@ LEFTOVER = ".*.mlhpc-????????.part"  # the pattern of the names that `replacing`
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a hidden name to write to, and rename it to `path` once it is whole and on disk."""
+    """Yield a temporary name to write to, and rename it to `path` once the file is complete and on disk."""
     aside = path.with_name(f".{path.name}.mlhpc-{secrets.token_hex(4)}.part")
     try:
         yield aside
@@ -37,7 +37,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Delete what a killed writer left aside. No other writer may be at work in the folder."""
+    """Delete the temporary files of killed writers. No other writer may be using the folder."""
     for aside in folder.glob(LEFTOVER):
         aside.unlink(missing_ok=True)
 
@@ -62,7 +62,7 @@ def read_json_bytes(path: Path) -> bytes:
 
 
 def read_json(path: Path, remedy: str = "restore it, or make its folder again") -> dict[str, Any]:
-    """A file that holds one object. Every message starts with the path and a colon."""
+    """Read a file that holds one JSON object. Every error message starts with the path and a colon."""
     try:
         if not path.is_file():  # a pipe would block for ever
             raise InputError(f"{path}: there is no such file")
@@ -103,7 +103,7 @@ def check_exists(path: Path, remedy: str) -> None:
 
 
 def try_lock(stream: IO[Any], kind: int) -> bool:
-    """False if another holds the file. A file system without locks counts as granting them."""
+    """Lock a file, or return False if another process holds it. Without file locks, this always succeeds."""
     try:
         fcntl.flock(stream, kind | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -8,7 +8,7 @@ _LINE_SECONDS = 30
 
 
 class Progress:
-    """Speaks on standard error, from rank 0 only."""
+    """Reports progress on standard error, from rank 0 only."""
 
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks

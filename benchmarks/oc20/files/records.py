@@ -107,7 +107,7 @@ def unpickle(record: bytes | memoryview) -> Any:
 
 
 def read_graph(record: bytes | memoryview) -> dict[str, Any]:
-    """A graph's fields, as torch-geometric 1 or 2 stored them. Tensors come as read-only arrays."""
+    """Return a graph's fields, as torch-geometric 1 or 2 stored them. Tensors become read-only arrays."""
     fields = getattr(unpickle(record), "state", None)
     if isinstance(fields, dict) and "_store" in fields:
         store = getattr(fields["_store"], "state", None)
@@ -118,7 +118,7 @@ def read_graph(record: bytes | memoryview) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> bytes:
-    """The opcodes of a number, a text, bytes or a tuple of them."""
+    """Return the pickle opcodes of a number, a string, bytes, or a tuple of those."""
     stream = io.BytesIO()
     pickler = pickle.Pickler(stream, 3)
     pickler.fast = True  # no memo, whose numbers would clash between fragments
@@ -144,7 +144,7 @@ def _value(value: Any) -> bytes:
 
 
 def write_graph(fields: Mapping[str, Any]) -> bytes:
-    """A record in the form of the official files, which the reference's torch-geometric 1 reads."""
+    """Return a record in the form of the official files, which the reference's torch-geometric 1 reads."""
     entries = {**dict.fromkeys(("x", "edge_index", "edge_attr", "y", "pos", "normal", "face")), **fields}
     body = b"".join(_plain(name) + _value(value) for name, value in entries.items())
     return b"\x80\x03ctorch_geometric.data.data\nData\n)\x81}(" + body + b"ub."

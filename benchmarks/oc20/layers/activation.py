@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 
 def _second_derivatives(outer: Tensor, inner: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of sum(outer * inner * silu'(z)) for `inner` and `z`."""
+    """Return the gradients of sum(outer * inner * silu'(z)) with respect to `inner` and `z`."""
     gate = torch.sigmoid(z)
     curvature = torch.addcmul(z, z, gate, value=-2).add_(2)  # silu'' = gate (1 - gate) (2 + z (1 - 2 gate))
     curvature.mul_(outer).mul_(inner)

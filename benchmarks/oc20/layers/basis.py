@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def bessel_zeros(orders: int, count: int) -> np.ndarray:
-    """The first zeros of j_0 to j_(orders - 1). Those of one order lie between those of the order before."""
+    """Return the first zeros of j_0 to j_(orders - 1). Each order's zeros lie between the previous order's."""
     from scipy.special import spherical_jn
 
     rows = [math.pi * np.arange(1, count + orders)]
@@ -24,7 +24,7 @@ def bessel_zeros(orders: int, count: int) -> np.ndarray:
 
 
 def _bessel_series(orders: int) -> np.ndarray:
-    """c[l, k] such that j_l(t) is the real part of exp(it) times the sum of c[l, k] / t^k."""
+    """Return c[l, k] such that j_l(t) is the real part of exp(it) times the sum of c[l, k] / t^k."""
     series = np.zeros((orders + 1, orders + 2), complex)
     series[0, 1], series[1, 1:3] = -1j, (-1, -1j)
     for order in range(1, orders):
@@ -38,7 +38,7 @@ def _envelope(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Bases(nn.Module):
-    """Works in float64: the closed forms of j_l cancel badly at short distances."""
+    """The radial and angular bases, in float64 because the closed forms of j_l cancel badly at short distances."""
 
     zeros: Tensor
     series: Tensor
@@ -60,12 +60,12 @@ class Bases(nn.Module):
         self.register_buffer("series", torch.from_numpy(table.transpose(0, 2, 1).copy()), persistent=False)
 
     def radial(self, distances: Tensor) -> tuple[Tensor, Tensor]:
-        """rbf [E, n], and its slope along the distance."""
+        """Return the radial basis rbf [E, n], and its derivative with respect to the distance."""
         x, freq = distances.double()[:, None] / self.cutoff, self.freq.double()
         return self._enveloped(x, torch.sin(freq * x), freq * torch.cos(freq * x))
 
     def bessel(self, distances: Tensor) -> tuple[Tensor, Tensor]:
-        """The radial factor [E, l * n] of sbf, and its slope along the distance."""
+        """Return the radial factor [E, l * n] of sbf, and its derivative with respect to the distance."""
         x = distances.double()[:, None] / self.cutoff
         terms = x ** -torch.arange(self.series.shape[1], device=x.device) @ self.series
         cos, sin = torch.cos(self.zeros * x), torch.sin(self.zeros * x)
@@ -76,7 +76,7 @@ class Bases(nn.Module):
         return (envelope * value).float(), ((envelope_slope * value + envelope * slope) / self.cutoff).float()
 
     def angular(self, cosines: Tensor, kept: Tensor) -> Tensor:
-        """The angular factor of sbf, zero where not `kept`. The order l becomes the last axis but one."""
+        """Return the angular factor of sbf, zero where not `kept`. The order l becomes the last axis but one."""
         orders = [kept.to(cosines.dtype).expand_as(cosines) * math.sqrt(1 / (4 * math.pi))]
         for order in range(1, self.spherical):
             # Bonnet's recursion, for Legendre's polynomials scaled by sqrt((2l + 1) / 4 pi)

@@ -38,11 +38,11 @@ def _summary(result: dict[str, Any]) -> str:
     count = result["accelerators"] or min(trial["accelerators"] for trial in result["trials"])
     bound = "at least " if all(trial["holds"] for trial in result["trials"]) else ""
     verdict = f"keeps {bound}{count}" if result["accelerators"] else f"cannot keep {count}"
+    origin = ", on generated data" if result["data"]["generated"] else ""
     return (
         f"{result['data']['dir']} {verdict} accelerator(s) ({kind}) {result['required_utilisation']:.0%} busy\n"
         f"utilisation {result['utilisation']:.1%}, {result['samples_per_second']:,.0f} samples/s, "
-        f"{byte_size(result['bytes_per_second'])}/s on {result['nodes']} node(s)"
-        f"{', on generated data' * result['data']['generated']}\n"
+        f"{byte_size(result['bytes_per_second'])}/s on {result['nodes']} node(s){origin}\n"
         f"{_LIMITS[result['limited_by']]}\nresults in {result['out']}"
     )
 

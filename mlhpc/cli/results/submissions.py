@@ -26,7 +26,7 @@ def naming_files() -> Iterator[None]:
 
 
 def mind_launches(paths: Sequence[Path], is_final: bool = False) -> None:
-    """File the logs of launches that were lost, and warn of those that have not ended.
+    """Collect the logs of lost launches, and warn about launches that have not ended.
 
     A command that `is_final` is refused while a launch is known to be running.
     """

@@ -46,7 +46,7 @@ def _sums(
 
 
 def _try(benchmark: Benchmark[Any], model: nn.Module, method: str, source: Source, size: int) -> None:
-    """The same samples twice over must double a sum, as they double the weight. No batch exceeds `size`."""
+    """Check that repeating the samples doubles each sum, as it doubles the weight. No batch exceeds `size`."""
     where = f"{type(benchmark).__name__}.{method}"
     model.train(method == "loss")
     for module in model.modules():

@@ -29,7 +29,7 @@ def read_torch_file(path: Path) -> Mapping[str, Any]:
 
 
 def unwrapped_state(path: Path, key: str) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
-    """The tensors under `key` (or at the top) without the prefixes of parallel wrappers, and the whole file."""
+    """Return the tensors under `key` (or at the top) without parallel wrappers' prefixes, and the whole file."""
     content = read_torch_file(path)
     entries = content[key] if isinstance(content.get(key), Mapping) else content
     state = {}

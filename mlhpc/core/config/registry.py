@@ -87,7 +87,7 @@ def _load(entry: EntryPoint) -> Description:
 
 
 def _claims(name: str) -> tuple[list[EntryPoint], list[EntryPoint]]:
-    """Return the entries of a name that count, and those that give way to one of ours."""
+    """Return the entry points that count for a name, and those that a built-in benchmark shadows."""
     entries = list(entry_points(group=GROUP, name=name))
     ours = [entry for entry in entries if entry.value.startswith("mlhpc.")][:1]
     return ours or entries, [entry for entry in entries if ours and entry.value != ours[0].value]

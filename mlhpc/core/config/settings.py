@@ -25,7 +25,7 @@ class Generate:
 
     @property
     def sample_bytes(self) -> int:
-        """Roughly, on disk; 0 if unknown."""
+        """Return roughly how much disk space a sample takes, or 0 if that is unknown."""
         return 0
 
 
@@ -111,7 +111,7 @@ class OptimSettings:
 
     @property
     def given(self) -> list[str]:
-        """The names of the settings that are not at their defaults."""
+        """Return the names of the settings that are not at their defaults."""
         return [own.name for own in fields(self) if getattr(self, own.name) != own.default]
 
 
@@ -187,7 +187,7 @@ class Timeouts:
 
     @property
     def part_of_stall(self) -> float:
-        """The deadline of a wait that can name its cause. It ends before the watchdog, which can name only the rank."""
+        """Return a timeout shorter than the watchdog's, for a wait that can name its cause more exactly."""
         return 0.75 * self.stall
 
 
@@ -248,11 +248,11 @@ class Settings:
     optim: OptimSettings = field(default_factory=OptimSettings)
 
     def model_deviations(self) -> list[str]:
-        """How the model or its input differs from the reference's, which neither division allows."""
+        """List how the model or its input differs from the reference's, which neither division allows."""
         return []
 
     def closed_deviations(self) -> list[str]:
-        """What else the closed division does not allow."""
+        """List any further settings that the closed division does not allow."""
         return []
 
     def review(self, batching: "Batching") -> list[str]:

@@ -19,7 +19,7 @@ _ADVICE = "write `key: value`, indent with spaces, and put a value that holds : 
 
 
 class _OverLimit(yaml.YAMLError):
-    """The text ends a sentence about the file."""
+    """The file exceeds a limit. The message completes "the file ..."."""
 
 
 class _Loader(yaml.SafeLoader):

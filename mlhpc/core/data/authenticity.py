@@ -30,7 +30,7 @@ class _Seen(NamedTuple):
 
 
 def _is_generated(data_format: DataFormat, root: Path | None, sources: Sequence[Source]) -> bool:
-    """Look for the mark, also where links lead, and for the generator's own traits, which copies keep too."""
+    """Tell whether data is generated, by its marker (also behind links) or by traits that copies keep."""
     probes = [(source, index) for source in sources for index in probed_indices(source.count)]
     roots = {root}
     for source, index in probes:

@@ -32,7 +32,7 @@ Stages = Sequence[Sequence[Job]]  # a stage starts when the one before is comple
 
 
 def missing(jobs: Sequence[Job]) -> list[int]:
-    """The places of the jobs that are still to do."""
+    """Return the indices of the jobs that are still to do."""
     present: dict[Path, set[str]] = {}
     for folder in {job.output.parent for job in jobs}:  # one listing is cheaper than half a million look-ups
         present[folder] = set(os.listdir(folder)) if folder.is_dir() else set()
@@ -40,12 +40,12 @@ def missing(jobs: Sequence[Job]) -> list[int]:
 
 
 def lasting(root: Path, stages: Stages) -> list[Job]:
-    """The jobs whose files stay."""
+    """Return the jobs whose files are kept."""
     return [job for stage in stages for job in stage if job.output.parent != root / SCRATCH]
 
 
 def run_here(root: Path, stages: Stages) -> Iterator[Job]:
-    """Do what is left in this process, giving each job once it is done."""
+    """Run the remaining jobs in this process, and yield each once it is done."""
     for stage in stages if missing(lasting(root, stages)) else ():
         for place in missing(stage):
             stage[place].run()
@@ -54,7 +54,7 @@ def run_here(root: Path, stages: Stages) -> Iterator[Job]:
 
 
 def find_making(root: Path, recipe: Mapping[str, Any], expected: Collection[str] = ()) -> bool:
-    """Admit an empty folder, or one that the same recipe has begun. True if that is complete."""
+    """Accept an empty folder, or one that the same recipe has begun. Return True if the data is complete."""
     if not (root / MAKING).exists():
         names = os.listdir(root) if root.exists() else []
         if any(not name.startswith(".") and name not in ("lost+found", *expected) for name in names):
@@ -75,7 +75,7 @@ def mark_making(root: Path, recipe: Mapping[str, Any], complete: bool) -> None:
 
 
 def refuse_unfinished(folder: Path) -> None:
-    """A part of a data set would train without complaint, to a wrong result. The folder is a root or a split."""
+    """Refuse a root or a split that is only partly written. It would train to a wrong result in silence."""
     for root in (folder, folder.parent):
         if os.path.isfile(root / MAKING) and not (making := versions.MAKING.read(root / MAKING)).get("complete"):
             raise InputError(f"{root} is unfinished; run `mlhpc data {making.get('command')}` again to complete it")

@@ -44,7 +44,7 @@ def _read_numpy(path: Path) -> Mapping[str, Any]:
 
 
 def _as_sample(given: Any) -> Sample:
-    """Arrays that torch can take. NumPy's usual float64 becomes float32, which is what networks compute in."""
+    """Convert a sample to arrays that torch can take. NumPy's usual float64 becomes float32."""
     if not isinstance(given, Mapping) or not given:
         raise ValueError(f"a sample must be a dictionary of arrays, not {given!r:.40}")
     sample = {}
@@ -109,7 +109,7 @@ def _write(output: Path, generator: Generator, seed: int, number: int) -> None:
 
 
 def data_format(benchmark: str, suffix: str, reader: Reader | None, generator: Generator | None) -> DataFormat:
-    """Generated samples are always NumPy's files, whatever the real ones are."""
+    """Return a plug-in's data format. Generated samples are always `.npz` files, whatever the real ones are."""
 
     def split(settings: DataSettings, name: str, complain: Complain) -> _Samples:
         assert settings.dir is not None

@@ -48,11 +48,11 @@ class Shard:
 
     @property
     def batch_sizes(self) -> set[int]:
-        """The sizes that occur, but for 0."""
+        """Return the batch sizes that occur, except 0."""
         return {min(self.batch_size, len(self.draws)), len(self.draws) % self.batch_size} - {0}
 
     def between(self, first: int, last: int) -> "Shard":
-        """Return the batches from step `first` up to, and without, step `last`."""
+        """Return the batches from step `first` up to step `last`, which is excluded."""
         last = max(first, min(last, self.steps))
         return Shard(self.draws[first * self.batch_size : last * self.batch_size], self.batch_size, last - first)
 
@@ -183,7 +183,7 @@ def _rows(samples: np.ndarray, seeds: np.ndarray, choices: np.ndarray | int) -> 
 
 
 def _seeds(places: np.ndarray, epoch: int, seed: int) -> np.ndarray:
-    """A draw's seed follows from its place in the epoch, so it does not depend on the number of ranks."""
+    """Return the draws' seeds. They follow from the position in the epoch, whatever the number of ranks."""
     return places + (int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1, np.uint64)[0]) >> 2)
 
 

@@ -32,7 +32,7 @@ class Part:
     size: int  # estimated bytes
 
     def label(self, source: Source) -> str:
-        """Changes whenever the files that the samples come from do."""
+        """Return a label that changes whenever the samples' source files do."""
         try:
             states = [(str(path), path.stat()) for path in dict.fromkeys(map(source.path, self.indices))]
         except OSError as error:
@@ -112,7 +112,7 @@ class Staged(Source):
 
 
 def use(folder: Path) -> BinaryIO:
-    """Make the folder. While the result is open, `clean` leaves it alone."""
+    """Create the folder, and mark it as in use. `clean` leaves it alone while the returned file is open."""
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # a cleaner was quicker
@@ -139,7 +139,7 @@ def writing(folder: Path, progress: Callable[[], None]) -> Iterator[None]:
 
 
 def clean(stage_dir: Path, pattern: str) -> tuple[int, int]:
-    """Remove our folders that no run is using. Returns how many went, and how many are in use."""
+    """Remove the staged copies that no run is using. Return how many were removed, and how many are in use."""
     removed = busy = 0
     for folder in stage_dir.glob(PREFIX + pattern):
         # Not ours to remove if it lacks the mark or is another user's; and another cleaner may be at it.

@@ -38,7 +38,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, index: int) -> Sample:
-        """One sample, checked but not transformed. A damaged one raises `InputError` with its file's name."""
+        """Return one sample, checked but not transformed. Raise `InputError`, naming the file, if it is damaged."""
 
     def read_into(self, index: int, out: Sample) -> None:
         """Read a sample into contiguous arrays that have the form of `spec`."""
@@ -59,11 +59,11 @@ class Source(ABC):
 
     @abstractmethod
     def path(self, index: int) -> Path:
-        """The file that holds a sample."""
+        """Return the file that holds a sample."""
 
     @abstractmethod
     def files(self) -> Iterable[str]:
-        """The files that `read` may touch. As text, since half a million `Path`s take seconds to make."""
+        """Return the files that `read` may touch, as strings, since half a million `Path`s take seconds to make."""
 
     def file_numbers(self, indices: np.ndarray) -> np.ndarray:
         """Return, for each sample, the place of its file among `files`. If it needs several, return them all."""
@@ -113,7 +113,7 @@ class SourceInParts(Source):
         self.count = int(self._starts[-1])
 
     def locate(self, index: int) -> tuple[Path, int]:
-        """A sample's file, and its number in there."""
+        """Return a sample's file, and its index in that file."""
         which = int(self._starts.searchsorted(index, "right")) - 1
         return self._paths[which], int(index - self._starts[which])
 
@@ -190,7 +190,7 @@ def probed_indices(count: int) -> list[int]:
 
 
 def usual(probe: Callable[[int], T], count: int) -> T:
-    """Return what the probed samples agree on most, so that an odd first file is the one to be blamed."""
+    """Return the most common value among the probed samples, so that an odd first file gets the blame."""
     found, errors = [], []
     for index in probed_indices(count):
         try:
@@ -203,13 +203,13 @@ def usual(probe: Callable[[int], T], count: int) -> T:
 
 
 def shaped(shape: tuple[int, ...], official: tuple[int, ...], **facts: Any) -> Traits:
-    """The traits of data whose samples all have one shape."""
+    """Return the traits of data whose samples all have one shape."""
     deviation = Reason(Deviation.SAMPLE_SHAPE, f"samples have the shape {shape}, not {official}", shape)
     return Traits({"shape": list(shape), **facts}, [] if shape == official else [deviation])
 
 
 def sample_random(seed: int, split: str, index: int) -> np.random.RandomState:
-    """The stream of one generated sample. NumPy promises that RandomState's never changes."""
+    """Return the generator for one synthetic sample. NumPy promises that RandomState's stream never changes."""
     return np.random.RandomState([seed, zlib.crc32(split.encode()), index])
 
 
@@ -227,7 +227,7 @@ def describe_contents(folder: Path) -> str:
 
 
 def list_files(folder: Path, suffix: str) -> list[str]:
-    """Sorted names with the suffix. Hidden ones, such as macOS's `._*` and unfinished copies, are passed over."""
+    """Return the sorted names with the suffix. Hidden files, such as macOS's `._*`, are skipped."""
     refuse_unfinished(folder)
     try:
         names = sorted(name for name in os.listdir(folder) if name.endswith(suffix) and not name.startswith("."))
@@ -239,7 +239,7 @@ def list_files(folder: Path, suffix: str) -> list[str]:
 
 
 def split_folder(root: Path, *choices: str) -> Path:
-    """The first of the folders that exists under the data root."""
+    """Return the first of the folders that exists under the data root."""
     if not os.path.isdir(root):
         state = "is not a folder" if os.path.exists(root) else "does not exist"
         raise InputError(f"data.dir {root} {state}; name the data set's root, or leave data.dir out for generated data")

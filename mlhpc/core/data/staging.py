@@ -1,6 +1,6 @@
 """Copying each node's share of the data to its own disk.
 
-Every rank stages the samples that are dealt to it, and reads those of all ranks on its node. The copy is in the packed
+Every rank stages the samples of its own shard, and reads those of all ranks on its node. The copy is in the packed
 format, so records are inflated and parsed once.
 """
 
@@ -49,7 +49,7 @@ class Outcome:
 
 
 class Staging:
-    """All ranks make it together, before the cache flush. It refuses then what cannot work."""
+    """Stages this rank's share. All ranks create it together before the cache flush; it refuses what cannot work."""
 
     def __init__(self, name: str, settings: Settings, data: Data, world: World) -> None:
         assert settings.data.stage_dir is not None and data.train is not None
@@ -106,7 +106,7 @@ class Staging:
         return parts
 
     def _check_room(self, on_node: list[Part]) -> float:
-        """The bytes that this rank may add."""
+        """Check the disk's free space, and return how many bytes this rank may add."""
         lacking = [part for part in on_node if not part.path.exists()]
         needed, free = sum(part.size for part in lacking), _USABLE * shutil.disk_usage(self._root).free
         self._world.group.barrier()  # nobody writes before all have looked
@@ -121,7 +121,7 @@ class Staging:
         )
 
     def _stage(self, part: Part) -> tuple[int, int]:
-        """Returns which of an `Outcome`'s counts the samples belong to, and their number."""
+        """Stage one part. Return which of an `Outcome`'s counts its samples belong to, and their number."""
         origin = self._origins[part.source]
         label = part.label(origin)
         if part.path.exists():
@@ -140,7 +140,7 @@ class Staging:
         return _COPIED, len(part.indices)
 
     def copy(self, stopping: Callable[[], bool], progress: Callable[[int, int], None]) -> Outcome | None:
-        """Returns once every rank has finished; None if any was asked to stop."""
+        """Copy this rank's share, and wait for all ranks. Return the outcome, or None if any was asked to stop."""
         world, counts = self._world, [0, 0, 0, 0]
         with shares.writing(self._folder, world.watchdog.progress):
             files.remove_leftovers(self._folder)

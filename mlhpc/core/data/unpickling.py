@@ -30,7 +30,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _screen(record: bytes | memoryview) -> None:
-    """The unpickler allocates whatever a memo index or a length asks for, so walk the opcodes first."""
+    """Check the opcodes first, since the unpickler allocates whatever a memo index or a length asks for."""
     at = 0
     while True:
         while run := _HARMLESS.match(record, at):

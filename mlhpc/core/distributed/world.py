@@ -50,7 +50,7 @@ class World:
         return self.rank == 0
 
     def agreed(self, error: MlhpcError) -> MlhpcError:
-        """Mark an error that every rank raises at this same point, so that all can exit in order."""
+        """Mark an error as one that every rank raises at this same point, so that all can exit cleanly."""
         self._agreed = error
         return error
 

@@ -29,7 +29,7 @@ class _Direct(torch.autograd.Function):
 
 
 def convolve(x: Tensor, weight: Tensor, stride: int = 1, dilation: int = 1, transposed: bool = False) -> Tensor:
-    """For kernels of odd width, without groups or bias. A stride divides the size, or multiplies it if transposed."""
+    """Convolve with a kernel of odd width, without groups or bias. Strides divide the size, unless transposed."""
     if lower := autocast_type(x.device):
         x, weight = x.to(lower), weight.to(lower)
     kernel = weight.shape[2:]

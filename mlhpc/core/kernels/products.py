@@ -37,7 +37,7 @@ def _mkl_is_slow() -> bool:
 
 
 def _is_large(multiplications: int) -> bool:
-    """A size that is being traced as a symbol counts as large: comparing it would tie the trace to one side."""
+    """Tell whether a size is large. A symbolic size always is, since comparing it would specialise the trace."""
     return isinstance(multiplications, torch.SymInt) or multiplications >= _LEAST_MULTIPLICATIONS
 
 
@@ -61,7 +61,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @torch.library.custom_op("mlhpc::onednn_product", mutates_args=())
 def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    """This is an operator of our own, since Inductor takes oneDNN's only with a constant matrix."""
+    """Multiply through oneDNN. This is a custom operator, since Inductor needs oneDNN's matrix to be constant."""
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 

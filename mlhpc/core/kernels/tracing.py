@@ -26,7 +26,7 @@ class _Bound(nn.Module):
 
 
 def _sum_without_limit(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    """Inductor would make a float32 sum for a CPU that is valid only above 4,096 terms, or only up to that."""
+    """Sum in a way that suits any size. Inductor's float32 sum for CPUs is specialised at 4,096 terms."""
     axes = dim or range(x.dim())
     if dtype is torch.float64 or not x.is_floating_point() or all(isinstance(x.shape[axis], int) for axis in axes):
         return NotImplemented
@@ -106,7 +106,7 @@ class Compiled:
 
 
 def require_compiler(device: torch.device) -> None:
-    """Compile a trifle, and refuse the run if this node cannot."""
+    """Compile a tiny function, and refuse the run if this node cannot."""
     try:
         torch.compile(lambda x: x + 1, fullgraph=True)(torch.zeros(2, device=device))
     except RuntimeError as error:

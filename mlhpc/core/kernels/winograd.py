@@ -21,7 +21,7 @@ _TILE, _POINTS = 4, 6
 
 
 def _transforms(points: Sequence[float]) -> tuple[Tensor, Tensor, Tensor]:
-    """For input, kernel and output, from evaluating polynomials at these points and at infinity."""
+    """Return the input, kernel and output transforms that evaluate polynomials at these points and infinity."""
 
     def evaluation(terms: int) -> Tensor:
         rows = [[point**power for power in range(terms)] for point in points]
@@ -34,7 +34,7 @@ _INPUT, _KERNEL, _OUTPUT = _transforms([0, 1, -1, 0.5, -2])  # these round less 
 
 
 def suits(x: Tensor, weight: Tensor, dilation: int) -> bool:
-    """Whether it gains: the transforms need many channels to pay, and the tiles must not stick out far."""
+    """Tell whether Winograd is faster here. It needs many channels, and tiles that do not stick out far."""
     covered = math.ceil(x.shape[2] / (_TILE * dilation)) * _TILE * dilation
     return (
         x.dtype == weight.dtype == torch.float32
@@ -54,7 +54,7 @@ class _Tiling:
         self.geometry = Geometry([0, *[dilation] * rest], [1, *[dilation] * rest])  # of the six convolutions
 
     def _windows(self, matrix: Tensor) -> Iterator[tuple[int, int, slice, Tensor]]:
-        """Sample, tile, the runs that it covers, and the columns of `matrix` that do not fall on padding."""
+        """Yield each sample and tile, the runs that it covers, and the columns of `matrix` that miss the padding."""
         width = matrix.shape[1]
         for sample in range(self.samples):
             for tile in range(self.tiles):
@@ -63,7 +63,7 @@ class _Tiling:
                 yield sample, tile, slice(low, high), matrix[:, low - first : high - first]
 
     def spread(self, x: Tensor, matrix: Tensor) -> Tensor:
-        """[point, plane, channel, 1, *sides]: one batch of planes for each point, channel last in memory."""
+        """Transform to [point, plane, channel, 1, *sides]: a batch of planes per point, channel last in memory."""
         rows = x.movedim(1, -1).reshape(self.samples, self.planes, -1)
         if missing := self.runs * self.dilation - self.planes:
             rows = functional.pad(rows, (0, 0, 0, missing))
@@ -74,7 +74,7 @@ class _Tiling:
         return points.view(_POINTS, -1, 1, *self.sides, x.shape[1]).movedim(-1, 2)
 
     def gather(self, points: Sequence[Tensor], matrix: Tensor) -> Tensor:
-        """The transpose of `spread`."""
+        """Apply the transpose of `spread`."""
         channels = points[0].shape[1]
         flat = [point.movedim(1, -1).reshape(self.samples, self.tiles, -1) for point in points]
         overlapping = matrix.shape[1] > _TILE
@@ -86,7 +86,7 @@ class _Tiling:
 
 
 def _kernels(weight: Tensor) -> Tensor:
-    """[point, output, input, 1, *sides]"""
+    """Return the transformed kernels, as [point, output, input, 1, *sides]."""
     taps = weight.movedim(1, -1).transpose(0, 1)
     return (_KERNEL @ taps.reshape(3, -1)).view(_POINTS, len(weight), 1, *taps.shape[2:]).movedim(-1, 2)
 

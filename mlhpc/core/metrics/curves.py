@@ -18,7 +18,7 @@ def require_tensorboard() -> None:
 
 class CurveWriter:
     def __init__(self, folder: Path, history: Sequence[Mapping[str, Any]], updates: int) -> None:
-        """Go on after so many `updates`. TensorBoard hides what a killed attempt wrote beyond them."""
+        """Continue the curves after `updates`. TensorBoard hides what a killed attempt wrote beyond that."""
         from torch.utils.tensorboard import SummaryWriter
 
         is_new = not folder.exists()

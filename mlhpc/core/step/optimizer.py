@@ -10,7 +10,7 @@ _OWN_KEYS = ("params", "lr", "fused", "foreach", "capturable")
 
 
 class OptimizerDriver:
-    """`on_device` asks for an update that can be skipped, or captured in a graph, without a word from the host."""
+    """Drives an optimiser. With `on_device`, an update can be skipped or captured without a host sync."""
 
     def __init__(self, optimizer: optim.Optimizer, on_device: bool) -> None:
         self.optimizer, self._ratios = optimizer, _rate_ratios(optimizer)

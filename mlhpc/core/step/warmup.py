@@ -18,7 +18,7 @@ from mlhpc.errors import RunError
 def warmed_up_step(
     benchmark: Benchmark[Any], model: nn.Module, train_sizes: Collection[int], validation_sizes: Collection[int]
 ) -> TrainStep:
-    """Warm up on batches of each size that this rank will meet, and return a step that has not yet trained.
+    """Warm up on batches of each size that this rank will see, and return a step that has not yet trained.
 
     The model is left as it was. Collective: all ranks must call it.
     """

@@ -10,10 +10,10 @@ from mlhpc.formats.run_folder import RunFolder
 
 
 class BestWeights:
-    """They wait in rank 0's memory until a checkpoint is due or the run ends, so keeping them takes little time."""
+    """Keeps the best weights in rank 0's memory, and writes them only with a checkpoint or when the run ends."""
 
     def __init__(self, setup: Setup, folder: RunFolder) -> None:
-        """Collective: all ranks must call it."""
+        """Start from any earlier best weights. Collective: all ranks must call it."""
         self._setup, self._path = setup, folder.best
         self._unsaved: dict[str, Any] | None = None
         self._metric: float | None = None

@@ -50,7 +50,7 @@ def span(values: Iterable[float], form: str = "g") -> str:
 
 
 class Evidence:
-    """All that the checks go by."""
+    """All the measurements that the checks are based on."""
 
     def __init__(self, options: DoctorOptions, place: Placement, peers: RankLinks, found: ProbeAnswers) -> None:
         self.options, self.place, self.peers, self.found = options, place, peers, found

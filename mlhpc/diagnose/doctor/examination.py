@@ -44,7 +44,7 @@ def shares(facts: Answers, ranks: Sequence[int]) -> dict[int, int]:
 
 
 def beyond_chance(own: Message, peer: Message, apart: bool) -> bool:
-    """Tell whether a slow test is more than the scheduler's luck. `apart` means that the two share no hardware."""
+    """Tell whether a test is too slow to be scheduling noise. `apart` means that the two share no hardware."""
     ratio = own["flops"] / peer["flops"]
     if ratio * peer["share"] < 0.5 * own["share"]:  # slow even for the time that it was given
         return True

@@ -46,7 +46,7 @@ class DoctorOptions:
         return self.settings.timeout.silence
 
     def words(self) -> list[str]:
-        """Return the arguments that give another process these options."""
+        """Return the command-line arguments that pass these options to another process."""
         values = schema.flat(self.settings)
         pairs = overrides.words({key: values[key] for key in KEYS if values[key] is not None})
         return ["--quick", *pairs] if self.quick else pairs

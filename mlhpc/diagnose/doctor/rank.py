@@ -83,7 +83,7 @@ class _Rank:
 
 
 def take_part(options: DoctorOptions, place: Placement, announce: Announce, complain: Callable[[str], None]) -> int:
-    """Return the exit status, which is the same on all ranks that answered. One of them announces the report."""
+    """Run one rank of the doctor, and return the exit status that all ranks share. One rank prints the report."""
     rank = _Rank(options, place, announce)
     try:
         status = 0 if asyncio.run(rank.run()) else 1

@@ -78,7 +78,7 @@ def _across(asked: Request, options: DoctorOptions) -> Message:
 def examine(
     pairs: Sequence[str], quick: bool, nodes: Sequence[str], announce: Announce, complain: Callable[[str], None]
 ) -> int:
-    """Return the exit status. Of all the processes involved, one announces the report."""
+    """Run the doctor, and return its exit status. Exactly one of the processes involved prints the report."""
     place = rank_env.discover()
     own = loader.read_pairs(Settings, [pair for pair in pairs if not _is_site(pair)])
     if idle := [pair for pair in pairs if not _is_site(pair) and pair.partition("=")[0] not in KEYS]:

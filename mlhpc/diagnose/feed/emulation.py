@@ -52,7 +52,7 @@ def _accelerate(pipe: Connection, parent: int, source: Source, benchmark: Benchm
 
 
 class Accelerators:
-    """This rank's, for one pass. New processes hold no file open, so the cache can really be emptied beforehand."""
+    """This rank's emulated accelerators for one pass. They are new processes, so no file is held open."""
 
     def __init__(self, count: int, source: Source, benchmark: Benchmark[Any]) -> None:
         self._pipes: list[Connection] = []
@@ -77,7 +77,7 @@ class Accelerators:
                 pipe.send(message)
 
     def wait(self) -> None:
-        """The watchdog holds the deadline."""
+        """Wait for the accelerators' replies. There is no timeout here, since the watchdog enforces one."""
         for pipe in self._pipes:
             try:
                 error = pipe.recv()
@@ -96,7 +96,7 @@ class Accelerators:
 
 
 def _processor_times() -> tuple[float, float]:
-    """Busy and all seconds of the cores that this rank may use."""
+    """Return the busy seconds and the total seconds of the cores that this rank may use."""
     times = psutil.cpu_times(percpu=True)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
     mine = [times[cpu] for cpu in allowed if cpu < len(times)] or times
@@ -105,7 +105,7 @@ def _processor_times() -> tuple[float, float]:
 
 
 def wave(accelerator: Accelerator) -> int:
-    """Loaders that share slow storage finish together, so only whole rounds of them give a true rate."""
+    """Return the steps in a round of the loaders. They finish together, so only whole rounds give a true rate."""
     return max(1, accelerator.workers)
 
 

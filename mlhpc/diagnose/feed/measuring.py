@@ -49,7 +49,7 @@ _TIMES_MEMORY, _STEPS_EACH = 5, 500
 
 
 def _stored_bytes(description: Description, settings: DataSettings) -> float:
-    """Of an average training sample. Each look at a file is a round trip, so only some are weighed."""
+    """Return the mean stored size of a training sample, from a few files, since each is a round trip."""
     source = datasets.format_of(description, settings.dir).split(settings, "train", refuse)
     source.release()
     paths = list(source.files())
@@ -76,7 +76,7 @@ class _Measurement:
         self._trials: list[Document] = []
 
     def _bounds(self) -> dict[str, int]:
-        """How many accelerators a rank can have at most, for each reason."""
+        """Return the most accelerators that a rank can have, for each limiting reason."""
         world, emulated, feed = self._world, self._emulated, self._feed
         needed = (_FEWEST_ROUNDS * wave(emulated) + 1) * emulated.batch_size
         batch_bytes = expected_bytes(self._source, emulated.batch_size, self._benchmark)
@@ -91,10 +91,10 @@ class _Measurement:
         if asked and (asked < world.size or least % world.size):
             problem = f"{key} is {asked}, but each of the {world.size} ranks has equally many; give a multiple"
         elif bounds["data"] * world.size < least:
+            key = " (data.generate.train)" if GENERATED in self._data.deviations else ""
             problem = (
                 f"{self._source.count} training samples are too few for {least} accelerator(s), which need {needed} "
-                f"each; use more data{' (data.generate.train)' * (GENERATED in self._data.deviations)}, "
-                "or lower batch_size or data.workers"
+                f"each; use more data{key}, or lower batch_size or data.workers"
             )
         elif bounds["memory"] * world.size < least:
             problem = f"the memory holds the loaders of only {bounds['memory'] * world.size} accelerators; lower {key}"
@@ -103,7 +103,7 @@ class _Measurement:
         return {"search": asked // world.size, **bounds} if asked else bounds
 
     def _pass(self, each: int, seconds: float) -> Window:
-        """No sample is read twice, and none is in the cache at the start."""
+        """Run one pass, in which no sample is read twice and none is cached at the start."""
         world, emulated, source, cache = self._world, self._emulated, self._source, self._settings.cache
         count, size = each * world.size, emulated.batch_size
         steps = min(source.count // (count * size), math.ceil(seconds / emulated.step_seconds) + 8 * wave(emulated))
@@ -147,7 +147,7 @@ class _Measurement:
         )
         return utilisation
 
-    def _meeting_seconds(self) -> float:
+    def _barrier_seconds(self) -> float:
         times = []
         for _ in range(9):
             began = time.perf_counter()
@@ -167,9 +167,8 @@ class _Measurement:
         if failed := [trial for trial in ordered if not trial["holds"]]:
             limit = "processor" if failed[0]["processor_load"] > _BUSY else "storage"
         best, size = held[-1] if held else failed[0], round(self._sample_bytes * source.count)
-        memory = round(
-            sum(self._world.group.all_gather_object(psutil.virtual_memory().total * (world.local_rank == 0)))
-        )
+        node_memory = psutil.virtual_memory().total if world.local_rank == 0 else 0
+        memory = sum(world.group.all_gather_object(node_memory))
         dropped = not world.group.count(self._obstacle is not None)
         generated = GENERATED in self._data.deviations
         warnings = {
@@ -185,7 +184,7 @@ class _Measurement:
                 emulated.name is not None and bool(self._data.deviations)
             ),
             "the ranks need over half a step just to keep in step, which lowers the result; raise batch_size": (
-                self._meeting_seconds() > emulated.step_seconds / 2
+                self._barrier_seconds() > emulated.step_seconds / 2
             ),
             "data.stage_dir is not used; to measure that disk, put the data there and name it in data.dir": (
                 self._settings.data.stage_dir is not None
@@ -224,7 +223,7 @@ def _claim(out: Path) -> None:
 
 
 def measure(description: Description, asked: Settings, feed: Feed, emulated: Accelerator) -> Document | None:
-    """Be one rank. Rank 0 gets the document, and has left it in `out`."""
+    """Run one rank of the measurement. Rank 0 writes the result to `out`, and returns it."""
     with contextlib.suppress(ValueError, OSError):  # three descriptors an accelerator
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     backend = "mpi" if asked.backend == "mpi" else "gloo"

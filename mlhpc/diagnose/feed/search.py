@@ -8,7 +8,7 @@ _ESTIMATES = 4  # then bisect, for storage whose rate changes with the load
 
 
 def largest(utilisation: Callable[[int], float], required: float, most: int) -> int:
-    """From 1 to `most`, or 0 if even 1 is too many."""
+    """Return the largest count from 1 to `most` that holds, or 0 if even 1 is too many."""
     holds, fails, count, estimates = 0, most + 1, 1, 0
     while True:
         reached = utilisation(count)

@@ -32,7 +32,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class Accelerator:
-    """What is emulated."""
+    """The accelerator that is emulated."""
 
     name: str | None  # of one with a published rate
     step_seconds: float

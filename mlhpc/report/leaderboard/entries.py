@@ -85,7 +85,7 @@ def _entries(place: Place, metric: str | None, rule_set: str | None) -> Iterator
 
 
 def _reason(error: Exception, place: Place) -> str:
-    """Word an error without the path to the entry, since the site is for publishing."""
+    """Describe an error without the path to the entry, since the site will be published."""
     text = str(error) if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
     for path in dict.fromkeys((os.path.realpath(place.path), os.path.abspath(place.path), str(place.path))):
         if path != ".":

@@ -136,7 +136,7 @@ def state(entry: ResultView) -> tuple[str, str]:
 
 
 def findings(entry: ResultView) -> list[FindingGroup]:
-    """Group the findings, errors first. Files are named from the result's folder, since the page may travel."""
+    """Group the findings, errors first. Paths are relative to the result's folder, since the page may be shared."""
     folder, groups = entry.result.folder, []
     # A sweep's point is not meant to have a score.
     kept = (found for found in entry.result.findings if not (entry.point and found.code == "too-few-runs"))

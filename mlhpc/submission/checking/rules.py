@@ -13,7 +13,7 @@ from mlhpc.utils.values import count
 
 
 def review(result: Result) -> None:
-    """Add findings, and make errors of what a score can bear but a submission cannot."""
+    """Add the check's findings, and turn into errors the warnings that a submission may not have."""
     if result.division == "closed":
         result.findings = regraded(result.findings, "error", {"unofficial"})
     trials = [run for run in result.counted + result.pruned if run.valid and not run.compliant]

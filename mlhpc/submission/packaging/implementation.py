@@ -115,7 +115,7 @@ def _copy_records(placed: PlacedResult, home: Path, notes: list[Finding]) -> dic
 
 
 def _our_code(versions: Mapping[str, Any], root: Path, where: Path, notes: list[Finding]) -> tuple[str, str]:
-    """Write this suite's code as it ran. Returns its folder's name and where it came from."""
+    """Write mlhpc's code as it ran. Return the name of its folder, and where it came from."""
     revision, version = str(versions.get("revision") or ""), versions.get("mlhpc")
     name = file_name(f"mlhpc-{revision[:12]}")
     if (
@@ -227,11 +227,11 @@ def write(root: Path, system: str, results: Sequence[PlacedResult], code: Path |
         files.write_text(home / "README.md", f"# {benchmark} on {system}\n\nThe code was not supplied.\n")
         return [warning("code-missing", "these logs are not this suite's, and no code was given", where)]
     reasons = dict.fromkeys(reason for placed in results for reason in placed.result.unofficial_because)
-    remarks = f"{origin}\n\n**These runs are unofficial:** {json.dumps('; '.join(reasons))}." if reasons else origin
+    provenance = f"{origin}\n\n**These runs are unofficial:** {json.dumps('; '.join(reasons))}." if reasons else origin
     if records:
-        _write_scripts(home, benchmark, name, remarks, records)
+        _write_scripts(home, benchmark, name, provenance, records)
     else:
-        files.write_text(home / "README.md", f"# {benchmark} on {system}\n\nThe code is in `../{name}`. {remarks}\n")
+        files.write_text(home / "README.md", f"# {benchmark} on {system}\n\nThe code is in `../{name}`. {provenance}\n")
     distinct = [own for index, own in enumerate(environments) if own not in environments[:index]]
     summary = {"implementation": name, "origin": origin, "versions": distinct}
     IMPLEMENTATION.write(home / f"{system}_{name}.json", summary)

@@ -144,7 +144,7 @@ def _submitter(results: Sequence[Result]) -> str:
 
 @contextlib.contextmanager
 def aside(root: Path) -> Iterator[Path]:
-    """Give a hidden place to build `root` in. A failure leaves nothing behind."""
+    """Yield a hidden folder in which to build `root`. A failure leaves nothing behind."""
     if os.path.lexists(root):
         raise InputError(f"{root} exists already, and a package is never overwritten; give another --out")
     new = [folder for folder in root.parents if not os.path.lexists(folder)]

@@ -38,7 +38,7 @@ def copy_folder(source: Path, target: Path) -> None:
 
 
 def export(revision: str, target: Path) -> bool:
-    """Write out a commit of the checkout that this code runs from. False if there is no such commit or checkout."""
+    """Write out a commit of the checkout that this code runs from. Return False if either does not exist."""
     if not re.fullmatch(r"[0-9a-f]{7,64}", revision) or not (_PACKAGE.parent / ".git").exists():
         return False
     archive = output_of("git", "-C", str(_PACKAGE.parent), "archive", "--format=tar", revision)
@@ -46,7 +46,7 @@ def export(revision: str, target: Path) -> bool:
         return False
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         members = [member for member in tar if not any(map(_unwanted, member.name.split("/")))]
-        # The tests did not run, and their made-up credentials would be listed as withheld.
+        # The tests did not run, and their fake credentials would be listed as withheld.
         members = [member for member in members if member.name.partition("/")[0] != "tests"]
         tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.10.12
         tar.extractall(target, members)

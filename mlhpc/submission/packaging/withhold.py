@@ -17,7 +17,7 @@ _RECORD = re.compile(r"(launch|sweep|result(\.[0-9]+)?)\.json")
 
 
 def _holds_settings(path: Path) -> bool:
-    """Tell a launch's scripts from the user's code, whose commands a reviewer must be able to read."""
+    """Tell whether a file is a launch's own, and not the user's code, which a reviewer must be able to read."""
     if path.suffix in SCRIPT_SUFFIXES:
         return path.parent.parent.name == "runs" or re.fullmatch(r"job-[0-9]+\.sbatch", path.name) is not None
     return path.suffix in (".yaml", ".yml") or _RECORD.fullmatch(path.name) is not None

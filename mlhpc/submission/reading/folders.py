@@ -152,7 +152,7 @@ def _instances(path: Path, launch: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _overlooked(folder: Folder) -> Iterator[Finding]:
-    """Warn of runs that the score would otherwise pass over in silence."""
+    """Warn about runs that the score would otherwise ignore silently."""
     names = listing(folder.path)
     for name in names:
         if re.fullmatch(r"(?i)results?[-_ ]?[0-9]+(\.(txt|log|out)(\.gz|\.txt)?)?", name) and name not in folder.logs:

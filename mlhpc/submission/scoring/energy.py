@@ -65,7 +65,7 @@ def _power_score(result: Result, basis: Sequence[Run], weight: float) -> float |
 
 
 def account(result: Result) -> None:
-    """Fill in the figures of a result whose time has been scored."""
+    """Add the energy and memory to a result whose time has been scored."""
     basis, weight = _basis(result)
     estimate = Usage.of_all([run.usage for run in basis], weight)
     result.usage = dataclasses.replace(

@@ -31,9 +31,9 @@ def _open_marks(source: Source) -> np.ndarray:
 
 
 class NodeFiles:
-    """Opening every file on every node would take hundreds of millions of opens.
+    """Chooses the files that a node flushes, since all files on all nodes would be hundreds of millions of opens.
 
-    So a node drops the files that it has read, and then looks at a sample of those that it may read. The samples of all
+    A node drops the files that it has read, and then looks at a sample of those that it may read. The samples of all
     nodes together are no larger than the data set.
     """
 

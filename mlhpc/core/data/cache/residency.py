@@ -29,7 +29,7 @@ def opened(path: str) -> Iterator[int]:
 
 
 def drop(descriptor: int, synced: set[int]) -> None:
-    """Drop a file's pages. `synced` has the devices whose unwritten pages, which would stay, have been written."""
+    """Drop a file's pages. Dirty pages would stay, so its device is synced first unless it is in `synced`."""
     if (device := os.fstat(descriptor).st_dev) not in synced:
         _libc.syncfs(descriptor)
         synced.add(device)

@@ -11,7 +11,7 @@ from mlhpc.core.data.sampler import Shard
 
 
 class Resident:
-    """The memory is taken at once, before the clock. It is filled on the clock."""
+    """A rank's share in device memory, which is allocated before the clock starts and filled on the clock."""
 
     def __init__(self, share: Pass, device: torch.device) -> None:
         indices = np.sort(share.shard.indices)

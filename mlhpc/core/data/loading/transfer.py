@@ -15,7 +15,7 @@ _PORTABLE = 1  # pinned for every context of the process
 
 
 class Transfer:
-    """The host runs ahead of the GPU, so a copy on a stream of its own overlaps the step before."""
+    """Copies batches on a stream of their own. The host runs ahead, so a copy overlaps the previous step."""
 
     def __init__(self, hardware: Hardware, settings: GpuSettings) -> None:
         self._hardware, self._module, self._is_plain = hardware, hardware.module, not settings.pin_memory

@@ -59,7 +59,7 @@ def _serve(name: str, answer: Callable[[Any], Any], requests: int, replies: int,
 
 
 class Worker:
-    """It is forked, since a spawned process would start MPI again, and could not see the ring."""
+    """A forked child process. A spawned one would start MPI again, and could not see the ring."""
 
     def __init__(self, name: str, answer: Callable[[Any], Any], timeouts: Timeouts) -> None:
         (its_requests, self._requests), (self.replies, its_replies) = os.pipe(), os.pipe()

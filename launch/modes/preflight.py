@@ -6,6 +6,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from mlhpc import rules
+from mlhpc.core.config import initial_checkpoint
 from mlhpc.core.config.settings import GPU_BACKENDS, UNSPECIFIED, Batching, plan_batches
 from mlhpc.core.data.cache import flushing
 from mlhpc.core.data.datasets import open_data
@@ -125,7 +126,8 @@ def runnable(request: Request, machine: Machine, layout: Layout, warn: Say, surv
     _check_shape(request, machine, layout, warn)
     if settings.weights is not None and not settings.weights.is_file():
         raise InputError(f"weights {settings.weights} is not a file")
-    return eligibility.settings_deviations(description, settings) + surveys.of(request).deviations
+    checksum = initial_checkpoint.checksum(description, settings)
+    return eligibility.settings_deviations(description, settings, checksum) + surveys.of(request).deviations
 
 
 def review(request: Request, machine: Machine, layout: Layout, total: int | None, warn: Say) -> list[Reason]:

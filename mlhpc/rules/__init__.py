@@ -46,6 +46,8 @@ class BenchmarkRules:
     eval_samples: int | None = None
     rule_sets: tuple[str, ...] = RULE_SETS
     checkpoint: InitialCheckpoint | None = None  # with none, a run starts from fresh weights
+    # Its epochs are only the stretches between validations: the log ends each before validating, and counts samples.
+    counts_samples: bool = False
 
 
 OFFICIAL = {
@@ -64,6 +66,7 @@ OFFICIAL = {
             "mlperf_hpc_openfold_resumable_checkpoint.pt",
             "b518be4677048f2c0f94889c91e2da73655a73b825a8aa7f8b6f5e580d8ffbed",
         ),
+        counts_samples=True,
     ),
 }
 QUALITY_KEYS = ("eval_error", "eval_accuracy")
@@ -77,7 +80,7 @@ def title_of(benchmark: str) -> str:
 
 def epoch_unit(benchmark: str | None) -> str:
     """Say what `epoch_num` counts in a benchmark's logs."""
-    return "samples" if benchmark == "openfold" else "epochs"
+    return "samples" if benchmark in OFFICIAL and OFFICIAL[benchmark].counts_samples else "epochs"
 
 
 def staging_is_timed(rule_set: str, to_memory: bool) -> bool:

@@ -58,6 +58,9 @@ class MetaHardware(Hardware):
     device: torch.device = META
     on_gpu = True
 
+    def memory_bytes(self) -> int:
+        return 80 * 10**9  # an H100's
+
     def record_event(self) -> None:
         return None
 

@@ -119,6 +119,14 @@ class Benchmark(ABC, Generic[SettingsT]):
         """Return the model's state from a checkpoint that is not ours."""
         return unwrapped_state(path, "model")[0]
 
+    def reference_adam_state(self, path: Path, model: nn.Module) -> dict[nn.Parameter, dict[str, Tensor]]:
+        """Return the state that Adam goes on from, by parameter, if the benchmark's own kind of checkpoint has one."""
+        return {}
+
+    def epoch_warnings(self) -> list[str]:
+        """Return what the user should know of the steps since the last call. Collective: all ranks must call it."""
+        return []
+
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Join samples into a batch. This runs in the loader's workers."""
         return default_collate([{name: torch.from_numpy(array) for name, array in each.items()} for each in samples])

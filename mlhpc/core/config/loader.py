@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.core.config import layers, merging, overrides, schema, trained, yaml_text
+from mlhpc.core.config import initial_checkpoint, layers, merging, overrides, schema, trained, yaml_text
 from mlhpc.core.config.layers import Layer
 from mlhpc.core.config.merging import Values
 from mlhpc.core.config.registry import Description
@@ -142,6 +142,15 @@ def combine(description: Description, checked: Sequence[Mapping[str, Any]]) -> S
             f"{description.name} is not an MLPerf HPC benchmark, so it has no closed division; "
             "set submission.division=open"
         )
+    if settings.rules not in description.rules.rule_sets:
+        raise InputError(
+            f"rule set {settings.rules} does not have {description.name}; "
+            f"set rules={' or rules='.join(description.rules.rule_sets)}"
+        )
+    chose_division = "preset" in given or "division" in given.get("submission", {})
+    if description.rules.checkpoint and settings.weights and settings.model_deviations() and not chose_division:
+        settings.submission.division = "open"  # another model cannot start from the published checkpoint
+    settings.weights = settings.weights or initial_checkpoint.beside_data(description, settings)
     return settings
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mlhpc.cluster.kernel_caches import cache_variables
+from mlhpc.cluster.memory import spare_bytes
 from mlhpc.cluster.node import cpu_fact
 from mlhpc.cluster.rank_env import requested_threads
 from mlhpc.core.config.settings import GPU_BACKENDS, Settings
@@ -54,6 +55,12 @@ class Hardware:
     @property
     def gpu_name(self) -> str | None:
         return self.module.get_device_name(self.device) if self.on_gpu else None
+
+    def memory_bytes(self) -> int:
+        """Return the GPU's memory, or the part of the host's spare memory that goes with this rank's threads."""
+        if is_gpu(self.device):
+            return self.module.get_device_properties(self.device).total_memory
+        return int(spare_bytes() * min(1, self.threads / (os.cpu_count() or 1)))
 
     def synchronize(self) -> None:
         synchronize(self.device)

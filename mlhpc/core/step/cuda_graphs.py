@@ -95,8 +95,8 @@ class GraphedStep(TrainStep):
             self._rate.fill_(learning_rate)
             self._update.replay()
 
-    def restore(self, state: dict[str, Any]) -> None:
-        super().restore(state)
+    def _restore_optimizer(self, state: dict[str, Any]) -> None:
+        super()._restore_optimizer(state)
         self._capture_update()  # the optimiser's state is in new tensors
 
     def close(self) -> None:

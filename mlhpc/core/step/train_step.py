@@ -207,12 +207,24 @@ class TrainStep:
         self.model.load_state_dict(state.get("unaveraged_model", state["model"]))
         if self._average is not None:
             self._average.restore(state["model"], state.get("averaged_updates", 0))
-        self._driver.restore(state["optimizer"])
+        self._restore_optimizer(state["optimizer"])
         self.scaler.restore(state["scaler"])
         if self._group.rank == 0 and state["pending_count"]:
             self._scalars[_PENDING_COUNT].fill_(state["pending_count"])
             pairs = zip(self.parameters, state["pending_gradients"], strict=True)
             self.gradients.add([None if saved is None else torch.empty_like(own).copy_(saved) for own, saved in pairs])
+
+    def start_optimizer(self, by_parameter: dict[nn.Parameter, dict[str, Tensor]]) -> None:
+        """Take over the state that another program's optimiser had reached, but none of its options."""
+        if not by_parameter:
+            return
+        groups = self.optimizer.param_groups
+        ordered = [parameter for group in groups for parameter in group["params"]]
+        state = {number: by_parameter[each] for number, each in enumerate(ordered) if each in by_parameter}
+        self._restore_optimizer({"state": state, "param_groups": [{} for _ in groups]})
+
+    def _restore_optimizer(self, state: dict[str, Any]) -> None:
+        self._driver.restore(state)
 
     def close(self) -> None:
         """Release whatever must go before the process group does."""

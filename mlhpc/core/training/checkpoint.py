@@ -94,3 +94,5 @@ def load_weights(path: Path, name: str, benchmark: Benchmark[Any], model: nn.Mod
     state = benchmark.reference_weights(path, model) if ours is None else ours["model"]
     check_fit(state, model, path, name)
     model.load_state_dict(state)
+    if ours is None:
+        benchmark.reference_adam_state(path, model)  # so that a damaged one is refused before the run has a log

@@ -11,15 +11,16 @@ def model_deviations(settings: Settings) -> list[Reason]:
     return [Reason(Deviation.MODEL, text) for text in settings.model_deviations()]
 
 
-def settings_deviations(description: Description, settings: Settings) -> list[Reason]:
-    """Return the deviations that are known before the data is opened."""
+def settings_deviations(description: Description, settings: Settings, checksum: str | None = None) -> list[Reason]:
+    """Return the deviations that are known before the data is opened. `checksum` is that of `weights`."""
     found, official_target = model_deviations(settings), description.rules.target.value
     if not description.official:
         found.append(Reason(Deviation.NOT_MLPERF, f"{description.name} is not an MLPerf HPC benchmark"))
     if settings.target not in (None, official_target):
         text = f"the target is {settings.target:g}, not {official_target:g}"
         found.append(Reason(Deviation.TARGET, text, settings.target))
-    if settings.weights is not None:
+    published = description.rules.checkpoint
+    if settings.weights is not None and not (published and checksum == published.sha256):
         found.append(Reason(Deviation.GIVEN_WEIGHTS, "it starts from given weights"))
     if settings.max_steps is not None:
         found.append(Reason(Deviation.MAX_STEPS, "max_steps can cut an epoch short"))
@@ -27,7 +28,8 @@ def settings_deviations(description: Description, settings: Settings) -> list[Re
         found.append(Reason(Deviation.RESUMED, "it was resumed"))
     if settings.submission.division == "closed":
         replaced = [f"does not allow optim.{name}" for name in settings.optim.given]
-        for demand in settings.closed_deviations() + replaced:
+        start = [f"starts from weights={published.name}"] if published and settings.weights is None else []
+        for demand in start + settings.closed_deviations() + replaced:
             found.append(Reason(Deviation.CLOSED_DIVISION, f"the closed division {demand}"))
     return found
 

@@ -53,6 +53,8 @@ class Loop:
             self._train.count, self._batching, self._settings.max_epochs
         )
         self._band = eligibility.band(setup.description, setup.data, self._batching.effective)
+        self._counts_samples = setup.description.rules.counts_samples
+        self._epoch_unit = self._benchmark.sampler.epoch_length(self._train.count) if self._counts_samples else 1
         self._zero_ms: int | None = None  # when the clock would have started, had there been no break
         self._save_asked = time.monotonic()
         self._skipped_in_a_row = 0
@@ -62,16 +64,13 @@ class Loop:
 
     def run(self, stage: Callable[[], bool]) -> StopReason:
         """Train and validate on the clock. `stage` does the timed staging, and returns False if a signal stopped it."""
-        log, position = self.log, self.position
+        position = self.position
         self._world.group.barrier()
         self._start_clock()
         is_ready = stage() and self.pipeline.start(lambda: self.stop.raised)
         stop_reason = position.stop_reason(self.setup) if is_ready else StopReason.SIGNAL
         while stop_reason is None:
-            log.start("epoch_start", **self._where())
-            self.monitor.begin_epoch(position)
-            quality = self._validate() if self._train_epoch() else None
-            log.end("epoch_stop", **self._where())
+            quality = self._run_epoch()
             if quality is None:
                 stop_reason = StopReason.SIGNAL
             else:
@@ -84,8 +83,22 @@ class Loop:
         self.stop_clock("success" if stop_reason is StopReason.TARGET else "aborted")
         return stop_reason
 
+    def _run_epoch(self) -> Quality | None:
+        """Train and validate once. Return None if a signal stopped either."""
+        self.log.start("epoch_start", **self._where())
+        self.monitor.begin_epoch(self.position)
+        is_trained = self._train_epoch()
+        for warning in self._benchmark.epoch_warnings():
+            self.monitor.progress.say(f"warning: {warning}")
+        if self._counts_samples:
+            self.log.end("epoch_stop", **self._where())
+        quality = self._validate() if is_trained else None
+        if not self._counts_samples:
+            self.log.end("epoch_stop", **self._where())
+        return quality
+
     def _where(self) -> dict[str, int]:
-        return {"epoch_num": self.position.epochs + 1, "step_num": self.position.steps}
+        return {"epoch_num": (self.position.epochs + 1) * self._epoch_unit, "step_num": self.position.steps}
 
     def _start_clock(self) -> None:
         self.meters.start()
@@ -220,7 +233,8 @@ class Loop:
         if meters.batches == self._steps_per_epoch:
             position.epochs, position.epoch = position.epochs + 1, EpochMeters()
             if self._band:
-                pace = self._band.judge([(past["epoch"], past["eval_metric"]) for past in position.history])
+                curve = [(past["epoch"] * self._epoch_unit, past["eval_metric"]) for past in position.history]
+                pace = self._band.judge(curve)
         if self._world.is_root:
             self.folder.write_metrics(position.history)
         self.monitor.end_epoch(line, self.setup.target.metric, meters.seconds, pace)

@@ -26,7 +26,7 @@ class Recorder:
         """Open the run's files. Collective: all ranks must call it."""
         self._setup, self._folder, self._position, self._announce = setup, folder, position, announce
         self.deviations = eligibility.data_deviations(setup.description, setup.data)
-        self.deviations += eligibility.settings_deviations(setup.description, setup.settings)
+        self.deviations += eligibility.settings_deviations(setup.description, setup.settings, setup.checksum)
         self.result: RunResult | None = None
         self._versions = provenance.versions() if setup.world.is_root else {}
         self._stream: TextIO | None = None
@@ -59,6 +59,7 @@ class Recorder:
             "accelerators_per_node": world.ranks_per_node if world.hardware.on_gpu else 0,
             "train_samples": setup.data.train.count,
             "eval_samples": setup.data.validation.count,
+            "init_checkpoint_sha256sum": setup.checksum,
             mllog.EFFECTIVE_BATCH_RECORD: batching.effective,
             "global_batch_size": batching.effective,
             "gradient_accumulation_steps": batching.accumulation,

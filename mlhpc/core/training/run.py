@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mlhpc.cluster import rank_env
+from mlhpc.core.config import initial_checkpoint
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data.loading.pipeline import Pipeline
@@ -87,9 +88,12 @@ def _prepare(description: Description, asked: Settings, world: World, folder: Ru
     settings, batching = settle(description, asked, world)
     world.from_root(lambda: settings.review(batching))  # for its refusals; its warnings follow the run's first line
     world.from_root(lambda: settings.profile.check_ranks(world.size))
+    checksum = world.from_root(lambda: initial_checkpoint.checksum(description, settings))
     settings.out = folder.path
     data = world.from_root(lambda: find_data(description, settings, batching, folder.generated_data, world))
-    return build(description, settings, batching, data, world)
+    setup = build(description, settings, batching, data, world)
+    setup.checksum = checksum
+    return setup
 
 
 @dataclass
@@ -179,6 +183,8 @@ class _Attempt:
             if not self.position.pending:  # on other ranks, an unfinished update may begin again
                 saved["pending_count"] = 0
             train_step.restore(saved)
+        elif settings.weights is not None and isinstance(train_step.optimizer, torch.optim.Adam | torch.optim.AdamW):
+            train_step.start_optimizer(setup.benchmark.reference_adam_state(settings.weights, setup.model))
         return train_step
 
     def _stage(self, early: bool = False) -> bool:

@@ -38,6 +38,7 @@ class Setup:
     benchmark: Benchmark[Any]
     model: nn.Module
     staging: Staging | None = None
+    checksum: str | None = None  # of `weights`, where the rules fix a checkpoint to start from
 
     def __post_init__(self) -> None:
         self._unstaged = self.data

@@ -10,7 +10,7 @@ from mlhpc import rules
 from mlhpc.core.config import loader, registry, schema
 from mlhpc.core.config.settings import Settings
 from mlhpc.diagnose.feed.settings import Feed
-from mlhpc.launch.config.settings import Launch, Site
+from mlhpc.launch.config.settings import Bench, Launch, Site
 
 PAGE = Path(__file__).parent / "reference" / "settings.md"
 _KINDS = {bool: "true or false", int: "whole number", float: "number", str: "text", Path: "path"}
@@ -25,6 +25,7 @@ Give a setting as `KEY=VALUE`, or in a `--config` file, where dots become sectio
 _COMMANDS = (
     ("Launches", "For [`mlhpc launch`](launching.md) and `mlhpc assess`.", "launch.", Launch),
     ("Sites", "`site` names a shipped site or a file, in which these keys stand without `site.`.", "site.", Site),
+    ("Bench", "For [`mlhpc bench`](../guides/bench.md), which also takes the two sections above.", "bench.", Bench),
     ("Storage feed", "For `mlhpc feed`.", "feed.", Feed),
 )
 

@@ -21,11 +21,12 @@ from mlhpc.errors import InputError, suggest
 from mlhpc.formats.run_folder import fresh_name
 from mlhpc.launch.config import axes as grids
 from mlhpc.launch.config.axes import MAX_POINTS, MAX_RUNS, SEED, Axes
-from mlhpc.launch.config.settings import COMMAND_WORDS, KINDS, RUN, SWEEP, THROUGHPUT, TTS, Launch, Site
+from mlhpc.launch.config.settings import BENCH, COMMAND_WORDS, KINDS, RUN, SWEEP, THROUGHPUT, TTS, Bench, Launch, Site
 from mlhpc.utils.files import nearest_path
 
 _SITES = {path.stem: path for path in sorted((configs.FOLDER / "sites").glob("*.yaml"))}
-_OURS = {"launch": Launch, "site": Site}
+_OURS = {"launch": Launch, "site": Site, "bench": Bench}
+_BENCH_BYTES, _BENCH_SAMPLES = 32e6, (4, 64)  # a bench generates about so much, within so many training samples
 _SITE_KEYS = [entry.name for entry in dataclasses.fields(Site)]
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -40,6 +41,12 @@ class Request:
     out: Path
     values: Values  # all that was given beyond the preset, as plain data: enough to ask again
     axes: Axes = field(default_factory=dict)  # of a grid, beside `values`
+    bench: Bench = field(default_factory=Bench)
+
+    @property
+    def run_values(self) -> Values:
+        """Return those of the given values that `mlhpc train` takes."""
+        return {key: value for key, value in self.values.items() if key not in _OURS}
 
     @property
     def ranks(self) -> int:
@@ -167,7 +174,8 @@ def _built(description: Description, metric: str, values: Values, axes: Axes) ->
     checked = schema.checked(_schema(description), first)
     settings = loader.combine(description, [{key: value for key, value in checked.items() if key not in _OURS}])
     launch, site = schema.built(Launch, checked.get("launch", {})), schema.built(Site, checked.get("site", {}))
-    return Request(description, metric, settings, launch, site, settings.out or Path(), values, axes)
+    bench = schema.built(Bench, checked.get("bench", {}))
+    return Request(description, metric, settings, launch, site, settings.out or Path(), values, axes, bench)
 
 
 def _refuse_misfits_of_grid(request: Request) -> None:
@@ -190,6 +198,11 @@ def _refuse_misfits(request: Request) -> None:
     launch = request.launch
     if request.axes:
         _refuse_misfits_of_grid(request)
+    if request.metric != BENCH and request.values.get("bench"):
+        raise InputError(f"bench.{next(iter(request.values['bench']))} is for `mlhpc bench`; leave it out here")
+    if request.metric == BENCH and (request.settings.resume or request.settings.profile.steps):
+        key = "resume" if request.settings.resume else "profile.steps"
+        raise InputError(f"a bench keeps no run, so it takes no {key}; use `mlhpc train` for that")
     if request.settings.resume:
         raise InputError(
             "a resumed run has no valid time, so a launch does not resume; leave resume out, and for research "
@@ -251,12 +264,31 @@ def _resolve(description: Description, given: Values, axes: Axes) -> tuple[Value
     return given, {key: [resolved(key, value) for value in tried] for key, tried in axes.items()}
 
 
+def _bench_defaults(description: Description) -> Layer:
+    """Return what lies beneath all that a bench is given: the reference's recipe, a fixed seed, and full samples."""
+    values: Values = {"seed": 1, "submission.division": "open"}
+    if loader.REFERENCE_PRESET in description.preset_names:
+        values["preset"] = loader.REFERENCE_PRESET
+    official = description.settings().data.generate.OFFICIAL_SIZE
+    return Layer(values | {f"data.generate.{key}": value for key, value in official.items()})
+
+
+def _with_few_samples(request: Request) -> Request:
+    """Generate only a few samples for a bench, which goes round them."""
+    data, (fewest, most) = request.settings.data, _BENCH_SAMPLES
+    count = min(max(round(_BENCH_BYTES / (data.generate.sample_bytes or 1)), fewest), most)
+    counts = {"train": max(count, request.ranks) if data.on_device else count, "validation": max(2, count // 4)}
+    return request.with_values(data={"generate": counts | request.values.get("data", {}).get("generate", {})})
+
+
 def load(
     description: Description, metric: str, files: loader.Files, words: Sequence[str], always_grid: bool = False
 ) -> Request:
     """Read a launch's settings. With `always_grid`, a sweep that varies nothing is a grid of one point."""
     kind = _schema(description)
     written, axes = _read_layers(description, files, words, metric == SWEEP)
+    if metric == BENCH:
+        written.insert(0, _bench_defaults(description))
     values, axes = map(_plain, _resolve(description, loader.merge(kind, written), axes))
     for key, tried in axes.items():
         grids.check(key, tried)
@@ -271,6 +303,8 @@ def load(
     values = merging.merged(kind, defaults, values)
     request = _built(description, TTS if metric == SWEEP and not axes else metric, values, axes)
     _refuse_misfits(request)
+    if metric == BENCH:  # its ranks may have been started already, and then only the first can name the folder
+        return _with_few_samples(request)
     if request.settings.out is not None:
         return request
     # Named after its settings, so that the same launch finds its campaign again.
@@ -283,8 +317,9 @@ def load(
 
 def all_settings(request: Request) -> Values:
     """Return every setting of a launch as resolved, with a list for each axis."""
-    everything = {**schema.plain(request.settings), **{name: schema.plain(getattr(request, name)) for name in _OURS}}
+    sections = [name for name in _OURS if name != "bench" or request.metric == BENCH]
+    everything = {**schema.plain(request.settings), **{name: schema.plain(getattr(request, name)) for name in sections}}
     for key, tried in sorted(request.axes.items(), reverse=True):  # the keys in a section before the section
-        *sections, name = key.split(".")
-        merging.item_at(everything, sections)[name] = tried
+        *parents, name = key.split(".")
+        merging.item_at(everything, parents)[name] = tried
     return everything

@@ -1,4 +1,4 @@
-"""The settings that a launch adds to a benchmark's: `launch.*` and `site.*`."""
+"""The settings that a launch adds to a benchmark's: `launch.*`, `site.*` and, for `mlhpc bench`, `bench.*`."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from mlhpc.core.config.schema import setting
 from mlhpc.errors import InputError
 
 Say = Callable[[str], None]  # tells the user one line
-TTS, THROUGHPUT, SWEEP, RUN = "tts", "throughput", "sweep", "run"
+TTS, THROUGHPUT, SWEEP, RUN, BENCH = "tts", "throughput", "sweep", "run", "bench"
 KINDS = ("local", "mpi", "slurm")
 _MOST = 1_000_000
 _SLURM_TIME = re.compile(r"\d+-\d+(:\d+){0,2}|\d+(:\d+){0,2}|(?i:unlimited|infinite)", re.ASCII)
@@ -52,6 +52,23 @@ class Launch:
     def __post_init__(self) -> None:
         if not self.ranks or len(set(self.ranks)) < len(self.ranks):
             raise InputError(f"launch.ranks takes a number, or different sizes such as [1,2,4], not {self.ranks}")
+
+
+@dataclass
+class Bench:
+    steps: int | None = setting(
+        None, "steps to time; by default the baseline's, or those of about 20 s", at_least=1, at_most=_MOST
+    )
+    epochs: int | None = setting(None, "whole epochs to time, in place of steps", at_least=1, at_most=10_000)
+    warmup_steps: int | None = setting(
+        None, "untimed steps before bench.steps; by default 2, or 10 on a GPU", at_least=0, at_most=_MOST
+    )
+    minutes: float = setting(10.0, "the time within which --tune stops", above=0, at_most=10_080)
+    keep: list[str] = setting([], "settings that --tune leaves as they are, such as precision")
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("bench.steps and bench.epochs both say how much to time; give one of them")
 
 
 @dataclass

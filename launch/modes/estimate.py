@@ -8,21 +8,23 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mlhpc.core.config.settings import plan_batches
+from mlhpc.core.config.registry import Description
+from mlhpc.core.config.settings import Settings, plan_batches
 from mlhpc.formats import launch_record, logs
 from mlhpc.formats.control import run_files
 from mlhpc.formats.launch_record import Document, Instance
 from mlhpc.formats.run_folder import RunFolder
 from mlhpc.formats.run_result import RunResult
+from mlhpc.formats.timing import TIMING_FILE, Timing
 from mlhpc.launch.modes.plan import Plan
 from mlhpc.launch.modes.preflight import Survey
-from mlhpc.launch.supervisor import outcome
-from mlhpc.rules import OFFICIAL
+from mlhpc.rules import epoch_unit
 from mlhpc.submission.scoring import rcp
 from mlhpc.utils.text import counted
 
 MARGIN = 1.25
 _PEAKS = ("peak_host_memory_bytes", "peak_device_memory_bytes")
+_TIMED = ("epoch_samples", "samples_per_second", "step_seconds", "data_wait_share", "rank_wait_share")
 _NCCL_CHOICE = re.compile(rb"NCCL INFO (?:Using network |Channel \S+ : .* via )(\w[\w /-]*)")
 
 
@@ -51,47 +53,57 @@ def transport(result: RunResult, output: Path) -> str:
 def _measured(home: Path, instance: Instance, validation: int | None) -> Document | None:
     """Return one run's times, scaled to a whole epoch."""
     run = run_files(home, instance.index)
-    folder, epochs = RunFolder(run.folder), outcome.epochs(home, instance.index)
+    folder = RunFolder(run.folder)
     result, first = folder.read_result(), {record.key: record for record in reversed(logs.read(folder.log)[0])}
-    if not (result and epochs and {"epoch_start", "eval_start", "eval_stop"} <= first.keys()):
+    if not (
+        result and (run.folder / TIMING_FILE).exists() and {"epoch_start", "eval_start", "eval_stop"} <= first.keys()
+    ):
         return None
     began, trained, validated = (first[key].time_ms / 1000 for key in ("epoch_start", "eval_start", "eval_stop"))
-    samples, validated_on, rate = (
-        first["train_samples"].value,
-        first["eval_samples"].value,
-        epochs[0]["samples_per_second"],
-    )
+    timing, validated_on = Timing.read(run.folder), first["eval_samples"].value
+    validation_seconds = (validated - trained) * (validation or validated_on) / validated_on
     return {
         "steps": result.steps,
-        "train_samples": samples,
-        "samples_per_second": rate,
+        "train_samples": first["train_samples"].value,
+        **{key: getattr(timing, key) for key in (*_TIMED, "slow_nodes")},
         "start_up_seconds": max(0.0, (instance.wall_seconds or 0) - (validated - began)),
-        "epoch_seconds": samples / rate + (validated - trained) * (validation or validated_on) / validated_on,
+        "epoch_seconds": timing.epoch_samples / timing.samples_per_second + validation_seconds,
         "transport": transport(result, run.output),
         **{key: result.hardware[key] for key in ("backend", "device", "precision")},
         **{key: getattr(result.usage, key) for key in _PEAKS},
     }
 
 
-def epochs_of(plan: Plan, train_samples: int, survey: Survey) -> tuple[float, float, str]:
+def reference_samples(description: Description, settings: Settings, batch: int) -> tuple[float, str] | None:
+    """Return the samples that the reference trains on until its target at this global batch, and the grounds for that.
+
+    It is None where no convergence point applies.
+    """
+    rules = description.rules
+    if not description.official or settings.model_deviations() or settings.rules not in rules.rule_sets:
+        return None
+    # Not the convergence test's points: it keeps only the quickest, by which a reservation could be half too short.
+    runs = rcp.reference_runs(description.name, settings.rules)
+    means = {size: statistics.mean(epochs) for size, epochs in runs.items()}
+    below, above = [size for size in means if size <= batch], [size for size in means if size >= batch]
+    if not above:
+        return None
+    slower = max(below[-1:] + above[:1], key=means.__getitem__)
+    unit = 1 if epoch_unit(description.name) == "samples" else rules.train_samples or 0
+    return unit * means[slower], f"the reference's mean at a global batch of {slower}, with its hyperparameters"
+
+
+def epochs_of(plan: Plan, epoch_samples: int, survey: Survey) -> tuple[float, float, str]:
     """Return the epochs to expect, the most that there can be, and the grounds for the expectation."""
     description, settings = plan.request.description, plan.request.settings
     batching = plan_batches(settings, plan.request.ranks, description.batch_size, plan.layout.on_gpus)
     most, limit = float(settings.max_epochs), "max_epochs"
-    if settings.max_steps and settings.max_steps * batching.per_step < most * train_samples:
-        most, limit = settings.max_steps * batching.per_step / train_samples, "max_steps"
-    is_official = description.rules == OFFICIAL.get(description.name) and not settings.model_deviations()
-    is_official &= not survey.deviations and settings.target in (None, description.rules.target.value)
-    if is_official and settings.rules in description.rules.rule_sets:
-        # Not the convergence test's points: it keeps only the quickest, by which a reservation could be half too short.
-        runs = rcp.reference_runs(description.name, settings.rules)
-        means = {batch: statistics.mean(epochs) for batch, epochs in runs.items()}
-        batches = sorted(means)
-        near = [batch for batch in batches if batch <= batching.effective][-1:]
-        near += [batch for batch in batches if batch >= batching.effective][:1]
-        slower = max(near, key=lambda batch: means[batch])
-        if batching.effective <= batches[-1] and means[slower] < most:
-            return means[slower], most, f"the reference's mean at a global batch of {slower}, with its hyperparameters"
+    if settings.max_steps and settings.max_steps * batching.per_step < most * epoch_samples:
+        most, limit = settings.max_steps * batching.per_step / epoch_samples, "max_steps"
+    if not survey.deviations and settings.target in (None, description.rules.target.value):
+        reference = reference_samples(description, settings, batching.effective)
+        if reference and reference[0] < most * epoch_samples:
+            return reference[0] / epoch_samples, most, reference[1]
     return most, most, f"all that {limit} allows, as no reference says that it needs fewer"
 
 
@@ -110,8 +122,9 @@ def of_part(plan: Plan, home: Path, survey: Survey) -> Document:
     part |= max(measured, key=lambda figures: figures["epoch_seconds"])
     for key in ("start_up_seconds", *_PEAKS):
         part[key] = max((figures[key] for figures in measured if figures[key] is not None), default=None)
+    part["slow_nodes"] = [node for figures in measured for node in figures["slow_nodes"]]
     part["transport"] = "; ".join(sorted({figures["transport"] for figures in measured}))
-    part["epochs"], part["most_epochs"], part["epochs_from"] = epochs_of(plan, part["train_samples"], survey)
+    part["epochs"], part["most_epochs"], part["epochs_from"] = epochs_of(plan, part["epoch_samples"], survey)
     for key, epochs in (("run_seconds", part["epochs"]), ("most_run_seconds", part["most_epochs"])):
         part[key] = part["start_up_seconds"] + epochs * part["epoch_seconds"]
     return part
@@ -144,7 +157,7 @@ def of_launch(stages: Sequence[tuple[Plan, list[Document]]], is_whole: bool) -> 
     document["assumptions"] = [
         *dict.fromkeys(f"a run takes {part['epochs']:.4g} epochs: {part['epochs_from']}" for part in parts),
         f"{counted(runs, 'run')}, {slots} at a time, none of which fails{caveat}",
-        f"every epoch goes as the first {min(part['steps'] for part in parts)} steps of the slowest run did",
+        f"every epoch goes as the first {min(part['steps'] for part in parts)} steps of the slowest run did, once warm",
         "validation takes time in proportion to its samples, and start-up and staging as long as they did here",
         "the wait in the queue, any health check and any checkpoints come on top",
     ]

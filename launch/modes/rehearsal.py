@@ -113,6 +113,7 @@ class RehearsalMode(Mode):
         """Return the findings for each part of a stage, and the result of its health check."""
         surveys, findings = preflight.Surveys(), []
         short = stage.shortened(out, lambda plan, home: _shortened(plan, home, surveys.of(plan.request)))
+        short.train_flags = ("--time-steps",)
         short.supervise(stop)
         for part, home in zip(stage.parts(), short.homes(), strict=True):
             findings.append(estimate.of_part(part, home, surveys.of(part.request)))

@@ -1,6 +1,8 @@
-"""One run of any command on a site's nodes, outside any campaign. `launch run` and the assessment use it."""
+"""One run of any command on a site's nodes, outside any campaign. `launch run`, `assess` and `bench` use it."""
 
 import contextlib
+import itertools
+import math
 import secrets
 import shutil
 import time
@@ -34,6 +36,16 @@ Command = Callable[[Backend, Path], Sequence[str]]  # gives a rank's command, fo
 _FILE_SECONDS = 60  # for a file that another node has written to show
 
 
+def in_free_folder(request: Request, answer: str, kind: str, say: Say) -> Request:
+    """Move the request to a folder without the file `answer`, so that an earlier one of this kind stays as it is."""
+    marks = [answer, "job-*.sbatch"] if request.site.needs_job else [answer]
+    folders = itertools.chain([request.out], (Path(f"{request.out}-{n}") for n in itertools.count(2)))
+    out = next(folder for folder in folders if not any(any(folder.glob(mark)) for mark in marks))
+    if out != request.out:
+        say(f"{request.out} holds an earlier {kind}, so this one goes to {out}")
+    return request.with_values(out=str(out))
+
+
 def plan(request: Request, say: Say) -> Plan:
     """Lay out the run, and refuse what is known to fail. Without `launch.ranks`, the run fills the nodes at hand."""
     if len(request.launch.ranks) > 1:
@@ -53,8 +65,8 @@ def plan(request: Request, say: Say) -> Plan:
     )
 
 
-def _supervise(backend: Backend, spec: JobSpec, stop: Stop) -> Watch:
-    settings, now = backend.request.settings, 0.0
+def _supervise(backend: Backend, spec: JobSpec, stop: Stop, seconds: float) -> Watch:
+    settings, now, began = backend.request.settings, 0.0, time.monotonic()
     instance = Instance(0, 1 if settings.seed is None else settings.seed, spec.supervisor, hosts=backend.hosts_of(0))
     with contextlib.closing(backend):
         watch = Watch(instance, 0, spec.files(0), backend.start(spec, 0, instance.seed, 0), now, now, overlaps=False)
@@ -66,6 +78,8 @@ def _supervise(backend: Backend, spec: JobSpec, stop: Stop) -> Watch:
                     watch.end_by(now + stop.patience(spec), stop.cause)
                 elif verdict := watch.overdue(now, settings.timeout):
                     watch.end_by(now, verdict)
+                elif time.monotonic() - began > seconds:
+                    watch.end_by(now, f"they hung or were too slow, and timed out after {seconds:.0f} s")
                 time.sleep(spec.poll_seconds)
                 now += spec.poll_seconds  # so that time spent suspended does not count
         finally:
@@ -77,10 +91,11 @@ def _exists(file: Path) -> bool:
     return file in file.parent.iterdir()  # a listing makes NFS forget that the file was absent
 
 
-def run(plan: Plan, command: Command, answer: Path) -> None:
+def run(plan: Plan, command: Command, answer: Path, stop: Stop | None = None, seconds: float = math.inf) -> None:
     """Run the ranks until they have written the file `answer`, or raise an error that names why they have not.
 
     The agents add `out=` and `seed=` to the command. That `out` is the folder of `answer`, and gets the ranks' output.
+    The ranks are ended after `seconds`. A caller that listens for signals itself gives its `stop`.
     """
     request, folder, name = plan.request, answer.parent, secrets.token_hex(3)
     backend, control = backends.choose(request, plan.machine, plan.layout), control_folder(folder, name)
@@ -93,13 +108,13 @@ def run(plan: Plan, command: Command, answer: Path) -> None:
         files.write_text(control / CONFIG_FILE, loader.dump(request.description.name, request.settings))
         spec.write()
         ranks.create()
-        with Stop().listening() as stop:
-            watch = _supervise(backend, spec, stop)
+        with contextlib.nullcontext(stop) if stop else Stop().listening() as heard:
+            watch = _supervise(backend, spec, heard, seconds)
     finally:
         shutil.rmtree(control, ignore_errors=True)
         with contextlib.suppress(OSError):
             control.parent.rmdir()
-    if stop.interrupts:
+    if heard.interrupts and stop is None:
         raise KeyboardInterrupt
     if process.comes_true(lambda: _exists(answer), _FILE_SECONDS if notes.read(ranks.done).get("status") == 0 else 0):
         return

@@ -35,6 +35,8 @@ class _Stopped(Exception):
 
 
 class Stage(Mode):
+    train_flags: tuple[str, ...] = ()  # of `mlhpc train`, for every rank
+
     @abstractmethod
     def parts(self) -> list[Plan]:
         """Return a plan for each folder that has a launch record of its own."""
@@ -73,7 +75,8 @@ class Stage(Mode):
             file = control_folder(out, name) / (CONFIG_FILE if home == out else f"{home.name}-{CONFIG_FILE}")
             files.write_text(file, loader.dump(benchmark, part.request.settings))
             configs[home] = ["--config", str(file)]
-        spec = backend.job_spec(out, name, backend.rank_command("mlhpc", "train", benchmark, *configs.pop(out, [])))
+        command = backend.rank_command("mlhpc", "train", benchmark, *self.train_flags, *configs.pop(out, []))
+        spec = backend.job_spec(out, name, command)
         for run, own in entered:
             spec.folders[str(run.index)] = str(run_files(own.out, run.index).folder)
             spec.words[str(run.index)] = words = list(configs.get(own.out, []))

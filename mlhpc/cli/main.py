@@ -38,6 +38,7 @@ COMMANDS = {
     "report": ("results.report", "write one page on results, or on several side by side"),
     "leaderboard": ("results.leaderboard", "write a static site that ranks results and research bundles"),
     "doctor": ("diagnose.doctor", "check this machine, or every node of a job, before a big run"),
+    "bench": ("diagnose.bench", "time a fixed amount of training, compare it with last time, or tune the settings"),
     "assess": ("diagnose.assess", "find out why training is slow, in five topics"),
     "feed": ("diagnose.feed", "find how many accelerators the storage can keep busy"),
 }

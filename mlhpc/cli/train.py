@@ -16,6 +16,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     # Only for the help: with this flag, `main` hands the words to the other command.
     parser.add_argument("-m", "--multirun", action="store_true", help="start a sweep, as `mlhpc launch sweep` does")
+    parser.add_argument("--time-steps", action="store_true", help=argparse.SUPPRESS)  # for the ranks of a rehearsal
 
 
 def summary(result: RunResult, metric: str) -> str:
@@ -40,5 +41,9 @@ def run(args: argparse.Namespace, output: Output) -> int:
     from mlhpc.core.training.run import train
 
     metric = description.rules.target.metric
-    result = train(description, settings, lambda result: output.answer(result.document(), summary(result, metric)))
+
+    def announce(result: RunResult) -> None:
+        output.answer(result.document(), summary(result, metric))
+
+    result = train(description, settings, announce, args.time_steps)
     return 0 if result.signal is None else 128 + result.signal

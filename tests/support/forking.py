@@ -19,7 +19,15 @@ import threading
 
 _LIBRARIES = ["torch", "torch._dynamo", "torch.distributed.run", "ase.io", "h5py", "hydra", "lmdb", "psutil"]
 _LIBRARIES += ["mlperf_logging.mllog", "torch.profiler", "scipy.ndimage", "scipy.optimize", "scipy.special"]
-COMPUTING = ("train", "evaluate", "predict", "data", "assess", "feed")  # the other commands have to do without torch
+COMPUTING = (
+    "train",
+    "evaluate",
+    "predict",
+    "data",
+    "assess",
+    "bench",
+    "feed",
+)  # the other commands have to do without torch
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_", "MKL_", "MALLOC_", "DNNL_", "ONEDNN_", "TMPDIR")
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ENVIRONMENT = dict(os.environ)  # before any test has changed it
@@ -165,7 +173,8 @@ def _become(request, files):
 
 
 def _stand_in(folder, interpreter, words):
-    if words[0] == "-m" and (not words[1].startswith("mlhpc") or any(word in COMPUTING for word in words[2:3])):
+    computes = any(word in COMPUTING for word in words[2:3]) or words[1:2] == ["mlhpc.diagnose.bench.rank"]
+    if words[0] == "-m" and (computes or not words[1].startswith("mlhpc")):
         files = [int(name) for name in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{name}")]
         request = {"words": words, "environment": dict(os.environ), "folder": os.getcwd(), "files": files}
         request |= {"cores": os.sched_getaffinity(0), "client": os.getpid()}

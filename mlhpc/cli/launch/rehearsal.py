@@ -41,6 +41,11 @@ def as_text(state: dict[str, Any]) -> str:
     lines += [f"run {run['index']} failed on {','.join(run['hosts'])}: {run['reason']}" for run in failures[:_SHOWN]]
     if len(failures) > _SHOWN:
         lines.append(f"... and {len(failures) - _SHOWN} more; --json lists them")
+    slow = [node for part in state["parts"] for node in part.get("slow_nodes", [])]
+    lines += [
+        f"{node['host']} takes {node['slowness']:.2f} times as long to compute as its run's other nodes"
+        for node in slow[:_SHOWN]
+    ]
     if state["transport"]:
         host, device = (state[f"peak_{place}_memory_bytes"] for place in ("host", "device"))
         lines.append(

@@ -5,7 +5,6 @@ import faulthandler
 import os
 import pickle
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from mlhpc.cluster.rank_env import Placement
 from mlhpc.core.config.settings import Timeouts
-from mlhpc.core.distributed.device import device_module, is_gpu, synchronize
+from mlhpc.core.distributed.device import Span, device_module, is_gpu, moment
 from mlhpc.core.distributed.watchdog import LostContact, Watchdog
 from mlhpc.errors import InputError
 
@@ -35,10 +34,9 @@ def _lost_contact(error: RuntimeError) -> LostContact:
 
 @dataclass
 class Stopwatch:
-    """Adds up the time spent in collectives. While it runs, each of them waits for the device."""
+    """While it has a list, each collective adds its beginning and its end to that."""
 
-    running: bool = False
-    seconds: float = 0.0
+    spans: list[Span] | None = None
 
 
 class Group:
@@ -128,16 +126,13 @@ class Group:
 
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:
-        timed = self.stopwatch.running
-        if timed:
-            synchronize(self.device)
         self._mark_arrival()
-        began = time.perf_counter()
+        spans = self.stopwatch.spans
+        began = None if spans is None else moment(self.device)
         with self.waiting():
             yield
-            if timed:
-                synchronize(self.device)
-                self.stopwatch.seconds += time.perf_counter() - began
+        if spans is not None:
+            spans.append((began, moment(self.device)))
 
     def _mark_arrival(self) -> None:
         """Let the watchdog see when the device comes to the next collective, so that it can tell who holds it up."""

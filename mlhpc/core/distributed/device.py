@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,8 @@ from mlhpc.core.distributed.allocator import keep_freed_memory
 from mlhpc.errors import InputError
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+Moment = Any  # seconds by the host's clock, or an event on a GPU's stream
+Span = tuple[Moment, Moment]
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -30,6 +34,27 @@ def device_module(device: torch.device) -> Any:
 def synchronize(device: torch.device) -> None:
     """Wait until the device has done all that it was given."""
     device_module(device).synchronize(device)
+
+
+def moment(device: torch.device) -> Moment:
+    """Mark the moment at which the device will have done what it has been given, without waiting for it."""
+    if not is_gpu(device):
+        return time.perf_counter()
+    event = device_module(device).Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def seconds_in(spans: Iterable[Span]) -> float:
+    """Return the summed length of the spans, once the device has come to their ends."""
+    seconds = 0.0
+    for began, ended in spans:
+        if isinstance(ended, float):
+            seconds += ended - began
+        else:
+            ended.synchronize()
+            seconds += began.elapsed_time(ended) / 1000
+    return seconds
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.sampler import Remainder
 from mlhpc.core.metrics.meters import Meters
 from mlhpc.core.metrics.profiler import Tracer
+from mlhpc.core.metrics.step_timer import Untimed
 from mlhpc.core.step import recipe
 from mlhpc.core.step.train_step import Report, TrainStep
 from mlhpc.core.training import checkpoint, eligibility
@@ -41,6 +42,7 @@ class Loop:
     log: RunLog
     monitor: RunMonitor
     stop: StopRequest
+    timer: Untimed = field(default_factory=Untimed, kw_only=True)
 
     def __post_init__(self) -> None:
         setup = self.setup
@@ -87,7 +89,7 @@ class Loop:
         """Train and validate once. Return None if a signal stopped either."""
         self.log.start("epoch_start", **self._where())
         self.monitor.begin_epoch(self.position)
-        is_trained = self._train_epoch()
+        is_trained = self.train_epoch()
         for warning in self._benchmark.epoch_warnings():
             self.monitor.progress.say(f"warning: {warning}")
         if self._counts_samples:
@@ -113,7 +115,7 @@ class Loop:
             self.log.end("run_stop", time_ms=now, status=status)
             self.meters.stop()
 
-    def _train_epoch(self) -> bool:
+    def train_epoch(self) -> bool:
         """Train to the epoch's end or to `max_steps`. Return False if a signal stopped it."""
         position, settings, train_step, meters = self.position, self._settings, self.train_step, self.position.epoch
         assert settings.seed is not None
@@ -123,7 +125,7 @@ class Loop:
         loads: list[int] = []
         began, stopped = time.perf_counter() - meters.seconds, False
         steps = range(position.steps + 1, position.steps + 1 + count)
-        for batch in self._tracer.watching(batches, steps):
+        for batch in self._tracer.watching(self.timer.fetching(batches), steps):
             # Dropout is seeded by position, so a checkpoint needs no generator's state.
             train_step.seed(int(np.random.SeedSequence([settings.seed, rank, position.steps]).generate_state(1)[0]))
             loads.append(sum(map(torch.numel, batch.values())))
@@ -134,7 +136,9 @@ class Loop:
             epoch_ends = meters.batches == self._steps_per_epoch
             if position.pending == self._batching.accumulation or (epoch_ends and not self._carries):
                 position.learning_rate = self._next_rate()
-                train_step.update(position.learning_rate, stop=self.stop.raised, save=self._time_to_save())
+                stop = self.stop.raised or self.timer.has_enough()
+                with self.timer.updating():
+                    train_step.update(position.learning_rate, stop=stop, save=self._time_to_save())
                 position.updates, position.pending = position.updates + 1, 0
             if position.steps == steps[-1] or (settings.log_every and position.steps % settings.log_every == 0):
                 records = train_step.step_records()
@@ -144,6 +148,7 @@ class Loop:
             reports = self._add_losses(train_step.reports())
             self._world.watchdog.progress()
             self.monitor.step(position, time.perf_counter() - began)
+            self.timer.end_step(meters.batches, loads[-1])
             if any(report.save for report in reports):
                 reports += self._add_losses(train_step.reports(all_of_them=True))
                 meters.seconds = time.perf_counter() - began
@@ -168,6 +173,7 @@ class Loop:
 
     def _add_losses(self, reports: list[Report]) -> list[Report]:
         for report in reports:
+            self.timer.add_loss(report.loss, report.skipped)
             self._count_skipped(report)
             if report.skipped and not math.isfinite(report.loss):
                 self.monitor.progress.say(

@@ -18,10 +18,11 @@ from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.world import RUNS, World, join
 from mlhpc.core.metrics.curves import require_tensorboard
+from mlhpc.core.metrics.step_timer import StepTimer, Untimed
 from mlhpc.core.step import recipe
 from mlhpc.core.step.train_step import TrainStep
 from mlhpc.core.step.warmup import warmed_up_step
-from mlhpc.core.training import checkpoint, resume
+from mlhpc.core.training import checkpoint, measure, resume
 from mlhpc.core.training.loop import Loop
 from mlhpc.core.training.monitor import RunMonitor
 from mlhpc.core.training.position import Position
@@ -37,8 +38,13 @@ from mlhpc.utils.signals import StopRequest
 from mlhpc.utils.text import counted
 
 
-def train(description: Description, settings: Settings, announce: Announce = lambda result: None) -> RunResult:
-    """Run one rank of a training run. Rank 0 calls `announce` with the result, even that of a failure."""
+def train(
+    description: Description, settings: Settings, announce: Announce = lambda result: None, times_steps: bool = False
+) -> RunResult:
+    """Run one rank of a training run. Rank 0 calls `announce` with the result, even that of a failure.
+
+    With `times_steps`, as in a rehearsal, the run leaves the figures of `mlhpc bench` in its folder.
+    """
     began_ms = time.time_ns() // 10**6
     supervision = barrier.Supervision(rank_env.discover().rank == 0)
     with contextlib.ExitStack() as outlasting, join(settings) as world:
@@ -64,7 +70,8 @@ def train(description: Description, settings: Settings, announce: Announce = lam
                     announce(finished)
                 return finished
         recorder = Recorder(setup, folder, position, announce)
-        result = _Attempt(setup, folder, position, recorder, monitor, supervision, stop).run(began_ms)
+        timer = measure.timer_of_run(setup) if times_steps else Untimed()
+        result = _Attempt(setup, folder, position, recorder, monitor, supervision, stop, timer).run(began_ms)
         if result.signal is not None:  # launchers kill all ranks once one exits with a status, so tidy up before
             world.group.barrier()
             outlasting.close()
@@ -107,6 +114,7 @@ class _Attempt:
     monitor: RunMonitor
     supervision: barrier.Supervision
     stop: StopRequest
+    timer: Untimed
 
     def __post_init__(self) -> None:
         self._world, self._log = self.setup.world, self.recorder.log
@@ -143,7 +151,9 @@ class _Attempt:
                 return self.recorder.write_result(StopReason.SIGNAL, signal=signal)
 
             self.supervision.enter(barrier.TRAINING)
-            self._loop = Loop(setup, train_step, pipeline, self.position, self.folder, log, self.monitor, self.stop)
+            self._loop = Loop(
+                setup, train_step, pipeline, self.position, self.folder, log, self.monitor, self.stop, timer=self.timer
+            )
             stop_reason = self._loop.run(lambda: is_staged if stages_early else self._stage())
         return self._finish(self._loop, stop_reason)
 
@@ -238,6 +248,8 @@ class _Attempt:
         if missed := [span.start for span in settings.profile.spans if span.start > last_step]:
             self._progress.say(f"warning: profile.steps has {min(missed)}, but the run ended with step {last_step}")
         signal = self._stop_signal() if stop_reason is StopReason.SIGNAL else None
+        if isinstance(self.timer, StepTimer) and stop_reason.is_finished:
+            self._world.from_root(functools.partial(self.timer.timing().write, self.folder.path))
         try:
             assert loop.meters.reading is not None
             self.recorder.log_usage(loop.meters.reading)

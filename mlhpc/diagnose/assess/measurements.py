@@ -6,22 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlhpc.errors import InputError
+from mlhpc.formats.timing import Updates
 from mlhpc.formats.versions import MEASUREMENTS, from_fields
 from mlhpc.utils import files
 
 FILE = "measurements.json"
-
-
-@dataclass
-class Updates:
-    """One rank's training on the data: an entry per optimiser update."""
-
-    wait: list[float]  # for batches
-    passes: list[float]  # forward and backward
-    optimizer: list[float]
-    exchange: list[float]  # in collectives, which includes waiting for later ranks
-    samples: list[float]
-    load: list[float]  # elements in the batches
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """An assessment from its request to its document. Its ranks start as those of a launch do."""
 
 import contextlib
-import itertools
 import os
 import shutil
 import tempfile
@@ -17,16 +16,6 @@ from mlhpc.launch.config.settings import Say
 from mlhpc.launch.modes import single
 from mlhpc.launch.modes.plan import Plan
 from mlhpc.utils import files, variables
-
-
-def _in_free_folder(request: Request, say: Say) -> Request:
-    """Move the request to a folder that holds no assessment, so that an earlier one stays as it is."""
-    marks = [verdict.FILE, "job-*.sbatch"] if request.site.needs_job else [verdict.FILE]
-    folders = itertools.chain([request.out], (Path(f"{request.out}-{n}") for n in itertools.count(2)))
-    out = next(folder for folder in folders if not any(any(folder.glob(mark)) for mark in marks))
-    if out != request.out:
-        say(f"{request.out} holds an earlier assessment, so this one goes to {out}")
-    return request.with_values(out=str(out))
 
 
 def _probe(backend: Backend, config: Path) -> list[str]:
@@ -53,7 +42,7 @@ def _measure(plan: Plan) -> Measurements:
 
 
 def assess(request: Request, say: Say) -> verdict.Document:
-    plan = single.plan(_in_free_folder(request, say), say)
+    plan = single.plan(single.in_free_folder(request, verdict.FILE, "assessment", say), say)
     name, out = request.description.name, plan.request.out
     summary = f"an assessment of {single.describe(plan)}"
     if request.site.needs_job:

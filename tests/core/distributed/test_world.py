@@ -174,9 +174,8 @@ def check_collectives(backend):
             pair = group.split(2)
             assert pair.all_reduce(torch.tensor(float(rank))).item() == (1 if rank < 2 else 5)
             assert pair.broadcast_object(rank) == rank - rank % 2
-        assert group.stopwatch.seconds == 0
-        group.stopwatch.running = True
-        assert pair.count(rank % 2) == 1 and group.stopwatch.seconds > 0
+        group.stopwatch.spans = spans = []
+        assert pair.count(rank % 2) == 1 and [ended > began for began, ended in spans] == [True]
 
 
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])

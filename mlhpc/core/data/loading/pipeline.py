@@ -34,10 +34,11 @@ class Consumer(Batcher, Protocol):
 class Pipeline:
     """All ranks make it together, before the clock. It reads no sample before `start` or the first batch."""
 
-    def __init__(self, data: Data, benchmark: Consumer, world: World) -> None:
+    def __init__(self, data: Data, benchmark: Consumer, world: World, validated: list[int] | None = None) -> None:
+        """`validated` replaces this rank's share of the validation samples, for a measurement."""
         self._data, self._world, self._settings, self._batching = data, world, benchmark.settings, benchmark.batching
         self._sampler = benchmark.sampler.weighted(data.train.weights()) if data.train else benchmark.sampler
-        share = validation_share(data.validation.count, world.rank, world.size)
+        share = validated or validation_share(data.validation.count, world.rank, world.size)
         self._validation = Pass(data.validation, Shard.of(share, min(self._settings.eval_batch_size, len(share) or 1)))
         batch_sizes = {data.validation: self._validation.shard.batch_size}
         self._residents: dict[Source, Resident] = {}

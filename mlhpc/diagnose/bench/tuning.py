@@ -1,0 +1,193 @@
+"""Searching, one setting after another, for the fastest settings that leave the mathematics alone."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlhpc.core.config import loader, overrides, schema, yaml_text
+from mlhpc.diagnose.bench import candidates, parity
+from mlhpc.diagnose.bench.baseline import difference_noise
+from mlhpc.diagnose.bench.candidates import Changes
+from mlhpc.diagnose.bench.task import Answer, Task
+from mlhpc.errors import InputError, MlhpcError, RunError, suggest
+from mlhpc.formats.versions import Document
+from mlhpc.launch.config.request import Request
+from mlhpc.launch.config.settings import Say
+from mlhpc.launch.modes.plan import Plan
+from mlhpc.launch.supervisor.loop import Stop
+from mlhpc.utils import files
+from mlhpc.utils.text import percent
+
+Start = Callable[..., Answer]  # of a plan, a task, a label, and the `seconds` after which to give up
+_HEADER = "# Written by `mlhpc bench --tune`"
+_LEAST_GAIN = 0.03  # below that, a setting stays as it was
+_LEAST_VALIDATION_GAIN = 0.1  # its rate comes from one pass, whose noise is not known
+_PATIENCE, _GRACE_SECONDS = 3, 15  # a trial gets so many times the fastest trial's time, and this on top
+
+
+@dataclass(frozen=True)
+class Winner:
+    changes: Changes  # from the given settings
+    answer: Answer
+    wall_seconds: float  # of its trial, from the start of its processes
+
+
+def check_request(request: Request, file: Path) -> None:
+    if len(request.launch.ranks) > 1:
+        raise InputError(f"--tune searches at one size; give launch.ranks one of {request.launch.ranks}")
+    if request.bench.epochs is not None:
+        raise InputError("--tune times a few steps of each trial; give bench.steps in place of bench.epochs")
+    for key in request.bench.keep:
+        if key not in candidates.KEYS:
+            raise InputError(f"bench.keep has {key}, which --tune does not search; {suggest(key, candidates.KEYS)}")
+    if file.is_dir():
+        raise InputError(f"--tune needs a file, and {file} is a folder; name one, such as {file / 'tuned.yaml'}")
+    if file.is_file() and file.stat().st_size and not file.read_bytes().startswith(_HEADER.encode()):
+        raise InputError(f"--tune would replace {file}, which it did not write; name another file")
+    files.check_writable(file.absolute().parent, "the tuned settings")
+
+
+def write_config(file: Path, request: Request, winner: Winner) -> None:
+    """Write the searched settings that were given or changed, and no others, so that the file goes with any preset."""
+    given = schema.flattened(request.description.settings, request.run_values)
+    values = {key: value for key, value in given.items() if key in candidates.KEYS and key not in candidates.SPLIT}
+    values |= winner.changes
+    if "precision" not in request.bench.keep:
+        values["precision"] = winner.answer.size["settings"]["precision"]
+    size, hardware = winner.answer.size, winner.answer.size["hardware"]
+    found = f"{size['samples_per_second']:.4g} samples/s with launch.ranks={size['ranks']}"
+    found += f" and a global batch of {size['global_batch_size']}"
+    text = yaml_text.dump(loader.document(request.description.name, schema.nested(values)))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(file, f"{_HEADER} on {hardware['accelerator'] or hardware['processor']}:\n# {found}.\n{text}")
+
+
+class Search:
+    """Each trial changes the fastest settings so far in one respect, and runs in processes of its own."""
+
+    def __init__(self, plan: Plan, data_folder: str, began: float, start: Start, stop: Stop, say: Say) -> None:
+        self._plan, self._start, self._stop, self._say = plan, start, stop, say
+        self._bench = bench = plan.request.bench
+        seconds = min(max(bench.minutes, 1), 10)  # a sixtieth of the whole
+        self._task = Task(data_folder, bench.steps, None, bench.warmup_steps, seconds, fewest_steps=3, is_trial=True)
+        ending_seconds = 1 if plan.request.site.kind == "local" else 5  # for a launcher to end its ranks
+        self._deadline = began + 60 * bench.minutes - min(ending_seconds + 1, 6 * bench.minutes)
+        self._trials: list[Document] = []
+        self._untried: list[Changes] = []
+        self._given_rate: float | None = None
+        self._plain: Answer
+        self._best: Winner
+
+    def _measure(self, changes: Changes, seconds: float) -> Winner:
+        request = self._plan.request.with_values(**schema.nested(changes))
+        began, label = time.monotonic(), f"trial-{len(self._trials) + 1}"
+        plan = dataclasses.replace(self._plan, request=request)
+        answer = self._start(plan, self._task, label, seconds=min(seconds, self._seconds_left()))
+        return Winner(changes, answer, time.monotonic() - began)
+
+    def _record(self, changes: Changes, answer: Answer | None, accepted: bool, reason: str) -> None:
+        rate = answer and answer.size["samples_per_second"]
+        self._trials.append({"settings": changes, "samples_per_second": rate, "accepted": accepted, "reason": reason})
+        shown = " ".join(overrides.words(changes)) or "the given settings"
+        self._say(f"trial {len(self._trials)}, {shown}: {f'{rate:.4g} samples/s; ' if rate else ''}{reason}")
+
+    def _seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def _begin(self) -> None:
+        """Measure the given settings, and plain float32 for the losses that every trial must agree with."""
+        plain_changes = candidates.to_plain(schema.flat(self._plan.request.settings))
+        is_plain = plain_changes.keys() <= {"precision"}  # it may yet turn out to be
+        given, failure = None, None
+        try:
+            given = self._measure({}, self._seconds_left() * (1 if is_plain else 0.5))
+        except MlhpcError as error:
+            failure = error
+        if failure and (not plain_changes or self._stop.cause or not self._seconds_left() > 0):
+            raise self._without_a_start(failure)
+        if given:
+            self._given_rate = given.answer.size["samples_per_second"]
+            plain_changes = candidates.to_plain(given.answer.size["settings"])
+        if given and not plain_changes:
+            self._plain, self._best = given.answer, given
+            self._record({}, given.answer, True, "the given settings, which are plain float32")
+            return
+
+        if given is None:
+            self._record({}, None, False, str(failure))
+        try:
+            plain = self._measure(plain_changes, self._seconds_left())
+        except MlhpcError as error:
+            raise self._without_a_start(error) from None
+        self._plain, self._best = plain.answer, plain
+        if given:
+            fault = parity.disagreement(given.answer, plain.answer)
+            self._record({}, given.answer, fault is None, fault or "the given settings")
+            is_beaten = self._gain(plain.answer, given.answer) and plain_changes.keys().isdisjoint(self._bench.keep)
+            if fault is None and not is_beaten:
+                self._best = given
+        self._record(plain_changes, plain.answer, True, "plain float32, with whose losses all trials must agree")
+
+    def _without_a_start(self, error: MlhpcError) -> MlhpcError:
+        if self._seconds_left() > 0:
+            return error
+        return RunError(f"bench.minutes={self._bench.minutes:g} was too short for the first trials; raise it")
+
+    @staticmethod
+    def _gain(answer: Answer, over: Answer) -> float | None:
+        """Return how much faster a trial trains than another, if that is more than chance."""
+        gain = answer.size["samples_per_second"] / over.size["samples_per_second"] - 1
+        return gain if gain > max(_LEAST_GAIN, difference_noise(answer.size, over.size)) else None
+
+    def _judge(self, step: Changes, trial: Winner) -> tuple[bool, str]:
+        """Return whether a trial counts, and why. It becomes the best if it is the fastest by more than chance."""
+        answer, best = trial.answer, self._best.answer
+        if step.get("data.on_device"):
+            change = answer.size["samples_per_second"] / best.size["samples_per_second"] - 1
+            return False, f"it changes the rate by {change:+.0%}, but is not written, since it narrows the shuffle"
+        if fault := parity.disagreement(answer, self._plain):
+            return False, fault
+        gain, what = self._gain(answer, best), "trains"
+        if "eval_batch_size" in step:
+            now, before = (one.size["validation_samples_per_second"] for one in (answer, best))
+            gain, what = now / before - 1 if now / before - 1 > _LEAST_VALIDATION_GAIN else None, "validates"
+            # Its training is the same as before, so the rate that won stays.
+            kept = {key: answer.size[key] for key in ("settings", "validation_samples_per_second")}
+            trial = dataclasses.replace(trial, answer=dataclasses.replace(best, size=best.size | kept))
+        if gain is None:
+            return True, f"its losses agree, but it {what} no faster, beyond the noise"
+        self._best = trial
+        return True, f"its losses agree, and it {what} {percent(gain)} faster"
+
+    def _try(self, step: Changes) -> None:
+        changes, usual, left = self._best.changes | step, self._best.wall_seconds, self._seconds_left()
+        if left < 1.2 * usual or self._stop.cause:
+            self._untried.append(step)
+            return
+        # A trial that hangs must leave time for the others. Compiling takes as long as it takes.
+        seconds = left / 2 if step.get("compile") else min(left / 2, _PATIENCE * usual + _GRACE_SECONDS)
+        try:
+            trial = self._measure(changes, max(seconds, 2 * usual))
+        except MlhpcError as error:
+            self._record(changes, None, False, str(error))
+        else:
+            self._record(changes, trial.answer, *self._judge(step, trial))
+
+    def run(self) -> Winner:
+        self._begin()
+        tried = [self._plain.size["settings"], self._best.answer.size["settings"]]
+        for propose in candidates.in_order(self._best.answer):
+            for step in propose(self._best.answer):
+                settings = self._best.answer.size["settings"] | step
+                if settings not in tried and step.keys().isdisjoint(self._bench.keep):
+                    tried.append(settings)
+                    self._try(step)
+        return self._best
+
+    def document(self, file: Path) -> Document:
+        rate = self._best.answer.size["samples_per_second"]
+        tuned = {"file": str(file), "settings": self._best.changes, "samples_per_second": rate}
+        tuned |= {"speed_up": self._given_rate and rate / self._given_rate, "untried": self._untried}
+        return {"trials": self._trials, "tuned": tuned}

@@ -18,7 +18,6 @@ from mlhpc.formats.run_result import RunResult
 from mlhpc.formats.timing import TIMING_FILE, Timing
 from mlhpc.launch.modes.plan import Plan
 from mlhpc.launch.modes.preflight import Survey
-from mlhpc.rules import epoch_unit
 from mlhpc.submission.scoring import rcp
 from mlhpc.utils.text import counted
 
@@ -89,7 +88,7 @@ def reference_samples(description: Description, settings: Settings, batch: int) 
     if not above:
         return None
     slower = max(below[-1:] + above[:1], key=means.__getitem__)
-    unit = 1 if epoch_unit(description.name) == "samples" else rules.train_samples or 0
+    unit = 1 if rules.counts_samples else rules.train_samples or 0
     return unit * means[slower], f"the reference's mean at a global batch of {slower}, with its hyperparameters"
 
 

@@ -70,6 +70,7 @@ def _row(out: Path, entry: Document, higher_is_better: bool) -> Row:
         "epochs": statistics.median(run.epochs or 0 for run in converged) if converged else None,
         "mean_seconds": seconds.mean,
         "seconds_spread": seconds.deviation,
+        "not_converged_seconds": Spread.of(run.seconds for run in ended if run.missed_target).mean,
         "best_quality": best(qualities, default=None),
         "mean_quality": quality.mean,
         "quality_spread": quality.deviation,

@@ -10,6 +10,7 @@ from mlhpc.cluster import slurm
 from mlhpc.errors import InputError
 from mlhpc.formats import launch_record, versions
 from mlhpc.formats.launch_record import SUCCESS, Document
+from mlhpc.formats.reasons import StopReason
 from mlhpc.launch.config import resources
 from mlhpc.launch.config.layout import Machine
 from mlhpc.launch.config.settings import SWEEP
@@ -20,6 +21,7 @@ from mlhpc.launch.supervisor import state
 from mlhpc.launch.supervisor.campaign import SWEEP_FILE
 from mlhpc.launch.supervisor.loop import Stop
 from mlhpc.submission import Result
+from mlhpc.submission.reading.run import NOT_CONVERGED
 from mlhpc.utils.text import counted
 
 GRID = "grid"  # the `kind` of the other sweep's index
@@ -53,17 +55,20 @@ def _row(out: Path, ranks: int) -> Document:
     runs = record.instances if record else []
     converged = [run for run in runs if run.status == SUCCESS]
     minutes, basis = record.score.get("tts_raw_minutes") if record and record.score else None, "score"
-    if minutes is None and converged:
-        minutes, basis = statistics.median(run.seconds or 0 for run in converged) / 60, "median"
+    timed = converged or [run for run in runs if run.missed_target]
+    if minutes is None and timed:
+        minutes = statistics.median(run.seconds or 0 for run in timed) / 60
+        basis = "median" if converged else NOT_CONVERGED
     return {
         "ranks": ranks,
         "folder": str(folder),
         "global_batch_size": record and record.global_batch_size,
         "runs": len(runs),
         "converged": len(converged),
-        "epochs": statistics.mean(run.epochs or 0 for run in converged) if converged else None,
+        "epochs": statistics.mean(run.epochs or 0 for run in timed) if timed else None,
         "minutes": minutes,
         "basis": minutes and basis,
+        "whole_epochs": all(run.stop_reason != StopReason.MAX_STEPS.value for run in timed),
         "speed_up": None,
         "efficiency": None,
         "state": state.of_record(folder, record)["state"] if record else "submitted",
@@ -141,9 +146,11 @@ class ScalingMode(Mode):
 
     @staticmethod
     def status(out: Path) -> Document:
-        """Give each size its speed-up and efficiency against the smallest size that has a time."""
+        """Give each size its speed-up and efficiency against the smallest size that did the same work."""
         rows = [_row(out, ranks) for ranks in _sizes(out)]
-        timed = [row for row in rows if row["minutes"]]
+        timed = [row for row in rows if row["minutes"] and row["whole_epochs"]]
+        # A time to the target and a time for max_epochs do not compare, so the latter count only where they are all.
+        timed = [row for row in timed if row["converged"]] or timed
         for row in timed:
             row["speed_up"] = timed[0]["minutes"] / row["minutes"]
             row["efficiency"] = row["speed_up"] * timed[0]["ranks"] / row["ranks"]

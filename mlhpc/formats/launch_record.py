@@ -60,6 +60,11 @@ class Instance(_Stored):
     def is_open(self) -> bool:
         return self.status in (QUEUED, RUNNING)
 
+    @property
+    def missed_target(self) -> bool:
+        """Tell whether it did all its work without converging, so that its time is still of use."""
+        return self.ran_its_course and self.status == ABORTED
+
     def queue_for(self, supervisor: str) -> None:
         self.supervisor, self.status, self.stop_reason, self.reason = supervisor, QUEUED, None, None
 

@@ -10,10 +10,13 @@ from typing import Any
 from mlhpc.cli.launch import rehearsal
 from mlhpc.cli.output import Output
 from mlhpc.core.config import overrides
+from mlhpc.formats.launch_record import ABORTED
+from mlhpc.formats.reasons import StopReason
 from mlhpc.formats.run_progress import RunProgress
 from mlhpc.launch import run_status, status
 from mlhpc.launch.supervisor.state import LOST
-from mlhpc.utils.text import counted, duration, printable, table, with_spread
+from mlhpc.submission.reading.run import NOT_CONVERGED
+from mlhpc.utils.text import counted, duration, number, printable, table, with_spread
 from mlhpc.utils.values import Spread
 
 EXAMPLE = "mlhpc status runs/night --watch"
@@ -52,7 +55,10 @@ def _cells(run: dict[str, Any]) -> list[Any]:
     where = ",".join(hosts) if len(hosts) <= 2 else f"{hosts[0]} and {len(hosts) - 1} more"
     silent = f"silent for {run['silent_seconds']} s" if (run["silent_seconds"] or 0) > 15 else ""
     figures = [run[key] for key in ("epochs", "eval_metric", "seconds")]
-    return [run["index"], run["phase"] or run["status"], where or None, *figures, run["reason"] or silent]
+    reason = (
+        f"{NOT_CONVERGED}: {run['reason']}" if run["ran_its_course"] and run["status"] == ABORTED else run["reason"]
+    )
+    return [run["index"], run["phase"] or run["status"], where or None, *figures, reason or silent]
 
 
 def _score_line(score: dict[str, Any]) -> str:
@@ -76,7 +82,10 @@ def _ranking(state: dict[str, Any]) -> str:
         quality = Spread(point["mean_quality"], point["quality_spread"])
         notes = [f"{point['resumed']} resumed" if point["resumed"] else "", point["reason"]]
         row = [point["place"], point["folder"], *(overrides.shown(point["settings"].get(key)) for key in keys)]
-        row += [f"{point['converged']}/{point['runs']}", seconds.mean and with_spread(seconds), point["epochs"]]
+        time_taken = seconds.mean and with_spread(seconds)
+        if not point["converged"] and point["not_converged_seconds"] is not None:
+            time_taken = f"{number(point['not_converged_seconds'])} ({NOT_CONVERGED})"
+        row += [f"{point['converged']}/{point['runs']}", time_taken, point["epochs"]]
         row += [point["place_by_epochs"], quality.mean and with_spread(quality), "; ".join(filter(None, notes))]
         rows.append(row)
     return table([*header, "by epochs", "best quality", "note"], rows)
@@ -87,6 +96,8 @@ def _run_text(state: dict[str, Any], everything: bool) -> str:
     lines = [f"{state['benchmark'] or 'the run'} in {state['out']}: {state['state']}"]
     if result:
         lines[0] += f"; {result['reason']}"
+        if result["stop_reason"] in (StopReason.MAX_EPOCHS.value, StopReason.MAX_STEPS.value):
+            lines[0] += f"; {NOT_CONVERGED} after {duration(result['seconds'])}"
     elif state["state"] != "running" and state["silent_seconds"] is not None:
         lines[0] += f"; its last sign of life was {duration(state['silent_seconds'])} ago"
     if state["progress"]:

@@ -17,7 +17,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         type=Path,
         nargs="+",
-        help="a log; the folder of a run, launch, sweep, assessment or feed; or a results folder or repository",
+        help="a log; the folder of a run, launch, sweep, bench, assessment or feed; or a results folder or repository",
     )
     parser.add_argument("--out", metavar="FILE", type=Path, default=Path("report.html"), help="default: %(default)s")
     submissions.add_metric(parser)

@@ -88,6 +88,11 @@ class Sampler:
         """Tell whether a rank draws only what it or its peers hold."""
         return self.placement is not None
 
+    @property
+    def period(self) -> int:
+        """Return the number of updates in a row that hold the same work as any other such stretch."""
+        return 1
+
     def epoch_length(self, count: int) -> int:
         """Return the number of draws in an epoch, over all ranks."""
         return count
@@ -151,6 +156,10 @@ class WeightedSampler(Sampler):
     @property
     def keeps_to_placement(self) -> bool:
         return False
+
+    @property
+    def period(self) -> int:
+        return self.choices or 1
 
     def epoch_length(self, count: int) -> int:
         return self.draws

@@ -18,10 +18,12 @@ def as_table(updates: Updates) -> np.ndarray:
     return np.array(dataclasses.astuple(updates), np.float32)
 
 
-def noise_of(step_seconds: np.ndarray) -> float | None:
-    """Return half the 95% confidence interval of the mean, as a share of the mean."""
+def noise_of(step_seconds: np.ndarray, period: int = 1) -> float | None:
+    """Return half the 95% confidence interval of the mean, as a share of the mean. Whole periods count as one."""
     from scipy.special import stdtrit  # slow to import, and an ordinary run does without
 
+    if (periods := len(step_seconds) // period) > 1:
+        step_seconds = step_seconds[: periods * period].reshape(periods, period).mean(axis=1)
     if (count := len(step_seconds)) < 2:
         return None
     return float(stdtrit(count - 1, 0.975) * step_seconds.std(ddof=1) / math.sqrt(count) / step_seconds.mean())
@@ -61,7 +63,7 @@ def slow_nodes(hosts: Sequence[str], compute: np.ndarray, load: np.ndarray) -> l
 
 
 def summarise(
-    hosts: Sequence[str], tables: Sequence[np.ndarray], step_counts: Sequence[int], epoch_samples: int
+    hosts: Sequence[str], tables: Sequence[np.ndarray], step_counts: Sequence[int], epoch_samples: int, period: int = 1
 ) -> Timing:
     """Return the figures, given each rank's host and table, and the number of steps in each update."""
     wait, passes, optimizer, exchange, samples, load = np.array(tables, float).swapaxes(0, 1)
@@ -78,7 +80,7 @@ def summarise(
         samples_per_second_per_device=rate / len(hosts),
         step_seconds=seconds / sum(step_counts),
         step_seconds_spread=float(step_seconds.std(ddof=1)) if len(step_seconds) > 1 else None,
-        noise=noise_of(step_seconds),
+        noise=noise_of(step_seconds, period),
         data_wait_share=float(wait.sum() / whole.sum()),
         rank_wait_share=float(exchange.sum() / whole.sum()),
         slow_nodes=slow_nodes(hosts, passes + optimizer, load),

@@ -27,6 +27,7 @@ class Window:
     fewest: int = 1
     seconds: float = math.inf
     stride: int = 1  # if the time ends it, the steps are a multiple of this
+    period: int = 1  # updates that differ in their work by design, which is no noise
 
 
 class Untimed:
@@ -146,4 +147,4 @@ class StepTimer(Untimed):
         """Return the figures of all ranks, once the loop has ended. Collective: all ranks must call it."""
         everyone = self._world.group.all_gather_object((socket.gethostname(), step_figures.as_table(self.updates())))
         hosts, tables = zip(*everyone, strict=True)
-        return step_figures.summarise(hosts, tables, self._step_counts, self._epoch_length)
+        return step_figures.summarise(hosts, tables, self._step_counts, self._epoch_length, self._window.period)

@@ -14,7 +14,7 @@ from mlhpc.core.config import schema
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Batching, Settings
 from mlhpc.core.data.loading.pipeline import Pipeline
-from mlhpc.core.data.sampler import validation_share
+from mlhpc.core.data.sampler import WeightedSampler, validation_share
 from mlhpc.core.distributed.world import World
 from mlhpc.core.metrics.step_timer import Window
 from mlhpc.core.step.warmup import warmed_up_step
@@ -34,26 +34,28 @@ _CYCLE_UPDATES = 256  # in an epoch of repeated samples
 _STAGED_STEPS = 256
 
 
+def _rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
 def _window(task: Task, setup: Setup) -> Window:
     """Return the steps to time. Both they and the warm-up are whole updates, unless whole epochs are asked for."""
     assert setup.data.train is not None
-    batching, hardware = setup.benchmark.batching, setup.world.hardware
+    sampler, batching, hardware = setup.benchmark.sampler, setup.benchmark.batching, setup.world.hardware
     if task.epochs is not None:
-        return Window(0, task.epochs * setup.benchmark.sampler.steps(setup.data.train.count, batching))
-
-    def whole(steps: int) -> int:
-        return -(-steps // batching.accumulation) * batching.accumulation
-
+        return Window(0, task.epochs * sampler.steps(setup.data.train.count, batching), period=sampler.period)
     # Workers deliver in rounds. The first round has nothing to hide behind, and only whole ones show their rate.
-    workers = setup.world.from_root(lambda: max(hardware.workers, 1))
-    warmup = max(_WARMUP_STEPS[hardware.on_gpu], workers) if task.warmup_steps is None else task.warmup_steps
-    if task.is_trial:
-        warmup = max(warmup, COMPARED_UPDATES * batching.accumulation - (task.steps or task.fewest_steps))
+    workers, unit = setup.world.from_root(lambda: max(hardware.workers, 1)), sampler.period * batching.accumulation
+    warmup = _rounded_up(max(_WARMUP_STEPS[hardware.on_gpu], workers), unit)
+    if task.warmup_steps is not None:
+        warmup = _rounded_up(task.warmup_steps, batching.accumulation)
+    if task.is_trial:  # its first updates are compared, timed or not
+        warmup = max(warmup, (COMPARED_UPDATES - 1) * batching.accumulation)
     if task.steps is not None:
-        return Window(whole(warmup), whole(task.steps))
-    fewest = max(whole(task.fewest_steps), 2 * batching.accumulation)
-    most = max(fewest, whole(_MOST_STEPS[hardware.on_gpu]))
-    return Window(whole(warmup), most, fewest, task.seconds, stride=whole(workers))
+        return Window(warmup, _rounded_up(task.steps, batching.accumulation), period=sampler.period)
+    fewest = max(_rounded_up(task.fewest_steps, unit), 2 * unit)
+    most = max(fewest, _rounded_up(_MOST_STEPS[hardware.on_gpu], unit))
+    return Window(warmup, most, fewest, task.seconds, _rounded_up(workers, unit), sampler.period)
 
 
 def _validated(task: Task, setup: Setup) -> list[int] | None:
@@ -100,10 +102,9 @@ def measure(description: Description, asked: Settings, task: Task, world: World,
         f"{settings.precision}, global batch {batching.effective}"
     )
     setup = _set_up(description, settings, batching, task, world)
-    assert setup.data.train is not None
     work |= world.from_root(lambda: record.opened_work(setup))
-    real_sampler, count = setup.benchmark.sampler, setup.data.train.count
-    if not settings.data.given and task.epochs is None and real_sampler.epoch_length(count) == count:
+    real_sampler = setup.benchmark.sampler
+    if not settings.data.given and task.epochs is None and not isinstance(real_sampler, WeightedSampler):
         setup.benchmark.sampler = Cycling(length=_CYCLE_UPDATES * batching.effective)
     window, cached_because = _window(task, setup), None
 

@@ -88,8 +88,8 @@ def gather(paths: Sequence[Path], metric: str | None = None, rule_set: str | Non
         study_files = [file for file in others if file.name != SWEEP_FILE]
         if not (found or grid_folders or study_files):
             raise InputError(
-                f"{path} holds nothing to report; give a log, the folder of a run, launch, sweep, assessment or feed,"
-                f" or one with logs named {folders.LOG_PATTERN}"
+                f"{path} holds nothing to report; give a log, the folder of a run, launch, sweep, bench, assessment or"
+                f" feed, or one with logs named {folders.LOG_PATTERN}"
             )
         entries = _checked(
             [one for one in found if is_new(one.path / one.logs[0] if one.is_one_log else one.path)], path

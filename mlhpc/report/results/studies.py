@@ -1,14 +1,16 @@
-"""What `mlhpc assess` and `mlhpc feed` leave behind, read for the page."""
+"""What `mlhpc assess`, `mlhpc bench` and `mlhpc feed` leave behind, read for the page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mlhpc.core.config import overrides
 from mlhpc.errors import InputError
-from mlhpc.formats import versions
+from mlhpc.formats import bench_record, versions
 from mlhpc.report import charts
 from mlhpc.report.charts import Plot, Rows
+from mlhpc.report.results import bench
 from mlhpc.report.results.summary import Tile
 from mlhpc.rules import title_of
 from mlhpc.utils import text
@@ -71,6 +73,17 @@ class FeedStudy(Study):
     plots: list[Plot]
     trials: list[dict[str, Any]]
     kind = "storage feed"
+
+
+@dataclass
+class BenchStudy(Study):
+    notices: list[tuple[str, str]]  # tone and text
+    plots: list[Plot]
+    time: Rows
+    sizes: list[list[str]]
+    changes: list[list[str]]  # since the baseline: what, before and now
+    trials: list[tuple[str, float | None, bool, str]]  # settings, rate, whether it counts, and why
+    kind = "bench"
 
 
 def _figure(value: Any) -> float:
@@ -166,14 +179,40 @@ def _feed(file: Path, document: dict[str, Any]) -> FeedStudy:
     )
 
 
-READERS = {"assessment.json": (versions.ASSESSMENT, _assessment), "feed.json": (versions.FEED, _feed)}
+def _bench(file: Path, document: dict[str, Any]) -> BenchStudy:
+    sizes, changes = document["sizes"], (document["baseline"] or {}).get("changes", [])
+    title = "No projection" if sizes[-1]["projected_minutes"] is None else "The projection rests on"
+    return BenchStudy(
+        file,
+        title_of(document["benchmark"]),
+        "" if document["work"]["generated"] is None else "generated data",
+        bench.tiles(sizes[-1], is_smallest=len(sizes) == 1),
+        [*map(str, document["notes"]), f"{title}: {sizes[-1]['projected_from']}."],
+        list(bench.notices(document)),
+        bench.plots(document),
+        bench.time_shares(sizes),
+        bench.size_rows(sizes),
+        [[overrides.shown(change[key]) for key in ("key", "before", "now")] for change in changes],
+        [
+            (bench.words(one["settings"]), number(one["samples_per_second"]), bool(one["accepted"]), str(one["reason"]))
+            for one in document["trials"]
+        ],
+    )
+
+
+# By the file's name: what reads it, and what makes a study of that.
+READERS = {
+    "assessment.json": (versions.ASSESSMENT.read, _assessment),
+    bench_record.BENCH_FILE: (bench_record.read, _bench),
+    "feed.json": (versions.FEED.read, _feed),
+}
 
 
 def read(file: Path) -> Study:
-    stored_format, reader = READERS[file.name]
-    document = stored_format.read(file)
+    read_document, reader = READERS[file.name]
+    document = read_document(file)
     try:
         return reader(file, document)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, ArithmeticError, TypeError, ValueError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else "a value is not of its kind"
         raise InputError(f"{file} is damaged: {cause}; restore it, or measure again") from None

@@ -99,9 +99,7 @@ def fetch(url: str, partial: Path, progress: Progress) -> None:
             have = partial.stat().st_size if partial.exists() else 0
             failures, furthest = 1 if have > furthest else failures + 1, max(have, furthest)
             if failures == _ATTEMPTS:
-                raise RunError(
-                    f"cannot fetch {url}: {trouble}; run the same command again to go on from here"
-                ) from None
+                raise RunError(f"cannot fetch {url}: {trouble}; run the same command again to continue") from None
             progress.say(f"{url}: {trouble}; trying again")
             time.sleep(0.25 * 2**failures)
         finally:

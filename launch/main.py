@@ -54,8 +54,8 @@ def _submit(mode: Mode) -> Ending:
         mode.say(f"it starts once job {', '.join(after)} has ended, so that their runs are not timed side by side")
     for folder, state in before.items():
         mode.say(
-            f"warning: the launch in {folder} was {state} already, and these runs come on top of its own; "
-            f"`scancel {' '.join(jobs)}` takes them back"
+            f"warning: the launch in {folder} was {state} already, and these runs are added to its own; "
+            f"`scancel {' '.join(jobs)}` cancels them"
         )
     return Ending(out, ok=True, jobs=jobs)
 

@@ -25,7 +25,7 @@ class CosmoFlowRecipe(settings.Generate):
 class CosmoFlowData(settings.DataSettings):
     generate: CosmoFlowRecipe = field(default_factory=CosmoFlowRecipe)
     sample_shape: list[int] | None = setting(
-        None, "the files do not store it; by default a cube with 4 channels", at_least=1, shapes_model=True
+        None, "shape of a sample; by default a cube with 4 channels", at_least=1, shapes_model=True
     )
 
     def __post_init__(self) -> None:
@@ -42,7 +42,7 @@ class CosmoFlowSchedule:
     base_batch_size: int | None = setting(64, "the global batch at which the peak is base_lr", at_least=1)
     n_warmup_epochs: int = setting(4, "epochs from base_lr to the peak", at_least=0)
     decay_schedule: dict[int, float] = setting(
-        {32: 0.25, 64: 0.125}, "boundary: factor of the peak; boundary b first acts in epoch b + 2", at_least=0
+        {32: 0.25, 64: 0.125}, "epoch b: the factor on the peak rate from epoch b + 2 on", at_least=0
     )
 
     def __post_init__(self) -> None:
@@ -68,18 +68,18 @@ class CosmoFlowSchedule:
 
 @dataclass
 class CosmoFlowHparams(settings.Hyperparameters):
-    l2: float = setting(0.0, "weight of the squared kernels of the two hidden dense layers in the loss", at_least=0)
-    dropout: float = setting(0.5, "after each hidden dense layer", at_least=0, below=1)
-    momentum: float = setting(0.9, "of SGD", at_least=0, below=1)
+    l2: float = setting(0.0, "L2 penalty on the weights of the two hidden dense layers", at_least=0)
+    dropout: float = setting(0.5, "dropout after each hidden dense layer", at_least=0, below=1)
+    momentum: float = setting(0.9, "SGD's momentum", at_least=0, below=1)
     lr_schedule: CosmoFlowSchedule = field(default_factory=CosmoFlowSchedule)
-    apply_log: bool = setting(True, "feed ln(1 + count), and not the count over the sample's mean", shapes_model=True)
+    apply_log: bool = setting(True, "feed ln(1 + count); if false, count / the sample's mean", shapes_model=True)
     conv_size: int = setting(
         32, "channels of the first convolution; each next one doubles them", at_least=1, shapes_model=True
     )
     kernel_size: int = setting(3, "side of a convolution's kernel", at_least=1, shapes_model=True)
     n_conv_layers: int = setting(5, "convolutions, each with its pooling", at_least=1, at_most=10, shapes_model=True)
     fc1_size: int = setting(128, "width of the first dense layer", at_least=1, shapes_model=True)
-    fc2_size: int = setting(64, "width of the second", at_least=1, shapes_model=True)
+    fc2_size: int = setting(64, "width of the second dense layer", at_least=1, shapes_model=True)
 
 
 @dataclass

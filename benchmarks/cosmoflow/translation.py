@@ -83,7 +83,7 @@ KEYS: dict[str, Rule] = {
     "data.name": Only(("cosmo",), "synthetic data comes from leaving data.dir out"),
     "data.data_dir": OWN,
     "data.stage_dir": OWN,
-    "data.compression": NoEffect("each file's first bytes tell"),
+    "data.compression": NoEffect("compression is detected from each file's first bytes"),
     "data.n_train": To("data.train_samples"),
     "data.n_valid": To("data.eval_samples"),
     "data.sample_shape": To("data.sample_shape"),
@@ -168,7 +168,7 @@ def _schedule(translation: Translation, sections: set[str]) -> None:
         return
     for name in rates:
         source = translation.source(name)
-        translation.no_effect[source if source.startswith("-") else name] = "the schedule sets the rate, there as here"
+        translation.no_effect[source if source.startswith("-") else name] = "the schedule overrides it there too"
     if "lr_schedule" in sections:
         for name, value in plain.items():
             translation.values.setdefault(f"{_SCHEDULE}.{name}", value)
@@ -305,7 +305,7 @@ def _log(translation: Translation, log: Log) -> None:
             boundaries = earlier
     elif translation.value("opt_name") != "SGD":
         translation.warnings.append(
-            "this is not the reference's log, but weight decay and boundaries are read as it means them; "
+            "this is not the reference's log, but weight decay and boundaries are read as the reference means them; "
             "other code may log twice l2, and decay an epoch earlier"
         )
     translation.set(f"{_SCHEDULE}.decay_schedule", dict(zip(boundaries, factors, strict=True)), source)

@@ -19,7 +19,7 @@ class DeepCamRecipe(settings.Generate):
     OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"height": OFFICIAL_SHAPE[0], "width": OFFICIAL_SHAPE[1]}
 
     height: int = setting(32, "rows of a generated sample; the official ones have 768", at_least=16, at_most=4096)
-    width: int = setting(48, "its columns; the official ones have 1152", at_least=16, at_most=4096)
+    width: int = setting(48, "columns of a generated sample; the official ones have 1152", at_least=16, at_most=4096)
 
     def __post_init__(self) -> None:
         for name, size in (("height", self.height), ("width", self.width)):
@@ -58,11 +58,11 @@ class DeepCamSchedule:
 class DeepCamHparams(settings.Hyperparameters):
     optimizer: str = setting("Adam", "the optimiser", choices=("Adam", "AdamW", "LAMB"))
     start_lr: float = setting(0.001, "the learning rate, before the warm-up factor", at_least=0)
-    optimizer_betas: list[float] = setting([0.9, 0.999], "decay of the two moments", at_least=0, below=1)
-    weight_decay: float = setting(1e-6, "on every parameter", at_least=0)
+    optimizer_betas: list[float] = setting([0.9, 0.999], "the optimiser's two betas", at_least=0, below=1)
+    weight_decay: float = setting(1e-6, "weight decay on every parameter", at_least=0)
     lr_schedule: DeepCamSchedule | None = None
     lr_warmup_steps: int = setting(0, "updates of warm-up; needs a schedule", at_least=0)
-    lr_warmup_factor: float = setting(1.0, "1: ramp from 0 to start_lr; above: from start_lr to this multiple")
+    lr_warmup_factor: float = setting(1.0, "warm up from start_lr to this multiple of it; if 1, from 0 to start_lr")
     batchnorm_group_size: int = setting(1, "consecutive ranks that pool their batch statistics", at_least=1)
     channels: list[int] = setting(list(range(16)), "the input channels to use", at_least=0, shapes_model=True)
 

@@ -24,7 +24,7 @@ _SEED = 333
 _EPS = 1e-6
 _SCHEDULE_KEYS = {"multistep": ("milestones", "decay_rate"), "cosine_annealing": ("t_max", "eta_min")}
 _NO_WARMUP = NoEffect("there are no warm-up steps")
-_UNUSED = NoEffect("it has none in the reference either")
+_UNUSED = NoEffect("the reference ignores it too")
 
 FLAGS: dict[str, Rule] = {
     "--local_batch_size N": To("batch_size"),
@@ -52,7 +52,7 @@ FLAGS: dict[str, Rule] = {
     "--max_inter_threads N": OWN,
     "--wandb_certdir DIR": _UNUSED,
     "--resume_logging": _UNUSED,
-    "--adam_eps X": NoEffect(f"only the reference's example scripts have it; eps is {_EPS}, there as here"),
+    "--adam_eps X": NoEffect(f"only the reference's example scripts have it; eps is {_EPS}, as in the reference"),
 }
 
 _FIXED = "the rules fix it, and so does mlhpc"

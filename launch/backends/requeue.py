@@ -41,11 +41,11 @@ def again(request: Request, folders: list[Path], say: Say) -> bool:
     """Requeue this job if it may be. Slurm then ends it, so all else is written first."""
     job, done, most = slurm.job_id(), slurm.restarts(), request.launch.requeues
     if job is None or done >= most:
-        say(f"the job has used {done} of its launch.requeues={most}; the same launch again goes on")
+        say(f"the job has used {done} of its launch.requeues={most}; repeat the launch to continue")
         return False
     _mark(folders, job, True)
     say(f"requeueing job {job} ({done + 1} of at most {most})")
     if refusal := slurm.requeue(job):
         _mark(folders, job, False)
-        say(f"warning: the job was not requeued ({refusal}); the same launch again goes on")
+        say(f"warning: the job was not requeued ({refusal}); repeat the launch to continue")
     return not refusal

@@ -43,7 +43,7 @@ def check_site(request: Request, machine: Machine, layout: Layout, say: Say) -> 
     if machine.hosts:
         backends.choose(request, machine, layout)
         if request.site.modules or request.site.setup:
-            say("warning: only a batch script applies site.modules and site.setup; here the shell must have done so")
+            say("warning: only a batch script applies site.modules and site.setup; here your shell must have run them")
 
 
 def plan(request: Request, machine: Machine, say: Say) -> Plan:

@@ -146,8 +146,8 @@ def refuse_rivals(request: Request) -> None:
             is_apart = slurm.job_id() and entry.job not in (None, slurm.job_id())
             if not is_apart and (entry.name in busy or recovery.is_alive(folder, entry)):
                 raise InputError(
-                    f"another launch is at work in {folder} (process {entry.pid} on {entry.host}), and runs beside its "
-                    f"own would spoil the times of both; `mlhpc status {shlex.quote(str(folder))} --watch` waits for it"
+                    f"another launch is running in {folder} (process {entry.pid} on {entry.host}), and running beside "
+                    f"it would spoil the times of both; `mlhpc status {shlex.quote(str(folder))} --watch` waits for it"
                 )
 
 

@@ -141,9 +141,9 @@ class Supervisor:
 
     def _report(self) -> None:
         """Say how many runs are in each phase, and how the oldest one that trains is going."""
-        tally = Counter(watch.phase for watch in self._live) + self._ended
-        tally["queued"] = len(self._queue) + self._unenrolled
-        text = ", ".join(f"{count} {state}" for state, count in tally.items() if count)
+        counts = Counter(watch.phase for watch in self._live) + self._ended
+        counts["queued"] = len(self._queue) + self._unenrolled
+        text = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
         for watch in [watch for watch in self._live if watch.phase == barrier.TRAINING][:1]:
             if now := RunProgress.read(RunFolder(watch.files.folder).progress):
                 text += f"; run {watch.instance.index}: {now}"

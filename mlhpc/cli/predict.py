@@ -22,7 +22,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         help="a file, a folder of files, or a data set's root for its validation split; or a setting, as KEY=VALUE",
     )
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="where to write; no file is overwritten")
-    parser.add_argument("--benchmark", metavar="BENCH", help="only for a checkpoint that does not tell")
+    parser.add_argument("--benchmark", metavar="BENCH", help="needed only if the checkpoint does not name it")
     parser.add_argument("--config", metavar="FILE", type=Path, action="append", help="a YAML file of settings")
 
 

@@ -93,7 +93,7 @@ def test_a_launch_that_has_not_ended_is_neither_pruned_nor_packaged(waiting):
 def test_a_second_submission_says_that_it_comes_on_top(waiting, monkeypatch):
     monkeypatch.setattr(slurm, "submit", lambda *_: ("8", ""))
     words = ["launch", "throughput", "cosmoflow", "site=slurm"]
-    assert "`scancel 8` takes them back" in here(*words, f"out={waiting}").stderr
+    assert "`scancel 8` cancels them" in here(*words, f"out={waiting}").stderr
     assert "scancel" not in here(*words, "out=other").stderr
 
 
@@ -133,11 +133,11 @@ def test_a_second_launch_does_not_time_its_runs_beside_the_first(out, metric, wo
     if hasattr(first, "sizes"):
         first._announce()
     first.stages()[-1]._sign_in()
-    with pytest.raises(InputError, match="another launch is at work"):
+    with pytest.raises(InputError, match="another launch is running"):
         second.run(Stop())
     for option in ([], ["--rehearse"]):
         said = here("launch", metric, "cosmoflow", f"out={out}", *words, *option, status=2).stderr
-        assert "another launch is at work" in said
+        assert "another launch is running" in said
     assert [path.name for path in out.parent.iterdir()] == [out.name]
 
 

@@ -25,17 +25,17 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_benchmark(parser)
     add("source", metavar="SRC", type=Path, help="raw or official data; it is never altered")
     add("root", metavar="DST", type=Path, help="an empty folder, or that of an unfinished conversion")
-    add("--to", choices=("official", "packed"), help="by default raw data becomes official, and official packed")
+    add("--to", choices=("official", "packed"), help="by default official for raw data, and packed for official data")
     options.add_workers(parser)
-    add("--file-size", metavar="SIZE", type=_size, default=usual.file_bytes, help="of a packed file (4GiB)")
+    add("--file-size", metavar="SIZE", type=_size, default=usual.file_bytes, help="size of a packed file (4GiB)")
     stripes = options.bounded(int, 0, 2000)
-    add("--stripes", metavar="N", type=stripes, default=usual.stripes, help="of a packed file on Lustre (8; 0: as set)")
+    add("--stripes", metavar="N", type=stripes, default=usual.stripes, help="Lustre stripe count (8; 0: unchanged)")
     add(
         "--side",
         metavar="N",
         type=options.bounded(int, 1, 320),
         default=usual.side,
-        help="of the cubes cut from raw volumes (128)",
+        help="side of the cubes cut from raw volumes (128)",
     )
     add("--no-gzip", action="store_true", help="write those cubes uncompressed")
     add(
@@ -43,7 +43,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         type=options.bounded(float, 0, 1),
         default=usual.validation_share,
-        help="of the raw volumes, unless SRC has train/ and validation/ (a ninth)",
+        help="share of the raw volumes for validation, unless SRC has train/ and validation/ (a ninth)",
     )
 
 

@@ -12,7 +12,7 @@ EXAMPLE = "srun mlhpc data stage deepcam data.dir=/data/All-Hist data.stage_dir=
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
-    parser.add_argument("--clean", action="store_true", help="remove this node's copies, but for those in use")
+    parser.add_argument("--clean", action="store_true", help="remove this node's copies that are not in use")
 
 
 def run(args: argparse.Namespace, output: Output) -> int:

@@ -32,7 +32,7 @@ def add_settings(parser: argparse.ArgumentParser, metric: str) -> None:
 
 def arguments(parser: argparse.ArgumentParser, metric: str) -> None:
     add_settings(parser, metric)
-    parser.add_argument("--dry-run", action="store_true", help="check all, and print the batch script or the command")
+    parser.add_argument("--dry-run", action="store_true", help="only check, and print the batch script or command")
     parser.add_argument(
         "--rehearse", action="store_true", help="run a few unscored steps, and give the memory, transport and wall time"
     )

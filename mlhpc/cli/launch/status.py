@@ -46,7 +46,7 @@ _EPOCH_COLUMNS = {
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="DIR", type=Path, help="the folder of a run, a launch, a sweep or a rehearsal")
-    parser.add_argument("--watch", action="store_true", help="refresh until it has ended")
+    parser.add_argument("--watch", action="store_true", help="keep refreshing until the end")
     parser.add_argument("--all", action="store_true", help=f"list every run or epoch, and not just {_SHOWN} of them")
 
 
@@ -122,11 +122,11 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
         title = printable(f"sweep in {state['out']}: {state['state']}")
         return f"{title}\n{table(list(_SWEEP_COLUMNS.values()), rows)}"
     runs = state["instances"]
-    tally = ", ".join(
-        f"{count} {name}" for name, count in Counter(run["phase"] or run["status"] for run in runs).items()
-    )
+    counts = Counter(run["phase"] or run["status"] for run in runs)
     jobs = f" (job {', '.join(state['jobs'])})" if state["jobs"] else ""
-    lines = [f"{state['benchmark']} {state['metric']} in {state['out']}{jobs}: {state['state']}{tally and '; '}{tally}"]
+    lines = [f"{state['benchmark']} {state['metric']} in {state['out']}{jobs}: {state['state']}"]
+    if counts:
+        lines[0] += "; " + ", ".join(f"{count} {name}" for name, count in counts.items())
     if state.get("trial"):
         lines.append(f"a trial: {'; '.join(state['trial_because'])}")
     if state["state"] == "refused":

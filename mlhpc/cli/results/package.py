@@ -23,17 +23,17 @@ _RESEARCH = "research"
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", metavar="DIR", type=Path, nargs="*", help="launches, results folders or trees of them")
-    parser.add_argument("--out", metavar="DIR", type=Path, help="the tree or the bundle gets a folder in DIR")
-    parser.add_argument("--division", choices=[*DIVISIONS, _RESEARCH], help="by default, the one that the logs name")
+    parser.add_argument("--out", metavar="DIR", type=Path, help="write the package into a new folder in DIR")
+    parser.add_argument("--division", choices=[*DIVISIONS, _RESEARCH], help="by default the logs' division")
     parser.add_argument("--system", metavar="FILE", type=Path, help="a description from `mlhpc system`")
-    parser.add_argument("--code", metavar="DIR", type=Path, help="the code that ran, where it is not this suite's")
+    parser.add_argument("--code", metavar="DIR", type=Path, help="the code that ran, if it is not mlhpc")
     parser.add_argument("--rcp-bypass", action="store_true", help="ask for an audit of a failed convergence test")
     submissions.add_metric(parser)
     submissions.add_rules(parser)
     group = parser.add_argument_group("--division research, which takes single runs too, or none for a class report")
     choice = group.add_mutually_exclusive_group()
     choice.add_argument("--metadata", metavar="FILE", type=Path, help="title, authors, write-up and so on, in YAML")
-    choice.add_argument("--template", action="store_true", help="print such a file to fill in, and write nothing")
+    choice.add_argument("--template", action="store_true", help="print a metadata file to fill in, and write nothing")
 
 
 def _refuse_flags(args: argparse.Namespace, names: list[str], cause: str) -> None:

@@ -21,7 +21,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     action.add_argument("--undo", action="store_true", help="take back the latest --apply")
     parser.add_argument("--at-least", metavar="M", type=int, default=0, help="score no fewer models than this")
     parser.add_argument("--rcp-bypass", action="store_true", help="choose without the convergence test")
-    parser.add_argument("--metric", choices=["throughput"], help="implied; accepted as score and check accept it")
+    parser.add_argument("--metric", choices=["throughput"], help="optional, since only a throughput is pruned")
     submissions.add_rules(parser)
 
 

@@ -21,7 +21,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
     submissions.add_metric(parser)
     submissions.add_rules(parser)
-    parser.add_argument("--csv", metavar="FILE", nargs="?", const="-", help="a row per result, to FILE or printed")
+    parser.add_argument("--csv", metavar="FILE", nargs="?", const="-", help="print a row per result, or write FILE")
 
 
 def _path_and_csv(args: argparse.Namespace) -> tuple[Path, str | None]:

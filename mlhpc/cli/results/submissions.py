@@ -56,4 +56,4 @@ def add_rules(parser: argparse.ArgumentParser) -> None:
 
 
 def add_metric(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--metric", choices=list(PLACES), help="for a folder that does not say which it is")
+    parser.add_argument("--metric", choices=list(PLACES), help="the metric, for a folder that does not state it")

@@ -21,7 +21,7 @@ class Generate:
 
     train: int = setting(128, "training samples to generate where there is no data.dir", at_least=1)
     validation: int = setting(32, "validation samples to generate", at_least=1)
-    seed: int = setting(0, "seed of the generated data, apart from the run's", at_least=0, below=2**32)
+    seed: int = setting(0, "seed of the generated data; not the run's seed", at_least=0, below=2**32)
 
     @property
     def sample_bytes(self) -> int:
@@ -35,18 +35,18 @@ class DataSettings:
     stage_dir: Path | None = setting(
         None, "a folder on each node's disk for its share of the data; $NAME is expanded there", expanded_on_node=True
     )
-    stage_workers: int | None = setting(None, "copying processes per rank; by default from its cores", at_least=1)
+    stage_workers: int | None = setting(None, "staging processes per rank; by default set by its cores", at_least=1)
     stage_seed: int = setting(
-        0, "seed of the nodes' shares; runs with the same can share a copy", at_least=0, below=2**32
+        0, "seed that chooses each node's share; equal seeds can reuse a staged copy", at_least=0, below=2**32
     )
-    workers: int | None = setting(None, "loader processes per rank; by default from its cores", at_least=0)
+    workers: int | None = setting(None, "loader processes per rank; the default depends on its cores", at_least=0)
     prefetch_bytes: int | None = setting(
         None, "shared memory per rank for the workers' batches; by default up to 2 GiB", at_least=1
     )
     on_device: bool = setting(False, "keep each rank's share in its device's memory, and shuffle only within it")
     balance: bool | None = setting(None, "even out each update's samples over the ranks by size; by default on GPUs")
-    train_samples: int | None = setting(None, "use only the first so many training samples", at_least=1)
-    eval_samples: int | None = setting(None, "use only the first so many validation samples", at_least=1)
+    train_samples: int | None = setting(None, "use only the first N training samples", at_least=1)
+    eval_samples: int | None = setting(None, "use only the first N validation samples", at_least=1)
     generate: Generate = field(default_factory=Generate)
 
     @property
@@ -61,7 +61,7 @@ class DataSettings:
 @dataclass
 class Hyperparameters:
     gradient_accumulation_frequency: int | None = setting(
-        None, "steps per optimiser update; by default 1, or what holds global_batch_size", at_least=1
+        None, "steps per optimiser update; by default 1, or enough to reach global_batch_size", at_least=1
     )
 
 
@@ -72,9 +72,9 @@ class OptimSettings:
     name: str | None = setting(
         None, "an optimiser of torch's, in place of the benchmark's own", choices=("Adam", "AdamW", "SGD")
     )
-    weight_decay: float | None = setting(None, "its weight decay; by default 0, or 0.01 for AdamW", at_least=0)
+    weight_decay: float | None = setting(None, "optim.name's decay; by default 0, or 0.01 for AdamW", at_least=0)
     momentum: float | None = setting(None, "SGD's momentum; by default 0.9", at_least=0, below=1)
-    betas: list[float] | None = setting(None, "Adam's and AdamW's; by default 0.9,0.999", at_least=0, below=1)
+    betas: list[float] | None = setting(None, "betas of Adam and AdamW; by default 0.9,0.999", at_least=0, below=1)
     lr: float | None = setting(None, "the peak learning rate, in place of the benchmark's own schedule", at_least=0)
     schedule: str = setting("constant", "what the rate does after warm-up", choices=("constant", "cosine"))
     warmup_updates: int = setting(0, "updates in which the rate rises linearly to optim.lr", at_least=0)
@@ -144,21 +144,21 @@ class CheckpointSettings:
 @dataclass
 class CacheSettings:
     flush: bool = setting(True, "drop the data from each node's page cache before the clock starts")
-    command: str | None = setting(None, "the site's shell command for that, run once per node")
+    command: str | None = setting(None, "a shell command that flushes the caches, run once per node")
 
 
 @dataclass
 class GpuSettings:
     tf32: bool = setting(False, "let precision=fp32 use TensorFloat-32")
     graphs: bool = setting(False, "replay the passes and the update from CUDA graphs")
-    pin_memory: bool = setting(True, "pin the loader's memory, and copy from it without waiting")
-    side_stream: bool = setting(True, "make those copies on a stream of their own")
+    pin_memory: bool = setting(True, "pin the loader's memory, and copy batches to the GPU asynchronously")
+    side_stream: bool = setting(True, "copy batches to the GPU on a separate stream")
 
 
 @dataclass
 class ProfileSettings:
     steps: list[str] = setting([], "steps to trace with torch's profiler, counted from 1, such as 5 or 10-12,50")
-    ranks: list[int] = setting([0], "the ranks that trace them", at_least=0)
+    ranks: list[int] = setting([0], "the ranks that trace profile.steps", at_least=0)
 
     def __post_init__(self) -> None:
         if self.spans and not self.ranks:
@@ -182,8 +182,8 @@ class ProfileSettings:
 @dataclass
 class Timeouts:
     start: float = setting(300.0, "seconds to wait for every rank to arrive", at_least=1, at_most=_WEEK)
-    silence: float = setting(60.0, "seconds without a sign of life from a rank", at_least=2, at_most=_WEEK)
-    stall: float = setting(1800.0, "seconds in which no rank makes progress", at_least=2, at_most=_WEEK)
+    silence: float = setting(60.0, "seconds without a heartbeat before a rank is lost", at_least=2, at_most=_WEEK)
+    stall: float = setting(1800.0, "seconds without progress before the run fails", at_least=2, at_most=_WEEK)
 
     @property
     def part_of_stall(self) -> float:
@@ -214,11 +214,11 @@ class Settings:
 
     preset: str = setting("mini", "the starting point for all other settings")
     out: Path | None = setting(None, "the run's folder; by default a new one under runs/")
-    seed: int | None = setting(None, "by default a fresh one", at_least=0, below=2**63)
-    max_epochs: int = setting(30, "stop after so many epochs", at_least=1)
-    max_steps: int | None = setting(None, "stop, and validate, after so many batches per rank", at_least=1)
+    seed: int | None = setting(None, "the run's seed; random by default", at_least=0, below=2**63)
+    max_epochs: int = setting(30, "stop after this many epochs", at_least=1)
+    max_steps: int | None = setting(None, "stop, and validate, after this many batches per rank", at_least=1)
     batch_size: int | None = setting(None, "samples per rank and step", at_least=1)
-    global_batch_size: int | None = setting(None, "samples per update, to hold on any number of ranks", at_least=1)
+    global_batch_size: int | None = setting(None, "samples per update, whatever the number of ranks", at_least=1)
     eval_batch_size: int | None = setting(
         None, "validation samples per batch; by default batch_size, or more on a GPU", at_least=1
     )
@@ -228,9 +228,9 @@ class Settings:
     device: str = setting("auto", "where to compute", choices=("auto", "cpu", *GPU_BACKENDS))
     precision: str = setting("auto", "float32, or mixed precision", choices=("auto", "fp32", "bf16", "fp16"))
     channels_last: bool | None = setting(None, "memory layout of convolutions; by default what suits the device")
-    compile: bool = setting(False, "compile the model before the clock; OpenCatalyst's whole step")
-    backend: str = setting("auto", "what carries the gradients", choices=("auto", "nccl", "xccl", "gloo", "mpi"))
-    threads: int | None = setting(None, "compute threads per rank; by default from its cores", at_least=1)
+    compile: bool = setting(False, "use torch.compile, before the clock starts")
+    backend: str = setting("auto", "library for the collectives", choices=("auto", "nccl", "xccl", "gloo", "mpi"))
+    threads: int | None = setting(None, "compute threads per rank; the default depends on its cores", at_least=1)
     warmup_batches: int | None = setting(
         None, "untimed updates on synthetic data; by default 1, or 3 on a GPU", at_least=0
     )
@@ -302,7 +302,7 @@ def plan_batches(settings: Settings, ranks: int, usual_size: int, on_gpu: bool =
         raise InputError(
             f"global_batch_size {whole} cannot be held on {ranks} rank(s) with "
             f"{' and '.join(f'{key}={value}' for key, value in given.items())}; "
-            f"set {' '.join(f'{key}=auto' for key in given)}, or let go of it with global_batch_size=null"
+            f"set {' '.join(f'{key}=auto' for key in given)}, or unset it with global_batch_size=null"
         )
     return batching
 

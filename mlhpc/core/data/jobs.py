@@ -64,7 +64,7 @@ def find_making(root: Path, recipe: Mapping[str, Any], expected: Collection[str]
     for key, value in recipe.items():
         if found.get(key) != value:
             raise InputError(
-                f"{root} holds data that was made otherwise ({key} was {found.get(key)}, and is now {value}); "
+                f"{root} holds data made with other settings ({key} was {found.get(key)}, and is now {value}); "
                 "choose an empty folder"
             )
     return bool(found.get("complete"))

@@ -16,7 +16,7 @@ from mlhpc.formats import notes
 
 TICKET_VARIABLE = "MLHPC_TICKET"
 # The phases of a run, in order, as they are stored. It waits in STAGED and READY.
-RENDEZVOUS, PREPARING, STAGING, STAGED = "meeting", "preparing", "staging", "staged"
+RENDEZVOUS, PREPARING, STAGING, STAGED = "connecting", "preparing", "staging", "staged"
 FLUSHING, READY, TRAINING = "flushing", "ready", "training"
 
 

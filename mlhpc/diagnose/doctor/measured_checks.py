@@ -84,4 +84,4 @@ def all_reduce(evidence: Evidence) -> CheckResults:
         rate, size = byte_size(whole["bytes_per_second"]), byte_size(whole["bytes"])
         yield CheckResult(OK, f"{whole['backend']} sums {size} over {whole['ranks']} ranks at {rate}/s")
     else:
-        yield CheckResult(SKIP, "it needs two sound ranks or more")
+        yield CheckResult(SKIP, "it needs two healthy ranks or more")

@@ -16,12 +16,12 @@ _GENERATED = 256  # samples; a training run's default would be over before the l
 
 @dataclass
 class Feed:
-    accelerator: str | None = setting(None, "take its published rate, by a name such as h100 (the default)")
-    samples_per_second: float | None = setting(None, "your own rate, of one accelerator", at_least=0.001, at_most=1e9)
-    utilisation: float | None = setting(None, "the share to hold; by default 0.9, or as published", above=0, below=1)
-    seconds: float = setting(5.0, "how long each count is measured", above=0, at_most=86400)
-    accelerators: int | None = setting(None, "try just this count, over all ranks", at_least=1)
-    most: int | None = setting(None, "end the search at this count, over all ranks", at_least=1)
+    accelerator: str | None = setting(None, "the accelerator whose published rate to use; by default h100")
+    samples_per_second: float | None = setting(None, "your own rate for one accelerator", at_least=0.001, at_most=1e9)
+    utilisation: float | None = setting(None, "required busy share; by default as published, or 0.9", above=0, below=1)
+    seconds: float = setting(5.0, "seconds to measure each number of accelerators", above=0, at_most=86400)
+    accelerators: int | None = setting(None, "try only this many accelerators, over all ranks", at_least=1)
+    most: int | None = setting(None, "try at most this many accelerators, over all ranks", at_least=1)
 
     def __post_init__(self) -> None:
         if self.accelerator and self.samples_per_second:

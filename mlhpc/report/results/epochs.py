@@ -114,10 +114,10 @@ def words(entry: ResultView) -> Words:
         needed = OFFICIAL[str(entry.result.benchmark)].runs
         few = sum(member.counted for member in entry.members) < needed
         detail += " This is only a guide: the test " + (
-            f"takes {needed} runs." if few else "binds scored results of the closed division."
+            f"takes {needed} runs." if few else "applies only to scored results in the closed division."
         )
     elif verdict.passed and (verdict.factor or 1) > 1 and not entry.is_throughput:
-        detail += f" Being a little early is put down to luck, so the time is multiplied by {number(verdict.factor)}."
+        detail += f" The rules count this lead as luck, so the time is multiplied by {number(verdict.factor)}."
     return Words(tone, headline, detail)
 
 
@@ -126,12 +126,12 @@ def pace(entry: ResultView) -> Words | None:
     runs = [member.run for member in entry.members if member.epochs is None and member.run.pace]
     if not runs or runs[0].band is None:
         return None
-    tally, band = Counter(str(run.pace) for run in runs), runs[0].band
-    told = ", ".join(f"{count} {word}" for word, count in tally.most_common())
+    counts, band = Counter(str(run.pace) for run in runs), runs[0].band
+    told = ", ".join(f"{count} {word}" for word, count in counts.most_common())
     if len(entry.members) == 1:
         told = f"{runs[0].pace} after {counted(runs[0].epochs_run, entry.epoch_unit.removesuffix('s'))}"
     detail = f"The best quality so far is set against a band of {band.runs:,} published runs at batch {band.batch:,}."
-    return Words("good" if tally.keys() == {ON_TRACK} else "warn", f"Pace: {told}.", detail)
+    return Words("good" if counts.keys() == {ON_TRACK} else "warn", f"Pace: {told}.", detail)
 
 
 def headlines(group: ChartGroup) -> dict[tuple[str, str], list[tuple[str, str]]]:
@@ -145,9 +145,9 @@ def headlines(group: ChartGroup) -> dict[tuple[str, str], list[tuple[str, str]]]
 
 def _scatter(chart: Rows, row: Row, kind: str, epochs: Sequence[float], word: str) -> None:
     """Draw a dot for each count of epochs, whose area shows how many runs took that many."""
-    tally = Counter(epochs)
-    most = max(tally.values(), default=1)
-    for value, runs in sorted(tally.items()):
+    counts = Counter(epochs)
+    most = max(counts.values(), default=1)
+    for value, runs in sorted(counts.items()):
         title = f"{counted(runs, 'run')}: {number(value)} {word}"
         radius = max(2.5, min(5 * most**0.5, 12) * (runs / most) ** 0.5)
         row.dots.append(Mark(kind, title, chart.x.place(value), width=round(radius, 1)))
@@ -175,7 +175,7 @@ def chart(group: ChartGroup) -> Rows | None:
                 made.bar("barred", f"fewer than {number(verdict.min_epochs)}", axis.low, verdict.min_epochs)
             )
             row.rules.append(Mark("mean", f"mean {number(verdict.mean_epochs)}", axis.place(verdict.mean_epochs)))
-            made.legend |= {"Mean without the two extremes": "rule mean", "A mean in here fails the test": "barred"}
+            made.legend |= {"Mean without the two extremes": "rule mean", "A mean here fails the test": "barred"}
     for size, runs in references:
         row = made.row("Reference", f"batch {number(size)}, {counted(len(runs), 'run')}")
         _scatter(made, row, "reference", runs, word)

@@ -16,8 +16,8 @@ def short_names(places: Sequence[Place], separator: str = "/") -> list[str]:
     depths = [depth for _, _, depth in places]
     while True:
         names = [(kind, separator.join(path[-depth:])) for (kind, path, _), depth in zip(places, depths, strict=True)]
-        tally = Counter(names)
-        alike = [index for index, name in enumerate(names) if tally[name] > 1 and depths[index] < len(places[index][1])]
+        uses = Counter(names)
+        alike = [index for index, name in enumerate(names) if uses[name] > 1 and depths[index] < len(places[index][1])]
         if not alike:
             return [name for _, name in names]
         for index in alike:

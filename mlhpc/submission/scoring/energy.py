@@ -37,8 +37,8 @@ def _read_power_logs(result: Result) -> None:
             except power.Unusable as error:
                 result.findings.append(error.finding)
     # Of counts that are equally common, the larger: files get lost more often than added.
-    tally = Counter(own.files for _, own in measured)
-    usual = max(tally, key=lambda files: (tally[files], files), default=(0, 0))
+    counts = Counter(own.files for _, own in measured)
+    usual = max(counts, key=lambda files: (counts[files], files), default=(0, 0))
     for run, own in measured:
         if own.files == usual:
             run.mlperf_power_joules = own.joules
@@ -76,7 +76,7 @@ def account(result: Result) -> None:
     if estimate.energy_joules is None and any(run.usage.energy_joules for run in basis):
         fullest = max((run.usage.energy_sources for run in basis), key=len)
         odd = [run for run in basis if not run.usage.energy_joules or run.usage.energy_sources != fullest]
-        message = f"there is no energy to solution: other runs have {' + '.join(fullest)}, which is not so here"
+        message = f"there is no energy to solution: other runs have {' + '.join(fullest)}, but this one does not"
         result.findings += one_for_all("energy-partial", odd, USAGE_RECORD, message)
     if (result.folder.path / folders.POWER).is_dir():
         _read_power_logs(result)

@@ -56,8 +56,8 @@ def score_folder(folder: Folder) -> Result:
 
 
 def commonest(values: Iterable[_Value | None]) -> _Value | None:
-    tally = Counter(value for value in values if value is not None)
-    return tally.most_common(1)[0][0] if tally else None
+    counts = Counter(value for value in values if value is not None)
+    return counts.most_common(1)[0][0] if counts else None
 
 
 def strangers(result: Result, runs: Sequence[Run]) -> Iterator[Finding]:

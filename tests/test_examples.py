@@ -5,10 +5,11 @@ import shlex
 import shutil
 
 import pytest
+import torch
 
 from tests.support import forking
-from tests.support.commands import REPOSITORY, install, mlhpc, mlhpc_json
-from tests.support.training import logged, train
+from tests.support.commands import REPOSITORY, install, mlhpc, mlhpc_json, shared
+from tests.support.training import final_weights, launcher, logged, metrics, train
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,7 @@ def site(tmp_path_factory):
     return site
 
 
-def test_both_are_listed_with_their_settings_and_without_torch(site):
+def test_they_are_listed_with_their_settings_and_without_torch(site):
     listed = {entry["name"]: entry for entry in mlhpc_json("list", cwd=site)["benchmarks"]}
     assert listed["cosmoflow-pooled"]["presets"] == listed["cosmoflow"]["presets"]
     assert (listed["pendulum"]["official"], listed["pendulum"]["tunable"]) == (False, [])
@@ -37,6 +38,24 @@ def test_the_changed_model_meets_cosmoflows_target_on_cosmoflows_packed_data(sit
     assert logged(tmp_path / "run", "submission_division") == ["open"]
     (scored,) = mlhpc_json("score", tmp_path / "run", cwd=site)["results"]
     assert scored["benchmark"] == "cosmoflow-pooled"
+
+
+@pytest.mark.slow
+def test_the_pyg_model_on_real_frames_and_two_ranks_equals_one_rank_with_twice_the_batch(site, tmp_path):
+    for split in ("train", "val"):
+        (tmp_path / "raw" / split).mkdir(parents=True)
+        for name in ("3.extxyz.xz", "3.txt.xz") if split == "train" else ("1.extxyz.xz", "1.txt.xz"):
+            (tmp_path / "raw" / split / name).symlink_to(shared(f"real/oc20/{split}/{name}"))
+    mlhpc("data", "convert", "oc20", tmp_path / "raw", tmp_path / "data", "--workers=1")
+    words = [f"data.dir={tmp_path / 'data'}", "data.train_samples=16", "data.eval_samples=5", "preset=mini", "seed=1"]
+    words += ["max_epochs=2", "hparams.width=16", "hparams.energy_coefficient=1", "precision=fp32", "device=cpu"]
+    one, two = tmp_path / "one", tmp_path / "two"
+    train("oc20-schnet", one, *words, "batch_size=4", cwd=site)
+    train("oc20-schnet", two, *words, "batch_size=2", cwd=site, launcher=launcher("mpiexec", 2))
+    for key in ("train_loss", "eval_loss", "eval_metric"):
+        assert [line[key] for line in metrics(two)] == pytest.approx([line[key] for line in metrics(one)], rel=1e-4)
+    assert metrics(one)[1]["train_loss"] < metrics(one)[0]["train_loss"] and logged(two, "number_of_ranks") == [2]
+    torch.testing.assert_close(final_weights(two), final_weights(one), atol=1e-5, rtol=0)
 
 
 def test_the_new_benchmark_meets_its_target(site, tmp_path):

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlhpc.benchmarks.oc20 import buckets, graph, synthetic
+from mlhpc.benchmarks.oc20 import buckets, graph, pyg, synthetic
 from mlhpc.benchmarks.oc20.data import to_sample
 from mlhpc.benchmarks.oc20.layers import activation
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
 from mlhpc.benchmarks.oc20.settings import CUTOFF, Oc20Hparams, Oc20Settings
-from mlhpc.core.benchmark.base import Batch, Benchmark, Loss, Totals
+from mlhpc.core.benchmark.base import Batch, Benchmark, DetailedTotals, Loss, Totals
 from mlhpc.core.benchmark.weights import unwrapped_state
 from mlhpc.core.data.source import Sample
 from mlhpc.core.kernels.products import limit_kernel_caches
@@ -23,6 +23,7 @@ from mlhpc.core.kernels.tracing import Compiled
 from mlhpc.errors import InputError
 
 _EDGES_PER_THREAD = 1500  # in a piece of a batch, on a CPU
+_PYG_FIELDS = ("pos", "cell", "edge_index", "cell_offsets", "edge_vectors", "batch", "natoms", "dict")
 
 
 def learning_rate(hparams: Oc20Hparams, update: int) -> float:
@@ -42,9 +43,22 @@ def _numbered(pieces: Sequence[Sample]) -> Batch:
     }
 
 
+def stored_normalizer(checkpoint: Any, target: str, statistic: str) -> Any:
+    """Return the mean or the deviation that a checkpoint of the reference has for a label, or None."""
+    for key in ("normalizers", target, statistic):
+        checkpoint = checkpoint.get(key) if isinstance(checkpoint, Mapping) else None
+    return checkpoint
+
+
 class OpenCatalyst(Benchmark[Oc20Settings]):
+    pyg_batches = False  # a subclass sets it if its model takes PyG's `Batch`, and works in eV and Angstrom
+    further_metrics = ("energy_mae",)
     _compiled_gradients: Compiled | None = None
     _compiled_score: Compiled | None = None
+
+    @property
+    def _trains_energy(self) -> bool:
+        return self.settings.hparams.energy_coefficient > 0
 
     def model(self) -> nn.Module:
         limit_kernel_caches()
@@ -59,6 +73,7 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
     def hyperparameters(self) -> dict[str, Any]:
         hparams = self.settings.hparams
         return {
+            **({"energy_coefficient": hparams.energy_coefficient} if self._trains_energy else {}),
             "opt_base_learning_rate": hparams.lr_initial,
             "opt_learning_rate_warmup_steps": hparams.warmup_steps,
             "opt_learning_rate_warmup_factor": hparams.warmup_factor,
@@ -83,18 +98,29 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
                 {**sample, "edge_index": edges, "cell_offsets": offsets}
                 for sample, (edges, offsets) in zip(samples, found, strict=True)
             ]
+        with_energies = self._trains_energy
+        if with_energies and not all(math.isfinite(graph.energy_of(sample)) for sample in samples):
+            raise InputError(
+                "hparams.energy_coefficient is above 0, but a frame has no energy; "
+                "if an older release packed the data, pack it again with `mlhpc data convert`"
+            )
+        if self.pyg_batches:
+            if self.hardware.graphs:
+                raise InputError("gpu.graphs needs batches of fixed shapes, and PyG's vary; set gpu.graphs=false")
+            return _numbered([pyg.join_frames(samples, with_energies)])
         if self.hardware.graphs and len(samples) <= self.batching.size:  # a larger batch is for validation
-            return _numbered(buckets.padded_pieces(samples, self._buckets))
+            return _numbered(buckets.padded_pieces(samples, self._buckets, with_energies))
         room = math.inf if self.hardware.on_gpu else _EDGES_PER_THREAD * self.hardware.threads
-        return _numbered([graph.join_frames(frames) for frames in graph.groups(samples, room)])
+        groups = graph.groups(samples, room)
+        return _numbered([graph.join_frames(frames, with_energies=with_energies) for frames in groups])
 
     @functools.cached_property
     def _buckets(self) -> list[buckets.Bucket]:
         return buckets.ladder(self.batching.size)
 
     def warmup_batch(self, samples: Sequence[Sample]) -> Batch:
-        if self.hardware.graphs and len(samples) <= self.batching.size:
-            return _numbered([buckets.padded([], bucket) for bucket in reversed(self._buckets)])
+        if self.hardware.graphs and len(samples) <= self.batching.size and not self.pyg_batches:
+            return _numbered([buckets.padded([], bucket, self._trains_energy) for bucket in reversed(self._buckets)])
         return self.collate(samples)
 
     def pieces(self, batch: Batch) -> Sequence[Batch]:
@@ -104,15 +130,58 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
             pieces.setdefault(number, {})[name] = tensor
         return list(pieces.values())
 
-    def _errors(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the summed absolute error on the free atoms, in the model's units, and their number."""
-        _, forces = model(batch)
-        free = ~batch["fixed"]
-        return ((forces - batch["force"] / model.get_buffer("force_std")).abs().sum(1) * free).sum(), free.sum()
+    def _unit(self, model: nn.Module) -> Tensor | float:
+        """Return the loss's unit of force in eV/Angstrom, which is also its unit of energy in eV."""
+        return self.settings.hparams.grad_target_std if self.pyg_batches else model.get_buffer("force_std")
+
+    def _outputs(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the energies as the model gives them, and the forces in the loss's unit."""
+        if self.pyg_batches:
+            energies, forces = pyg.energies_and_forces(model, batch)
+            return energies, forces / self._unit(model)
+        try:
+            energies, forces = model(batch)
+        except (KeyError, AttributeError) as error:
+            if not any(f"'{name}'" in str(error) for name in _PYG_FIELDS):
+                raise
+            raise InputError(
+                f"{type(model).__name__} seems to want PyG's Batch ({type(error).__name__}: {error}); "
+                f"set `pyg_batches = True` in the class {type(self).__name__}"
+            ) from None
+        return energies, forces
+
+    def _frame_energies(self, energies: Tensor, batch: Batch, unit: Tensor | float) -> Tensor:
+        """Return, for each atom, the energy of its frame in eV."""
+        if self.pyg_batches:
+            return energies.repeat_interleave(batch["sizes"][0], output_size=len(batch["pos"]))
+        sums = torch.zeros_like(energies).index_add(0, batch["first_atom"], energies)
+        return unit * sums.index_select(0, batch["first_atom"]) + self.settings.hparams.target_mean
+
+    def _errors(self, model: nn.Module, batch: Batch) -> tuple[Loss, Tensor, Tensor | None]:
+        """Return the loss, the free atoms' summed error in its unit, and for each atom its frame's error in eV."""
+        hparams, (energies, forces) = self.settings.hparams, self._outputs(model, batch)
+        free, unit = ~batch["fixed"], self._unit(model)
+        force_error = ((forces - batch["force"] / unit).abs().sum(1) * free).sum()
+        total, energy_errors = hparams.force_coefficient * force_error, None
+        if self._trains_energy:
+            # A frame counts once for each of its free atoms. Both terms then have one divisor, so the loss is the same
+            # however an update is divided among ranks and steps.
+            energy_errors = (self._frame_energies(energies, batch, unit) - batch["energy"]).abs()
+            total = total + hparams.energy_coefficient * (energy_errors * free).sum() / unit
+        return Loss(total, free.sum()), force_error, energy_errors
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
-        error, atoms = self._errors(model, batch)
-        return Loss(self.settings.hparams.force_coefficient * error, atoms)
+        return self._errors(model, batch)[0]
+
+    def predict(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        """Return the energy in eV and the forces in eV/Angstrom, for a batch of one frame."""
+        (energies, forces), unit = self._outputs(model, batch), self._unit(model)
+        if energies is None:  # a changed model need give only forces
+            energies = forces.new_zeros(1)
+        energy = energies.double().sum()[None]
+        if not self.pyg_batches:
+            energy = unit * energy + self.settings.hparams.target_mean
+        return {"energy": energy, "forces": unit * forces}
 
     def loss_and_gradients(
         self, model: nn.Module, batch: Batch, parameters: Sequence[nn.Parameter], factor: Tensor
@@ -135,19 +204,22 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
         ]
 
     def score(self, model: nn.Module, batch: Batch) -> Totals:
-        if self._compiled_score is None:
-            return self._score(model, batch)
-        return Totals(*self._compiled_score(batch))
+        sums = self._score(model, batch) if self._compiled_score is None else self._compiled_score(batch)
+        return DetailedTotals.of(Totals(*sums[:3]), [(sums[3], sums[4])] if self._trains_energy else [])
 
-    def _score(self, model: nn.Module, batch: Batch) -> Totals:
-        error, atoms = self._errors(model, batch)
-        return Totals(self.settings.hparams.force_coefficient * error, model.get_buffer("force_std") * error / 3, atoms)
+    def _score(self, model: nn.Module, batch: Batch) -> list[Any]:
+        """Return the sums of `Totals`. If the energy is trained, its summed error and the number of frames follow."""
+        loss, force_error, energy_errors = self._errors(model, batch)
+        sums = [loss.total, self._unit(model) * force_error / 3, loss.weight]
+        if energy_errors is not None:
+            sums += [(energy_errors * batch["leads_frame"]).sum(), batch["leads_frame"].sum()]
+        return sums
 
     def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:
         state, content = unwrapped_state(path, "state_dict")
-        unit: Any = content
-        for key in ("normalizers", "grad_target", "std"):
-            unit = unit.get(key) if isinstance(unit, Mapping) else None
+        if self.pyg_batches:
+            return state
+        unit = stored_normalizer(content, "grad_target", "std")
         if unit is None:
             return {"force_std": model.get_buffer("force_std"), **state}
         try:
@@ -161,6 +233,7 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
         if type(self) is not OpenCatalyst:  # a trace would freeze whatever a derived benchmark keeps in Python
             activation.fuse()
             return
+        axes = {**graph.DYNAMIC_AXES, **(graph.ENERGY_AXES if self._trains_energy else {})}
         gradients = functools.partial(self.traceable_gradients, model)
-        self._compiled_gradients = Compiled(gradients, model, {**graph.DYNAMIC_AXES, "factor": 0})
-        self._compiled_score = Compiled(functools.partial(self._score, model), model, graph.DYNAMIC_AXES)
+        self._compiled_gradients = Compiled(gradients, model, {**axes, "factor": 0})
+        self._compiled_score = Compiled(functools.partial(self._score, model), model, axes)

@@ -38,7 +38,7 @@ def _fits(frames: Sequence[Sample], bucket: Bucket) -> bool:
     return atoms > 0 and 0 <= edges <= atoms * MAX_NEIGHBOURS  # the padding's edges need atoms of their own
 
 
-def padded(frames: Sequence[Sample], bucket: Bucket) -> Sample:
+def padded(frames: Sequence[Sample], bucket: Bucket, with_energies: bool = False) -> Sample:
     """Join frames that fit the bucket with one of fixed atoms, which fills it and adds nothing to the loss."""
     atoms, edges = _room_left(frames, bucket)
     filler = {
@@ -50,18 +50,18 @@ def padded(frames: Sequence[Sample], bucket: Bucket) -> Sample:
         "edge_index": np.tile(np.arange(edges) * atoms // max(edges, 1), (2, 1)),  # from each atom to its own image
         "cell_offsets": np.tile(np.array([1, 0, 0], np.int16), (edges, 1)),
     }
-    return join_frames([*frames, filler], _WIDTHS)
+    return join_frames([*frames, filler], _WIDTHS, with_energies)
 
 
-def padded_pieces(frames: Sequence[Sample], buckets: Sequence[Bucket]) -> list[Sample]:
+def padded_pieces(frames: Sequence[Sample], buckets: Sequence[Bucket], with_energies: bool = False) -> list[Sample]:
     """Pad the frames to the smallest bucket that holds them, or halve them until one does.
 
     A single frame that fits no bucket stays as it is, and runs without a graph.
     """
     for bucket in buckets:
         if _fits(frames, bucket):
-            return [padded(frames, bucket)]
+            return [padded(frames, bucket, with_energies)]
     if len(frames) == 1:
-        return [join_frames(frames)]
+        return [join_frames(frames, with_energies=with_energies)]
     half = len(frames) // 2
-    return padded_pieces(frames[:half], buckets) + padded_pieces(frames[half:], buckets)
+    return padded_pieces(frames[:half], buckets, with_energies) + padded_pieces(frames[half:], buckets, with_energies)

@@ -105,6 +105,19 @@ def _whole(name: str, values: np.ndarray, low: int, high: int, dtype: type) -> n
     return values.astype(dtype)
 
 
+def _tags(fields: Mapping[str, Any], atoms: int) -> np.ndarray:
+    if "tags" not in fields:
+        return np.zeros(atoms, np.int32)
+    return _array(fields, "tags", atoms).astype(np.int32)
+
+
+def _energy(fields: Mapping[str, Any]) -> np.ndarray:
+    """Return the energy as an array of one number, which is NaN if the frame has none."""
+    energy = np.asarray(fields.get("y", fields.get("energy")))
+    is_number = energy.size == 1 and energy.dtype.kind in "fiu"
+    return np.full(1, energy.item() if is_number else np.nan, np.float64)
+
+
 def to_sample(fields: Mapping[str, Any]) -> Sample:
     """What training needs of a frame, checked, in the narrowest types that hold it."""
     pos = _array(fields, "pos", -1, 3).astype(np.float32)
@@ -124,21 +137,25 @@ def to_sample(fields: Mapping[str, Any]) -> Sample:
         "atomic_numbers": _whole("atomic_numbers", _array(fields, "atomic_numbers", atoms), 0, ELEMENTS - 1, np.uint8),
         "edge_index": _whole("edge_index", edges, 0, atoms - 1, np.int16),
         "cell_offsets": _whole("cell_offsets", offsets, -MAX_OFFSET, MAX_OFFSET, np.int16),
+        "tags": _tags(fields, atoms),
+        "y": _energy(fields),
     }
 
 
 class Frames(SourceInParts):
-    def __init__(self, folder: Path, complain: Complain = refuse) -> None:
-        _refuse_raw(folder)
+    """The frames of one database, or of all in a folder."""
+
+    def __init__(self, place: Path, complain: Complain = refuse) -> None:
+        _refuse_raw(place)
         counts = {}
-        for name in list_files(folder, ".lmdb"):
+        for path in [place] if place.is_file() else [place / name for name in list_files(place, ".lmdb")]:
             try:
-                counts[folder / name] = frame_count(folder / name)
+                counts[path] = frame_count(path)
             except InputError as error:
                 complain(error)
         super().__init__(list(counts), list(counts.values()))
         if not self.count:
-            raise InputError(f"the databases in {folder} hold no frames; convert the raw data again")
+            raise InputError(f"the databases in {place} hold no frames; convert the raw data again")
 
     def fields(self, index: int) -> dict[str, Any]:
         path, key = self.locate(index)

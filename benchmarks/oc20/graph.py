@@ -1,6 +1,7 @@
 """The edges of a periodic frame, and batches of frames laid out for the network."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ DYNAMIC_AXES = {
     **dict.fromkeys(("source", "target", "offsets", "vectors", "incoming_slot", "outgoing_slot"), 1),
     **dict.fromkeys(("incoming", "outgoing"), 2),
 }
+ENERGY_AXES = dict.fromkeys(("energy", "first_atom", "leads_frame"), 1)  # the same for `energy_labels`
 
 
 def find_edges(
@@ -75,7 +77,26 @@ def _slots(atom: np.ndarray, atoms: int, least_width: int) -> tuple[np.ndarray, 
     return table.reshape(atoms, width), slots
 
 
-def join_frames(frames: Sequence[Sample], least_widths: tuple[int, int] = (0, 0)) -> Sample:
+def energy_of(frame: Sample) -> float:
+    """Return a frame's energy, or NaN if it has none."""
+    return float(frame["y"][0]) if "y" in frame else math.nan
+
+
+def energy_labels(frames: Sequence[Sample]) -> Sample:
+    """Return each atom's frame as its `energy` and its `first_atom`, so that padding to a bucket fixes their shapes.
+
+    `leads_frame` marks the first atom of each frame but the padding, which has no energy.
+    """
+    sizes = [len(frame["pos"]) for frame in frames]
+    first_atom = np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
+    energy = np.repeat([energy_of(frame) for frame in frames], sizes)
+    leads_frame = (first_atom == np.arange(len(first_atom))) & ~np.isnan(energy)
+    return {"energy": np.nan_to_num(energy).astype(np.float32), "first_atom": first_atom, "leads_frame": leads_frame}
+
+
+def join_frames(
+    frames: Sequence[Sample], least_widths: tuple[int, int] = (0, 0), with_energies: bool = False
+) -> Sample:
     """Join frames into one graph, whose edge e runs from `source[e]` to `target[e]`.
 
     `least_widths` are those of the tables of each atom's incoming and outgoing edges.
@@ -105,6 +126,7 @@ def join_frames(frames: Sequence[Sample], least_widths: tuple[int, int] = (0, 0)
     batch["outgoing"], batch["outgoing_slot"] = _slots(source, len(pos), least_widths[1])
     return {
         **batch,
+        **(energy_labels(frames) if with_energies else {}),
         "atomic_numbers": np.concatenate([frame["atomic_numbers"] for frame in frames]).astype(np.int64),
         "source": source,
         "target": target,

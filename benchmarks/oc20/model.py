@@ -134,6 +134,7 @@ class DimeNetPlusPlus(nn.Module):
         self.output_blocks = nn.ModuleList(OutputBlock(shape) for _ in range(shape.num_blocks + 1))
         self.interaction_blocks = nn.ModuleList(Interaction(shape) for _ in range(shape.num_blocks))
         self.register_buffer("force_std", torch.tensor(shape.grad_target_std))
+        self._trains_energy = shape.energy_coefficient > 0
 
     def _angular(self, batch: Batch, directions: Tensor) -> Tensor:
         incoming, outgoing = batch["incoming"], batch["outgoing"]
@@ -167,4 +168,6 @@ class DimeNetPlusPlus(nn.Module):
 
         pull = ((by_rbf * rbf_slope).sum(1) + (by_bessel * bessel_slope).sum(1))[:, None] * directions
         forces = pull.new_zeros(energies.shape[0], 3).index_add_(0, batch["target"], pull)
-        return energies.detach(), forces.index_add_(0, batch["source"], pull, alpha=-1)
+        if not (differentiable and self._trains_energy):
+            energies = energies.detach()
+        return energies, forces.index_add_(0, batch["source"], pull, alpha=-1)

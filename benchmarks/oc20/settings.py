@@ -41,6 +41,8 @@ class Oc20Hparams(settings.Hyperparameters):
     lr_gamma: float = setting(0.1, "the decay at each milestone", at_least=0)
     weight_decay: float = setting(0.01, "AdamW's decay", at_least=0)
     force_coefficient: float = setting(50.0, "the weight of the force error in the loss", above=0)
+    energy_coefficient: float = setting(0.0, "the weight of the energy error in the loss", at_least=0)
+    target_mean: float = setting(-0.7554450631141663, "the energy in eV at which DimeNet++ gives 0")
     grad_target_std: float = setting(
         2.887317180633545, "the model's unit of force in eV/Angstrom; a checkpoint brings its own", above=0
     )
@@ -70,7 +72,7 @@ class Oc20Settings(settings.Settings):
 
     def closed_deviations(self) -> list[str]:
         hparams = self.hparams
-        changed = schema.changed(hparams, "weight_decay", "force_coefficient", "grad_target_std")
+        changed = schema.changed(hparams, "weight_decay", "force_coefficient", "energy_coefficient", "grad_target_std")
         demands = [f"fixes hparams.{name} at {usual}" for name, usual in changed]
         if hparams.lr_initial == 0:
             demands.append("wants hparams.lr_initial above 0")

@@ -1,6 +1,6 @@
 """OpenCatalyst's entry in the registry."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mlhpc import configs, rules
 from mlhpc.benchmarks.oc20.settings import Oc20Settings
@@ -9,8 +9,9 @@ from mlhpc.core.config.registry import Description
 
 if TYPE_CHECKING:
     from mlhpc.benchmarks.oc20.benchmark import OpenCatalyst
+    from mlhpc.benchmarks.oc20.prediction import Oc20Predictor
     from mlhpc.core.data.conversion import Converter
-    from mlhpc.core.data.source import DataFormat
+    from mlhpc.core.data.source import DataFormat, Sample
     from mlhpc.core.translate.tables import Translator
 
 _META = "https://dl.fbaipublicfiles.com/opencatalystproject/data/"
@@ -19,11 +20,17 @@ _TRIAL = Archive("s2ef_train_200K.tar", 344e6, "train", "f8d0909c2623a393148435d
 _VALIDATION = Archive("s2ef_val_id.tar", 1.7e9, "val", "f57f7f5c1302637940f2cc858e789410")
 
 
+def _to_item(sample: "Sample") -> Any:
+    from mlhpc.benchmarks.oc20.pyg import to_data  # which needs torch, as the data commands do not
+
+    return to_data(sample)
+
+
 def _data_format() -> "DataFormat":
     from mlhpc.benchmarks.oc20 import data, synthetic
     from mlhpc.core.data.source import DataFormat
 
-    return DataFormat(data.split, data.probe, synthetic.generate, is_generated=synthetic.is_generated)
+    return DataFormat(data.split, data.probe, synthetic.generate, is_generated=synthetic.is_generated, to_item=_to_item)
 
 
 def _converter() -> "Converter":
@@ -36,6 +43,12 @@ def _benchmark() -> "type[OpenCatalyst]":
     from mlhpc.benchmarks.oc20.benchmark import OpenCatalyst
 
     return OpenCatalyst
+
+
+def _predictor() -> "type[Oc20Predictor]":
+    from mlhpc.benchmarks.oc20.prediction import Oc20Predictor
+
+    return Oc20Predictor
 
 
 def _translator() -> "Translator":
@@ -56,6 +69,7 @@ OC20 = Description(
     benchmark=_benchmark,
     translator=_translator,
     converter=_converter,
+    predictor=_predictor,
     downloads=(
         Download(
             "lmdb",

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mlhpc.benchmarks.oc20.settings import CUTOFF
+from mlhpc.benchmarks.oc20.settings import CUTOFF, Oc20Hparams
 from mlhpc.core.config import yaml_text
 from mlhpc.core.translate.argv import add_keys, by_name, flattened, keys_of_file, read_flags, refuse_words
 from mlhpc.core.translate.from_log import Log, borrow
@@ -31,7 +31,6 @@ from mlhpc.errors import InputError
 
 _MAX_FILES = 100
 _SUBMITTING = NoEffect("`mlhpc launch` submits jobs, by a site file")
-_ENERGY = NoEffect("the energy is not trained")
 _COUNTED = NoEffect("the logged nodes and accelerators are counted")
 _DESCRIBING = NoEffect("it only describes the task")
 _FIXED_MODEL = "the rules fix the network, and so does mlhpc"
@@ -73,8 +72,8 @@ _UNITS = ("normalize_labels", "target_mean", "target_std", "grad_target_mean", "
 KEYS: dict[str, Rule] = {
     "dataset.train.src": To("data.train_dir"),
     "dataset.train.normalize_labels": Only((True, False), "it must be true or false"),
-    "dataset.train.target_mean": _ENERGY,
-    "dataset.train.target_std": _ENERGY,
+    "dataset.train.target_mean": To("hparams.target_mean"),
+    "dataset.train.target_std": OWN,
     "dataset.train.grad_target_mean": Only((0,), "forces are scaled, and not shifted"),
     "dataset.train.grad_target_std": To("hparams.grad_target_std"),
     "dataset.val.src": To("data.val_dir"),
@@ -114,9 +113,9 @@ KEYS: dict[str, Rule] = {
     "optim.clip_grad_norm": Only((0,), "gradients are not clipped"),
     "optim.ema_decay": Only((0,), "weights are not averaged"),
     "optim.scheduler": Only(("LambdaLR", "Null"), "the rate either warms up and decays at milestones, or is constant"),
-    "optim.loss_energy": _ENERGY,
+    "optim.loss_energy": Only(("mae",), "the loss is the mean absolute error of the energy"),
     "optim.loss_force": Only(("mae",), "the loss is the mean absolute error of the forces"),
-    "optim.energy_coefficient": Only((0,), "the energy is not trained"),
+    "optim.energy_coefficient": To("hparams.energy_coefficient"),
     "optim.force_coefficient": To("hparams.force_coefficient"),
     **{f"optim.{name}": To(f"hparams.{name}") for name in _SCHEDULE},
     "optim.eval_every": NoEffect("validation follows each epoch, as the rules demand"),
@@ -151,6 +150,7 @@ RECORDS: dict[str, Rule] = {
     "opt_learning_rate_warmup_factor": To("hparams.warmup_factor"),
     "opt_learning_rate_decay_boundary_steps": To("hparams.lr_milestones"),
     "opt_learning_rate_decay_factor": To("hparams.lr_gamma"),
+    "energy_coefficient": To("hparams.energy_coefficient"),
     "opt_name": _ONLY_ADAMW,
     "opt_weight_decay": To("hparams.weight_decay"),
 }
@@ -236,6 +236,33 @@ def _read_keys(translation: Translation, rest: Sequence[str]) -> None:
         _fall_back(translation, file, sections_of_file)
 
 
+def _review_energy(translation: Translation) -> None:
+    """Drop the energy's keys if it is not trained. If it is, its unit must be that of the forces."""
+    names = ("dataset.train.target_mean", "dataset.train.target_std")
+    if is_among(translation.value("optim.energy_coefficient", 0), 0):
+        for name in (*names, "optim.loss_energy"):
+            translation.ignore(name, "the energy is not trained")
+        return
+    translation.warnings.append(
+        "the energy is trained, which only the open division allows. Its error is weighted by each frame's free atoms, "
+        "where the reference weights all frames alike"
+    )
+    if is_among(translation.value("dataset.train.normalize_labels"), False):
+        for name in names:
+            translation.ignore(name, "the labels are not normalised")
+        translation.values["hparams.target_mean"] = 0.0
+        return
+    warn_of_assumed(translation, *names)
+    usual = Oc20Hparams().grad_target_std
+    units = [
+        translation.converted("hparams.grad_target_std", translation.value(name, usual), translation.source(name))
+        for name in (names[1], "dataset.train.grad_target_std")
+    ]
+    if names[1] in translation.given and units[0] != units[1]:
+        reason = f"the forces are the energy's slope, so both have one unit; make it {units[1]}, as grad_target_std is"
+        translation.refuse(translation.source(names[1]), reason)
+
+
 def _drop_idle_keys(translation: Translation) -> None:
     if is_among(translation.value("dataset.train.normalize_labels"), False):
         for name in ("grad_target_mean", "grad_target_std"):
@@ -257,6 +284,7 @@ def _command(translation: Translation, words: Sequence[str]) -> None:
     _read_keys(translation, read_flags(translation, words, FLAGS))
     given, values, warn = translation.given, translation.values, translation.warnings.append
     values |= {"seed": 0, "checkpoint.every": 1}
+    _review_energy(translation)
     _drop_idle_keys(translation)
     apply_tables(translation, by_name(FLAGS) | KEYS)
     for name in ("org", "platform"):

@@ -271,6 +271,7 @@ def oc20_file(without=None, **optim):
         (None, "hparams.grad_target_std", 2.5),
         ("task.target_forces_mae", "target", 0),
         ("optim.force_coefficient", "hparams.force_coefficient", 30),
+        ("optim.energy_coefficient", "hparams.energy_coefficient", 1),
         ("model.num_blocks", "hparams.num_blocks", 4),
         ("dataset.train.normalize_labels", "hparams.grad_target_std", 1),
     ],
@@ -281,9 +282,16 @@ def test_an_absent_oc20_key_gets_the_value_of_the_references_code(translate, abs
     assert (settings.data.train_dir.name, settings.data.val_dir.name) == ("t", "v")
 
 
-@pytest.mark.parametrize("absent", ["task.train_on_free_atoms", "optim.energy_coefficient", "model.cutoff"])
+@pytest.mark.parametrize("absent", ["task.train_on_free_atoms", "model.cutoff"])
 def test_an_absent_oc20_key_that_would_give_another_run_is_refused(refusal, absent):
     assert f"{absent}, which run.yml leaves to the reference's code" in refusal("oc20", "--", *oc20_file(absent))
+
+
+def test_a_trained_energy_is_translated_for_the_open_division(translate):
+    energy = ["--dataset.train.target_mean=-1.5", "--dataset.train.target_std=2.5"]
+    settings, notes = translate("oc20", *oc20_file(energy_coefficient=2, loss_energy="mae"), *energy)
+    assert (settings.hparams.energy_coefficient, settings.hparams.target_mean) == (2, -1.5)
+    assert "free atoms" in notes and "fixes hparams.energy_coefficient at 0.0" in settings.closed_deviations()
 
 
 def test_oc20s_further_keys_are_known(translate, refusal):
@@ -327,7 +335,7 @@ def test_a_value_without_effect_is_not_held_to_a_range(translate, refusal):
         ("cosmoflow -- ours.yaml", "a config file of mlhpc already"),
         ("cosmoflow -- typo.yaml", "model.droput in typo.yaml: this key is not known"),
         ("oc20 -- --mode predict", "only trains and validates"),
-        ("oc20 -- --optim.energy_coefficient=1", "the energy is not trained"),
+        ("oc20 -- --optim.energy_coefficient=1 --dataset.train.target_std=2", "both have one unit"),
         ("oc20 -- --optim.lr_intial=1", "did you mean optim.lr_initial?"),
         ("oc20 -- --optim.batch_size 4", "--optim.batch_size=VALUE"),
         ("oc20 -- --optim=4", "must hold keys with values"),

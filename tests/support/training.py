@@ -100,6 +100,22 @@ def evaluate(benchmark, *words):
     return mlhpc_json("evaluate", benchmark, *words, timeout=COMPILING_SECONDS if "compile=true" in words else 600)
 
 
+def predicted_figures(model, samples):
+    """Evaluation's metric and its further ones, worked out from `predict` alone."""
+    pairs = [(sample, model.predict(sample)) for sample in samples]
+    if "forces" in pairs[0][1]:
+        errors = [(found["forces"] - frame.force.numpy())[~frame.fixed.numpy()] for frame, found in pairs]
+        return np.abs(np.concatenate(errors)).mean(), [np.mean([abs(found["energy"] - f.y) for f, found in pairs])]
+    if "mask" in pairs[0][1]:
+        maps = np.array([[sample["labels"].numpy(), found["mask"]] for sample, found in pairs])
+        hits = np.stack([maps == kind for kind in range(3)], axis=1)
+        union, overlap = hits.any(2).sum((2, 3)), hits.all(2).sum((2, 3))
+        each = np.where(union, overlap / union.clip(1), 1).mean(0)
+    else:
+        each = np.mean([np.abs(found["parameters"] - sample["y"].numpy()) for sample, found in pairs], axis=0)
+    return each.mean(), each.tolist()
+
+
 def train(benchmark, out, *words, **options):
     if "compile=true" in words:
         options["timeout"] = COMPILING_SECONDS

@@ -6,9 +6,9 @@ import lzma
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from mlhpc.benchmarks.oc20.data import MOST_ATOMS, TEXT_SUFFIXES, frame_fields, 
 from mlhpc.core.data.source import damaged
 from mlhpc.errors import InputError
 
+T = TypeVar("T")
+_REFERENCE = "oc20_reference_energy"  # a key of `Atoms.info`
 _LONGEST_LINE = 2**16  # characters
 _MOST_LISTED = 5_000_000  # frames in one list; the official ones have 5,000
 _VACUUM = 50.0  # Angstrom between the images of a frame, along an axis that is not periodic
@@ -85,25 +87,37 @@ def _read(path: Path) -> Iterator[Any]:
     return ase.io.iread(str(path.absolute()), do_not_split_by_at_sign=True, **options)
 
 
-def _forces(atoms: Any) -> np.ndarray | None:
+def forces_of(atoms: Any) -> np.ndarray | None:
     """Return the forces as stored. `get_forces` would apply the constraint, and zero those of fixed atoms."""
     stored = {**atoms.arrays, **(atoms.calc.results if atoms.calc else {})}
     return stored.get("forces", stored.get("force"))
 
 
-def has_forces(path: Path) -> bool:
-    """Tell whether a file of a less usual kind, such as VASP's OUTCAR, begins with a frame that has forces."""
+def energy_of(atoms: Any) -> float | None:
+    """Return the stored energy less the reference energy that `structures` has noted, or None if there is none."""
+    energy = atoms.calc.results.get("energy") if atoms.calc else None
+    return None if energy is None else float(energy) - atoms.info.get(_REFERENCE, 0.0)
+
+
+def first_frame(path: Path) -> Any:
+    """Return the first frame in a file of any kind, or None if ASE finds none."""
     if not path.is_file():  # a pipe would block
-        return False
+        return None
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _forces(next(_read(path))) is not None
+            return next(_read(path))
     except Exception:  # ASE's readers raise anything on a file of another kind
-        return False
+        return None
 
 
-def _periodic_cell(atoms: Any) -> np.ndarray:
+def has_forces(path: Path) -> bool:
+    """Tell whether a file of a less usual kind, such as VASP's OUTCAR, begins with a frame that has forces."""
+    atoms = first_frame(path)
+    return atoms is not None and forces_of(atoms) is not None
+
+
+def periodic_cell(atoms: Any) -> np.ndarray:
     """Return the cell, with vacuum along each axis that is not periodic, since the network takes all three to be."""
     from ase.geometry import complete_cell
 
@@ -113,30 +127,44 @@ def _periodic_cell(atoms: Any) -> np.ndarray:
     return cell
 
 
-def _fields(atoms: Any, sid: int, fid: int, reference_energy: float) -> dict[str, Any]:
+def fixed_atoms(atoms: Any) -> np.ndarray:
+    """Return a mask of the atoms that may not move along any axis."""
     from ase.constraints import FixAtoms, FixCartesian, FixScaled
 
-    forces = _forces(atoms)
-    if forces is None:
-        raise ValueError("it has no forces")
-    if not 0 < len(atoms) <= MOST_ATOMS:
-        raise ValueError(f"it has {len(atoms):,} atoms, and the limit is {MOST_ATOMS:,}")
     fixed = np.zeros(len(atoms), bool)
     for constraint in atoms.constraints:
         is_masked = isinstance(constraint, FixCartesian | FixScaled)
         if isinstance(constraint, FixAtoms) or (is_masked and all(constraint.mask)):
             fixed[constraint.index] = True
-    energy = float(atoms.calc.results.get("energy", reference_energy) if atoms.calc else reference_energy)
-    if not math.isfinite(energy):
+    return fixed
+
+
+def _fields(atoms: Any, sid: int, fid: int) -> dict[str, Any]:
+    forces, energy = forces_of(atoms), energy_of(atoms)
+    if forces is None:
+        raise ValueError("it has no forces")
+    if not 0 < len(atoms) <= MOST_ATOMS:
+        raise ValueError(f"it has {len(atoms):,} atoms, and the limit is {MOST_ATOMS:,}")
+    if energy is not None and not math.isfinite(energy):
         raise ValueError("its energy is not finite")
-    others = {"tags": atoms.get_tags().astype(np.int64), "y": energy - reference_energy, "sid": sid, "fid": fid}
-    fields = frame_fields(atoms.positions, _periodic_cell(atoms), atoms.numbers, forces, fixed, **others)
+    others = {"tags": atoms.get_tags().astype(np.int64), "y": energy, "sid": sid, "fid": fid}
+    fields = frame_fields(atoms.positions, periodic_cell(atoms), atoms.numbers, forces, fixed_atoms(atoms), **others)
     to_sample(fields)
     return fields
 
 
 def frames(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield a file's frames in the official form. Training needs nothing from the list, so it may be absent."""
+    """Yield a file's frames in the official form."""
+    return _converted(path, _fields)
+
+
+def structures(path: Path) -> Iterator[Any]:
+    """Yield a file's frames as ASE's `Atoms`, which need have no forces."""
+    return _converted(path, lambda atoms, sid, fid: atoms)
+
+
+def _converted(path: Path, convert: Callable[[Any, int, int], T]) -> Iterator[T]:
+    """Yield `convert(atoms, sid, fid)` for each frame. Only energies need the list, so it may be absent."""
     listing, count = _list_beside(path), 0
     listed = _identities(listing) if listing else []
     system = int(match[1]) if (match := re.match(r"random(\d{1,18})\.", path.name)) else 0
@@ -144,7 +172,11 @@ def frames(path: Path) -> Iterator[dict[str, Any]]:
         for atoms in _read(path):
             if listing and count == len(listed):
                 raise damaged(path, f"has more frames than the {len(listed)} that {listing.name} lists")
-            yield _fields(atoms, *(listed[count] if listing else (system, count, 0.0)))
+            sid, fid, reference_energy = listed[count] if listing else (system, count, 0.0)
+            atoms.info.pop(_REFERENCE, None)
+            if reference_energy:
+                atoms.info[_REFERENCE] = reference_energy
+            yield convert(atoms, sid, fid)
             count += 1
     except InputError:
         raise

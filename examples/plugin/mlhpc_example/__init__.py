@@ -1,4 +1,4 @@
-"""What mlhpc knows of the two benchmarks. Login nodes import this module, so it leaves torch to the others."""
+"""What mlhpc knows of the three benchmarks. Login nodes import this module, so it leaves torch to the others."""
 
 from pathlib import Path
 
@@ -25,5 +25,13 @@ POOLED = mlhpc.derive(
     "CosmoFlow with one convolution and a mean over the whole cube",
     base="cosmoflow",
     benchmark="mlhpc_example.pooled:PooledCosmoFlow",
+    hparams=Size,
+)
+
+SCHNET = mlhpc.derive(
+    "oc20-schnet",
+    "OpenCatalyst with torch-geometric's SchNet",
+    base="oc20",
+    benchmark="mlhpc_example.schnet:SchNetCatalyst",
     hparams=Size,
 )

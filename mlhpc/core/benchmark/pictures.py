@@ -14,7 +14,7 @@ _MOST_POINTS = 50_000
 
 
 @contextlib.contextmanager
-def drawing(path: Path, columns: int, panel_inches: tuple[float, float], title: str) -> Iterator[Any]:
+def drawing(path: Path, columns: int, panel_inches: tuple[float, float], title: str = "") -> Iterator[Any]:
     """Give a row of matplotlib's axes, and afterwards save their figure as a PNG file."""
     from matplotlib.figure import Figure
 

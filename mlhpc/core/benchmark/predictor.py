@@ -1,5 +1,6 @@
 """The interface by which a benchmark's trained network predicts, and writes its predictions."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -25,6 +26,18 @@ class Predicted(NamedTuple):
     name: str  # the same, and the sample's number if the input holds several
     sample: Any  # as `Predictor.read` gave it, or as the data set stores it
     prediction: Sample
+
+
+@contextlib.contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Suspend the caller's inference mode and default type. A model may need gradients, and it is in float32."""
+    kind = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False):
+            yield
+    finally:
+        torch.set_default_dtype(kind)
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -104,7 +117,7 @@ class Predictor(Generic[BenchmarkT]):
     def outputs(self, sample: Sample) -> Sample:
         """Return what `Benchmark.predict` gives for a batch of one prepared sample."""
         hardware = self.benchmark.hardware
-        with torch.inference_mode(False), torch.no_grad(), hardware.autocast():
+        with torch_defaults(), torch.no_grad(), hardware.autocast():
             batch = {name: tensor.to(hardware.device) for name, tensor in self.benchmark.collate([sample]).items()}
             (piece,) = self.benchmark.pieces(batch)
             try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mlhpc.core.benchmark.predictor import Predictor
+from mlhpc.core.benchmark.predictor import Predictor, torch_defaults
 from mlhpc.core.config import registry, trained
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Batching, Settings
@@ -80,8 +80,8 @@ def load(description: Description, settings: Settings, nearby: Sequence[Path] = 
     hardware = Hardware(device, precision, threads=torch.get_num_threads())
     facts = _facts(description, settings, path, nearby)
     benchmark = description.benchmark()(settings, facts, Batching(1, 1, 1), hardware, Group(device=device))
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with torch.random.fork_rng(devices=[]), torch_defaults():
         network = benchmark.model()
         checkpoint.load_weights(path, description.name, benchmark, network)
-        network.to(device, torch.float32).eval()
+        network.to(device).eval()
     return predictor_class(description)(description, benchmark, network)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from pytest import approx
 
+from mlhpc import api
 from mlhpc.benchmarks.cosmoflow import pooling, tfrecord
 from mlhpc.benchmarks.cosmoflow.data import read_file
 from mlhpc.benchmarks.cosmoflow.model import normalised
@@ -23,6 +24,7 @@ from tests.support.training import (
     metrics,
     norm,
     parity_weights,
+    predicted_figures,
     settings_of,
     train,
 )
@@ -163,3 +165,13 @@ def test_learning_rates(gold):
         schedule = settings_of("cosmoflow", *hparams({"lr_schedule": values})).hparams.lr_schedule
         rates = [schedule.rate(batch, epoch) for epoch in range(len(table["lr"]))]
         assert rates == approx(table["lr"], rel=gold["tolerances"]["lr_rel"])
+
+
+@pytest.mark.slow
+def test_the_references_checkpoint_loads_alone_and_its_predictions_give_the_evaluation(given):
+    weights, root = (word.partition("=")[2] for word in given[:2])
+    figures = api.evaluate(
+        "cosmoflow", {"weights": weights, "data.dir": root, "data.eval_samples": 1}, precision="fp32"
+    )
+    metric, further = predicted_figures(api.load(weights), [api.dataset("cosmoflow", root, "validation")[0]])
+    assert [metric, *further] == approx([figures["eval_metric"], *figures["further_metrics"].values()], rel=1e-4)

@@ -5,12 +5,14 @@ import pytest
 import torch
 from pytest import approx
 
+from mlhpc import api
 from mlhpc.benchmarks.deepcam.benchmark import DeepCam, iou
 from mlhpc.benchmarks.deepcam.model import DeepLab
 from mlhpc.benchmarks.deepcam.optimizer import learning_rate, make_optimizer
 from mlhpc.core.config.settings import Batching
 from mlhpc.core.data.sampler import validation_share
 from mlhpc.core.kernels import convolution
+from mlhpc.errors import InputError
 from tests.support.commands import shared
 from tests.support.training import (
     Built,
@@ -24,6 +26,7 @@ from tests.support.training import (
     metrics,
     norm,
     parity_weights,
+    predicted_figures,
     records,
     settings_of,
     train,
@@ -207,3 +210,14 @@ def test_fresh_weights_have_the_references_statistics(gold):
         weight = model.get_parameter(name).detach()
         assert weight.std().item() == approx(wanted["std"], rel=gold["tolerances"]["init_std_rel"]), name
         assert weight.abs().max().item() == approx(wanted["absmax"], rel=0.25), name  # tells normal from uniform
+
+
+@pytest.mark.slow
+def test_the_references_checkpoint_needs_the_statistics_and_its_predictions_give_the_evaluation(given):
+    weights, root = (word.partition("=")[2] for word in given)
+    figures = api.evaluate("deepcam", {"weights": weights, "data.dir": root}, precision="fp32")
+    model = api.load(weights, {"data.dir": root})
+    metric, further = predicted_figures(model, api.dataset("deepcam", root, "validation"))
+    assert [metric, *further] == approx([figures["eval_metric"], *figures["further_metrics"].values()], rel=1e-3)
+    with pytest.raises(InputError, match=r"does not say how its input was scaled; give data\.dir"):
+        api.load(weights)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from pytest import approx
 
+from mlhpc import api
 from mlhpc.benchmarks.oc20.benchmark import learning_rate
 from mlhpc.benchmarks.oc20.data import Frames
 from mlhpc.benchmarks.oc20.layers.basis import Bases
@@ -22,6 +23,7 @@ from tests.support.training import (
     metrics,
     norm,
     parity_weights,
+    predicted_figures,
     settings_of,
     train,
 )
@@ -200,3 +202,12 @@ def test_fresh_weights_have_the_references_statistics(gold):
         # Four standard errors of the difference between two samples' deviations
         assert state[name].std().item() == approx(wanted["std"], rel=4 / math.sqrt(state[name].numel())), name
         assert state[name].abs().max().item() == approx(wanted["absmax"], rel=0.35), name
+
+
+def test_the_references_checkpoint_loads_alone_and_predicts_the_references_values(gold, given):
+    weights, root = (word.partition("=")[2] for word in given)
+    model, frames = api.load(weights), api.dataset("oc20", root, "validation")
+    figures = api.evaluate("oc20", {"weights": weights, "data.dir": root}, precision="fp32")
+    assert predicted_figures(model, frames)[0] == approx(figures["eval_metric"], rel=1e-4)
+    energies = [model.predict(frame)["energy"] / STD for frame in frames]  # this checkpoint's mean is 0
+    assert energies == approx(gold["initial"]["val"]["energy"], abs=gold["tolerances"]["energy_abs"])

@@ -2,6 +2,7 @@
 
 import datetime
 from dataclasses import InitVar, dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 from mlhpc.core.config import schema, settings
@@ -9,6 +10,13 @@ from mlhpc.core.config.schema import setting
 from mlhpc.errors import InputError
 
 TUNABLE = ("base_lr", "warmup_lr_init", "warmup_lr_iters")
+# The parts of the data set: the setting that names each one alone, and its place under the root.
+DATA_PARTS = {
+    "chains_file": "pdb_mmcif/processed/chains.csv",
+    "obsolete_file": "pdb_mmcif/processed/obsolete.dat",
+    "dicts_dir": "pdb_mmcif/processed/dicts",
+    "alignments_dir": "open_protein_set/processed/pdb_alignments",
+}
 _CAMEO_TARGETS = 183
 _DATES = ("train_max_pdb_release_date", "val_min_cameo_submission_date", "val_max_cameo_submission_date")
 
@@ -108,6 +116,10 @@ class OpenFoldHparams(settings.Hyperparameters):
 @dataclass
 class OpenFoldData(settings.DataSettings):
     generate: OpenFoldGenerate = field(default_factory=OpenFoldGenerate)
+    chains_file: Path | None = setting(None, "chains.csv, where it is not under data.dir")
+    obsolete_file: Path | None = setting(None, "obsolete.dat, where it is not under data.dir")
+    dicts_dir: Path | None = setting(None, "folder of the structure files, where it is not under data.dir")
+    alignments_dir: Path | None = setting(None, "folder of super.index and its databases, if not under data.dir")
     use_only_pdb_chain_ids: list[str] = setting([], "narrow both splits to these chains, such as 1abc_A")
     filter_by_alignments: bool = setting(False, "leave out the chains that the alignments' index lacks")
     # Not a setting: the run's hyperparameters, since a data format is given only this section.
@@ -115,6 +127,10 @@ class OpenFoldData(settings.DataSettings):
 
     def __post_init__(self, hparams: OpenFoldHparams | None) -> None:
         self.hparams = hparams or OpenFoldHparams()
+
+    @property
+    def given(self) -> bool:
+        return self.dir is not None or any(getattr(self, key) for key in DATA_PARTS)
 
 
 @dataclass

@@ -9,7 +9,9 @@ from mlhpc.core.config.registry import Description
 
 if TYPE_CHECKING:
     from mlhpc.benchmarks.openfold.benchmark import OpenFold
+    from mlhpc.benchmarks.openfold.prediction import OpenFoldPredictor
     from mlhpc.core.data.source import DataFormat
+    from mlhpc.core.translate.tables import Translator
 
 
 def _data_format() -> "DataFormat":
@@ -24,6 +26,18 @@ def _benchmark() -> "type[OpenFold]":
     return OpenFold
 
 
+def _translator() -> "Translator":
+    from mlhpc.benchmarks.openfold.translation import TRANSLATOR
+
+    return TRANSLATOR
+
+
+def _predictor() -> "type[OpenFoldPredictor]":
+    from mlhpc.benchmarks.openfold.prediction import OpenFoldPredictor
+
+    return OpenFoldPredictor
+
+
 OPENFOLD = Description(
     name="openfold",
     summary="AlphaFold 2 predicts the atoms of a protein chain from its sequence, alignments and templates",
@@ -34,6 +48,8 @@ OPENFOLD = Description(
     tunable=TUNABLE,
     data_format=_data_format,
     benchmark=_benchmark,
+    translator=_translator,
+    predictor=_predictor,
     downloads=(
         Download(
             "official",

@@ -14,7 +14,7 @@ from mlhpc.core.config.settings import Settings
 
 
 def add_benchmark(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("benchmark", metavar="BENCH", help="deepcam, cosmoflow, oc20 or an installed plug-in")
+    parser.add_argument("benchmark", metavar="BENCH", help="deepcam, cosmoflow, oc20, openfold or an installed plug-in")
 
 
 def read_settings(args: argparse.Namespace) -> tuple[Description, Settings]:

@@ -21,7 +21,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "benchmark",
         metavar="BENCH",
         nargs="?",
-        help="deepcam, cosmoflow, oc20 or a plug-in. ARGS are the reference's arguments, or its whole command",
+        help="a benchmark of `mlhpc list`. ARGS are the reference's arguments, or its whole command",
     )
     parser.add_argument("--from-log", metavar="FILE", type=Path, help="take the hyperparameters of anyone's MLLOG")
     parser.set_defaults(foreign=[])

@@ -27,7 +27,7 @@ from tests.support.commands import mlhpc, shared
 from tests.support.training import golden, hparams, metrics, parity_weights, settings_of, train
 from tests.support.translating import cosmoflow_words, deepcam_words, oc20_words
 
-BENCHMARKS = ("cosmoflow", "deepcam", "oc20")
+BENCHMARKS = ("cosmoflow", "deepcam", "oc20", "openfold")
 COSMO = """\
 output_dir: results/first
 mlperf: {org: 0123, division: closed, status: cloud, platform: SUBMISSION_PLATFORM_PLACEHOLDER}
@@ -475,22 +475,22 @@ def first_logs(folder):
                     yield path.parent, folder / "log.txt"
 
 
-def test_every_published_result_can_be_borrowed(translate, refusal, tmp_path):
+def test_every_published_result_can_be_borrowed(translate, tmp_path):
     found = {}
     for folder, log in first_logs(tmp_path):
-        if folder.name == "openfold":
-            assert "trains only" in refusal("--from-log", log)
-            continue
         records = logs.read(log)[0]
         values = {record.key: record.value for record in records}
         settings = found[folder.parts[-3], folder.name] = translate(folder.name, log=log).settings
         batch, borrowed = settings.global_batch_size, settings.hparams
-        assert batch == values["global_batch_size"]
+        left_out = values["gradient_accumulation_steps"] if folder.name == "openfold" else 1
+        assert batch == values["global_batch_size"] * left_out
         assert settings.max_epochs >= sum(record.key == "epoch_stop" for record in records)
         assert settings.submission.division == values["submission_division"] and not settings.closed_deviations()
         if folder.name == "deepcam":
             assert borrowed.start_lr == approx(values["opt_lr"], rel=1e-7)
             assert borrowed.lr_schedule.milestones == values.get("scheduler_milestones")
+        elif folder.name == "openfold":
+            assert borrowed.base_lr == values["opt_base_learning_rate"]
         elif folder.name == "oc20":
             assert borrowed.lr_initial == values["opt_base_learning_rate"]
             assert borrowed.lr_milestones == values["opt_learning_rate_decay_boundary_steps"]

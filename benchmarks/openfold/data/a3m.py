@@ -37,7 +37,8 @@ def aligned_tokens(letters: bytes) -> np.ndarray:
     return np.frombuffer(tokens, np.uint8)
 
 
-def _records(text: bytes) -> Iterator[bytes]:
+def records(text: bytes) -> Iterator[bytes]:
+    """Yield the letters of each record of a FASTA or A3M text."""
     lines: list[bytes] | None = None
     for line in map(bytes.strip, text.split(b"\n")):
         first = line[:1]
@@ -57,7 +58,7 @@ def read_msa(texts: Iterable[bytes], query: str) -> Msa:
     """Join A3M texts into one alignment. Raises `ValueError` if they are damaged, or those of another length."""
     rows: dict[bytes, bytes] = {}  # without and with the inserted letters
     for text in texts:
-        for record in _records(text):
+        for record in records(text):
             rows.setdefault(record.translate(None, _INSERTED), record)
     if not rows:
         rows[query.encode()] = query.encode()

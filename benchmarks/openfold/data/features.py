@@ -27,8 +27,8 @@ class Chain(NamedTuple):
     atoms: Atoms
     resolution: float
     msa: a3m.Msa
-    candidates: Sequence[Candidate]  # the best first
-    build_templates: Callable[[Iterable[Candidate]], Iterator[Template]]
+    candidates: Sequence[Candidate] = ()  # the best first
+    build_templates: Callable[[Iterable[Candidate]], Iterator[Template]] = lambda candidates: iter(())
 
 
 def _stacked(samples: Sequence[Sample]) -> Sample:

@@ -23,9 +23,9 @@ _GROUP_ATOMS[:, 4:] = chemistry.CHI_ATOMS[..., 1:]
 _GROUP_EXISTS = np.concatenate([np.tile(np.float32([1, 0, 0, 1]), (_TOKENS, 1)), chemistry.CHI_EXISTS], axis=1)
 _GROUP_IS_AMBIGUOUS = np.pad(chemistry.CHI_IS_SYMMETRIC, [(0, 0), (4, 0)])
 
-_ATOM37_EXISTS, _ATOM37_TO_ATOM14 = np.zeros((_TOKENS, _ATOMS), np.float32), np.zeros((_TOKENS, _ATOMS), np.int64)
+ATOM37_EXISTS, _ATOM37_TO_ATOM14 = np.zeros((_TOKENS, _ATOMS), np.float32), np.zeros((_TOKENS, _ATOMS), np.int64)
 _token, _slot = np.nonzero(chemistry.ATOM14_EXISTS)
-_ATOM37_EXISTS[_token, chemistry.ATOM14_TO_ATOM37[_token, _slot]] = 1
+ATOM37_EXISTS[_token, chemistry.ATOM14_TO_ATOM37[_token, _slot]] = 1
 _ATOM37_TO_ATOM14[_token, chemistry.ATOM14_TO_ATOM37[_token, _slot]] = _slot
 
 
@@ -92,7 +92,7 @@ def _compact_atoms(aatype: np.ndarray, atoms: Atoms) -> Sample:
     positions = _picked(atoms.positions, places) * present[..., None]
     return {
         "atom14_atom_exists": chemistry.ATOM14_EXISTS[aatype],
-        "atom37_atom_exists": _ATOM37_EXISTS[aatype],
+        "atom37_atom_exists": ATOM37_EXISTS[aatype],
         "residx_atom14_to_atom37": places,
         "residx_atom37_to_atom14": _ATOM37_TO_ATOM14[aatype],
         "atom14_gt_exists": present,

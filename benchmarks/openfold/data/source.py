@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from mlhpc.benchmarks.openfold.data import a3m, features, hhr, realignment, structures, synthetic, tables, templates
-from mlhpc.benchmarks.openfold.settings import OpenFoldData, OpenFoldHparams
+from mlhpc.benchmarks.openfold.settings import DATA_PARTS, OpenFoldData, OpenFoldHparams
 from mlhpc.core.data import packed
 from mlhpc.core.data.draws import NO_CHOICE, Draw
 from mlhpc.core.data.extents import Extent
@@ -26,6 +26,7 @@ from mlhpc.core.data.source import (
 )
 from mlhpc.errors import InputError
 from mlhpc.formats.reasons import Deviation, Reason
+from mlhpc.utils.files import check_exists
 from mlhpc.utils.text import byte_size, counted
 
 _OFFICIAL_ALIGNMENT_BYTES = 601 * 2**30
@@ -35,26 +36,34 @@ _MAX_TEXT_BYTES = 2**30
 class ProcessedData:
     """What both splits share."""
 
-    def __init__(self, root: Path) -> None:
-        self.chains = tables.ChainTable(root)
-        self.index = tables.AlignmentIndex(root, self.chains)
-        self.structures = structures.StructureFiles(root / tables.DICTS)
+    def __init__(self, paths: tables.DataPaths) -> None:
+        self.chains = tables.ChainTable(paths)
+        self.index = tables.AlignmentIndex(paths.index_file, self.chains)
+        self.structures = structures.StructureFiles(paths.dicts_dir)
 
 
 _in_use: "weakref.WeakValueDictionary[tuple[object, ...], ProcessedData]" = weakref.WeakValueDictionary()
 
 
-def _opened(root: Path) -> ProcessedData:
+def _locate(settings: OpenFoldData, key: str) -> Path:
+    if named := getattr(settings, key):
+        check_exists(named, f"correct data.{key}")
+        return named
+    if settings.dir is None:
+        raise InputError(f"one part of the data is named alone, so set data.{key} too, or data.dir")
+    folder, _, name = DATA_PARTS[key].rpartition("/")
+    return split_folder(settings.dir, folder) / name
+
+
+def _opened(settings: OpenFoldData) -> ProcessedData:
     """Read the tables, unless the other split has them and they have not changed since."""
-    for folder in (tables.STRUCTURES, tables.ALIGNMENTS):
-        split_folder(root, folder)
-    key: tuple[object, ...] = (root,)
-    for name in (tables.CHAINS, tables.OBSOLETE, tables.INDEX):
-        if not (root / name).is_file():
-            raise damaged(root / name, "is missing")
-        status = (root / name).stat()
-        key += (status.st_size, status.st_ctime_ns)
-    return _in_use.get(key) or _in_use.setdefault(key, ProcessedData(root))
+    paths = tables.DataPaths(**{key: _locate(settings, key) for key in DATA_PARTS})
+    state: tuple[object, ...] = paths
+    for path in (paths.chains_file, paths.obsolete_file, paths.index_file):
+        if not path.is_file():
+            raise damaged(path, "is missing")
+        state += (path.stat().st_size, path.stat().st_ctime_ns)
+    return _in_use.get(state) or _in_use.setdefault(state, ProcessedData(paths))
 
 
 class Chains(Source):
@@ -181,8 +190,7 @@ def _unaligned(data: ProcessedData, rows: np.ndarray) -> InputError:
 
 
 def split(settings: OpenFoldData, name: str, complain: Complain) -> Chains:
-    assert settings.dir is not None
-    data = _opened(settings.dir)
+    data = _opened(settings)
     rows = _selected_rows(data, settings, name)
     is_sound = data.index.database_numbers[rows] >= 0
     if not is_sound.all() and not settings.filter_by_alignments:
@@ -194,13 +202,13 @@ def split(settings: OpenFoldData, name: str, complain: Complain) -> Chains:
         complain(error)
         is_sound &= ~spoilt
     if not is_sound.any():
-        raise InputError(f"every chain of the {name} split in {settings.dir} needs a file that is damaged or missing")
+        raise InputError(f"every chain of the {name} split needs a file that is damaged or missing")
     return Chains(data, rows[is_sound], settings.hparams, is_training=name == "train")
 
 
 def probe(settings: OpenFoldData, sources: Sequence[Source]) -> Traits:
-    assert settings.dir is not None and isinstance(sources[0], Chains)
-    if (settings.dir / GENERATED_MARK).exists():
+    assert isinstance(sources[0], Chains)
+    if settings.dir and (settings.dir / GENERATED_MARK).exists():
         return Traits()
     if settings.hparams.max_templates:
         realignment.require_aligner()  # now, and not when the first hit needs it

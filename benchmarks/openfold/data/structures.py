@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlhpc.benchmarks.openfold.chemistry import ATOM37
+from mlhpc.benchmarks.openfold.chemistry import ATOM14_EXISTS, ATOM14_TO_ATOM37, ATOM37
 from mlhpc.core.data import unpickling
 from mlhpc.core.data.source import damaged
 
@@ -22,6 +22,19 @@ _UNPACKED_INDEXES = 64
 class Atoms(NamedTuple):
     positions: np.ndarray  # [residues, 37, 3], in angstroms
     mask: np.ndarray  # [residues, 37]
+
+    @classmethod
+    def absent(cls, residues: int) -> "Atoms":
+        return cls(*(np.zeros((residues, *shape), kind) for kind, shape in _ARRAYS.values()))
+
+    @classmethod
+    def from_slots(cls, aatype: np.ndarray, positions: np.ndarray) -> "Atoms":
+        """Return whole residues, from the positions in their 14 slots."""
+        atoms = cls.absent(len(aatype))
+        residue, slot = np.nonzero(ATOM14_EXISTS[aatype])
+        place = ATOM14_TO_ATOM37[aatype[residue], slot]
+        atoms.positions[residue, place], atoms.mask[residue, place] = positions[residue, slot], True
+        return atoms
 
 
 class PdbEntry(NamedTuple):

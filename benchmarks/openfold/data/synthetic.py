@@ -98,13 +98,7 @@ def structure(random: np.random.RandomState, sequence: str) -> Atoms:
         groups[:, group] = groups[:, group - 1] @ groups[:, group]
     frames = (backbone[:, None] @ groups)[residues, chemistry.ATOM14_GROUP[aatype]]
     compact = np.einsum("raij,raj->rai", frames[..., :3, :3], chemistry.ATOM14_POSITIONS[aatype]) + frames[..., :3, 3]
-
-    shape = (len(sequence), len(chemistry.ATOM37))
-    atoms = Atoms(np.zeros((*shape, 3), np.float32), np.zeros(shape, bool))
-    residue, slot = np.nonzero(chemistry.ATOM14_EXISTS[aatype])
-    place = chemistry.ATOM14_TO_ATOM37[aatype[residue], slot]
-    atoms.positions[residue, place], atoms.mask[residue, place] = compact[residue, slot], True
-    return atoms
+    return Atoms.from_slots(aatype, compact)
 
 
 def _make(random: np.random.RandomState, length: int, rows: int, templates: int) -> _Made:
@@ -150,7 +144,9 @@ def _listing(database: Path) -> Path:
     return database.with_name(f".{database.stem}.json")
 
 
-def _write_part(database: Path, root: Path, recipe: OpenFoldGenerate, split: str, names: dict[int, str]) -> None:
+def _write_part(
+    database: Path, paths: tables.DataPaths, recipe: OpenFoldGenerate, split: str, names: dict[int, str]
+) -> None:
     """Write the alignments of some numbered chains, their structures, and a listing from which the tables are made."""
     part = _PartContent()
     with replacing(database) as aside, aside.open("wb") as stream:
@@ -167,14 +163,14 @@ def _write_part(database: Path, root: Path, recipe: OpenFoldGenerate, split: str
             spans = [[text, stream.tell(), stream.write(content)] for text, content in texts.items()]
             part.index[name] = {"db": database.name, "files": spans}
 
-        (root / tables.DICTS).mkdir(parents=True, exist_ok=True)
+        paths.dicts_dir.mkdir(parents=True, exist_ok=True)
         for file, entries in part.files.items():
-            with replacing(root / tables.DICTS / file) as unfinished:
+            with replacing(paths.dicts_dir / file) as unfinished:
                 unfinished.write_bytes(pickle.dumps(entries, 4))
         write_text(_listing(database), json.dumps({"rows": part.rows, "index": part.index}))
 
 
-def _write_tables(index: Path, root: Path, databases: Sequence[Path]) -> None:
+def _write_tables(index: Path, paths: tables.DataPaths, databases: Sequence[Path]) -> None:
     table, entries = io.StringIO(), {}
     writer = csv.writer(table, lineterminator="\n")
     writer.writerow(tables.COLUMNS)
@@ -182,8 +178,8 @@ def _write_tables(index: Path, root: Path, databases: Sequence[Path]) -> None:
         listing = json.loads(_listing(database).read_text())
         writer.writerows(listing["rows"])
         entries |= listing["index"]
-    write_text(root / tables.CHAINS, table.getvalue())
-    write_text(root / tables.OBSOLETE, " LIST OF OBSOLETE COORDINATE ENTRIES AND SUCCESSORS\n")
+    write_text(paths.chains_file, table.getvalue())
+    write_text(paths.obsolete_file, " LIST OF OBSOLETE COORDINATE ENTRIES AND SUCCESSORS\n")
     write_text(index, json.dumps(entries))
 
 
@@ -197,13 +193,13 @@ def _parts(recipe: OpenFoldGenerate) -> Iterator[tuple[str, dict[int, str]]]:
 
 
 def generate(root: Path, recipe: OpenFoldGenerate) -> Stages:
-    jobs = []
+    paths, jobs = tables.DataPaths.under(root), []
     for number, (split, names) in enumerate(_parts(recipe)):
-        database = root / tables.ALIGNMENTS / f"{number}.db"
-        files = [root / tables.DICTS / file for file in sorted(set(map(structures.file_name, names.values())))]
-        jobs.append(Job(database, _write_part, (root, recipe, split, names), beside=(_listing(database), *files)))
-    beside = (root / tables.CHAINS, root / tables.OBSOLETE)
-    return [jobs, [Job(root / tables.INDEX, _write_tables, (root, [job.output for job in jobs]), beside)]]
+        database = paths.alignments_dir / f"{number}.db"
+        files = [paths.dicts_dir / file for file in sorted(set(map(structures.file_name, names.values())))]
+        jobs.append(Job(database, _write_part, (paths, recipe, split, names), beside=(_listing(database), *files)))
+    beside = (paths.chains_file, paths.obsolete_file)
+    return [jobs, [Job(paths.index_file, _write_tables, (paths, [job.output for job in jobs]), beside)]]
 
 
 def is_generated(source: Source, index: int) -> bool:
@@ -218,7 +214,7 @@ def made_up(random: np.random.RandomState, settings: OpenFoldSettings) -> Sample
     tokens = a3m.aligned_tokens("".join(made.rows).encode()).reshape(rows, length)
     atoms, window = structure(random, made.sequence), slice(0, length)
     msa = a3m.Msa(tokens, np.zeros(tokens.shape, np.int32))
-    chain = features.Chain("", made.sequence, atoms, _RESOLUTION, msa, (), lambda candidates: iter(()))
+    chain = features.Chain("", made.sequence, atoms, _RESOLUTION, msa)
     templates = [Template("", letters, structure(random, letters), length) for letters in made.relatives]
     clustering = Clustering(msa, window, hparams, reference_streams=False)
     passes = [clustering.features(random.randint(2**32)) for _ in range(hparams.num_recycling_iters + 1)]

@@ -12,17 +12,14 @@ import math
 import operator
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import yaml
 
+from mlhpc.benchmarks.openfold.settings import DATA_PARTS
 from mlhpc.core.data.source import damaged
 
-STRUCTURES = "pdb_mmcif/processed"
-ALIGNMENTS = "open_protein_set/processed/pdb_alignments"
-CHAINS, OBSOLETE, DICTS = (f"{STRUCTURES}/{name}" for name in ("chains.csv", "obsolete.dat", "dicts"))
-INDEX = f"{ALIGNMENTS}/super.index"
 TEXTS = ("uniref90_hits.a3m", "bfd_uniclust_hits.a3m", "mgnify_hits.a3m", "pdb70_hits.hhr")
 COLUMNS = (
     "pdb_chain_id",
@@ -36,6 +33,21 @@ COLUMNS = (
     "sequence",
 )
 _LONGEST_NAME = 32  # every name in an array takes the room of the longest
+
+
+class DataPaths(NamedTuple):
+    chains_file: Path
+    obsolete_file: Path
+    dicts_dir: Path
+    alignments_dir: Path
+
+    @classmethod
+    def under(cls, root: Path) -> "DataPaths":
+        return cls(**{key: root / place for key, place in DATA_PARTS.items()})
+
+    @property
+    def index_file(self) -> Path:
+        return self.alignments_dir / "super.index"
 
 
 @functools.cache
@@ -99,8 +111,8 @@ def _read_successors(path: Path) -> dict[str, str]:
 class ChainTable:
     """`chains.csv` and `obsolete.dat`. A chain is known by its row."""
 
-    def __init__(self, root: Path) -> None:
-        self.path = root / CHAINS
+    def __init__(self, paths: DataPaths) -> None:
+        self.path = paths.chains_file
         rows = list(_chain_rows(self.path))
         if not rows:
             raise damaged(self.path, "lists no chains")
@@ -111,7 +123,7 @@ class ChainTable:
         self.is_repetitive = np.array(repetitive)
         self._by_name = np.argsort(self.names, kind="stable").astype(np.int32)
         self._sorted_names = self.names[self._by_name]
-        self._successors = _read_successors(root / OBSOLETE)
+        self._successors = _read_successors(paths.obsolete_file)
         self._cameo_rows = self._find_targets(aliases)
 
     def _find_targets(self, aliases: tuple[str, ...]) -> dict[str, int]:
@@ -170,8 +182,8 @@ class ChainTable:
 class AlignmentIndex:
     """`super.index`, by the rows of the chain table."""
 
-    def __init__(self, root: Path, chains: ChainTable) -> None:
-        self.path = root / INDEX
+    def __init__(self, path: Path, chains: ChainTable) -> None:
+        self.path = path
         numbers: dict[str, int] = {}
 
         def compact(entry: dict[str, Any]) -> Any:

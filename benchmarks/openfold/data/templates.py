@@ -111,7 +111,7 @@ def _build(candidate: Candidate, query: str, structures: StructureFiles) -> Temp
         return None
 
     centre = whole.positions[whole.mask].mean(axis=0, dtype=np.float64).astype(np.float32)
-    atoms = Atoms(*(np.zeros((len(query), *array.shape[1:]), array.dtype) for array in whole))
+    atoms = Atoms.absent(len(query))
     atoms.positions[ours], atoms.mask[ours] = whole.positions[residues] - centre * present[..., None], present
     aligned = np.full(len(query), ord("-"), np.uint8)
     aligned[ours] = np.frombuffer(match.letters.encode(), np.uint8)[theirs]

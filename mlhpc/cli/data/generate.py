@@ -20,7 +20,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         nargs="*",
         default=[],
-        help="train and validation (counts), seed, and the size: side, height and width, or atoms",
+        help="train and validation (counts), seed, and the size: "
+        "side, height and width, atoms, or residues, rows and templates",
     )
     parser.add_argument("--official-size", action="store_true", help="samples as large as the official ones")
     options.add_workers(parser)

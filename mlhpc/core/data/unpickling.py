@@ -8,7 +8,8 @@ from typing import Any
 
 # Pickle's opcodes by their argument: none, 1, 2, 4 or 8 bytes, a small memo index, two lines, or a short text.
 _HARMLESS = re.compile(
-    rb"(?:[qhK\x80].|[()}\]tRbusaeN\x81\x85-\x89\x8f-\x91\x93\x94]|M..|[Jj].{4}|G.{8}|r..[\x00-\x0f]\x00|c[^\n]*\n[^\n]*\n"
+    rb"(?:[qhK\x80].|[()}\]tRbusaeN\x81\x85-\x89\x8f-\x91\x93\x94]|M..|[Jj].{4}|G.{8}|r..[\x00-\x0f]\x00|[ci][^\n]*\n[^\n]*\n"
+    + rb"|[dlo0]|[FILSVg][^\n]*\n|p\d{1,6}\n"  # those of the oldest protocol, which is text
     + b"".join(rb"|X\x%02x\x00\x00\x00.{%d}" % (length, length) for length in range(1, 16))
     + rb"){1,1000}",
     re.DOTALL,

@@ -51,8 +51,9 @@ def _inputs(predictor: Predictor[Any], path: Path) -> Iterator[Input]:
         return
     if not any(entry.is_dir() for entry in path.iterdir()):
         raise InputError(f"{path} holds no input for {description.name}; {describe_contents(path)}")
-    settings = dataclasses.replace(type(predictor.benchmark.settings.data)(), dir=path)
-    source = open_data(description, settings, with_train=False).validation
+    trained = predictor.benchmark.settings
+    settings = dataclasses.replace(trained, data=type(trained.data)(dir=path))  # reading may depend on its hparams
+    source = open_data(description, settings.data, with_train=False).validation
     yield from predictor.read_split(source)
     source.release()
 

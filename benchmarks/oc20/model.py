@@ -92,7 +92,7 @@ class Interaction(nn.Module):
         self.layers_after_skip = nn.Sequential(*(Residual(width) for _ in range(shape.num_after_skip)))
 
     def forward(self, messages: Tensor, batch: Batch, geometry: BasisValues) -> Tensor:
-        radial = linear(geometry.rbf, self.lin_rbf2.weight @ self.lin_rbf1.weight)
+        radial = geometry.rbf @ (self.lin_rbf1.weight.T @ self.lin_rbf2.weight.T)
         sent = silu(self.lin_down(silu(self.lin_kj(messages)) * radial))
         _, orders, _, count = geometry.bessel.shape
         filters = geometry.bessel @ (self.lin_sbf1.weight.T @ self.lin_sbf2.weight.T).view(orders, count, -1)
@@ -115,7 +115,8 @@ class OutputBlock(nn.Module):
         nn.init.zeros_(self.lin.weight)
 
     def forward(self, messages: Tensor, batch: Batch, rbf: Tensor) -> Tensor:
-        per_edge = (self.lin_rbf(rbf) * messages).to(rbf.dtype)
+        # With `linear`'s layout of so narrow a matrix, MKL's products for the gradients are several times slower.
+        per_edge = (rbf @ self.lin_rbf.weight.T.contiguous() * messages).to(rbf.dtype)
         t = per_edge.new_zeros(batch["incoming"].shape[0], per_edge.shape[1]).index_add_(0, batch["target"], per_edge)
         t = self.lin_up(t)
         for layer in self.lins:

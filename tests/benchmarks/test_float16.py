@@ -9,7 +9,9 @@ from tests.support.training import TINY, metrics, train
 SLOWLY = {"cosmoflow": [], "deepcam": ["hparams.optimizer=LAMB", "batch_size=4"], "oc20": ["batch_size=4"]}
 
 
-@pytest.mark.parametrize("name", ["cosmoflow", pytest.param("deepcam", marks=pytest.mark.exhaustive), "oc20"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("cosmoflow", marks=pytest.mark.slow), pytest.param("deepcam", marks=pytest.mark.slow), "oc20"]
+)
 def test_the_losses_follow_float32s_and_no_update_is_skipped(name, tmp_path):
     def losses(precision):
         settings = dict(word.split("=") for word in [*TINY[name], *SLOWLY[name], "checkpoint.every=never"])
@@ -18,7 +20,9 @@ def test_the_losses_follow_float32s_and_no_update_is_skipped(name, tmp_path):
         assert not any(line["skipped_updates"] for line in lines)
         return [line[key] for line in lines for key in ("train_loss", "eval_loss")]
 
-    assert losses("fp16") == approx(losses("fp32"), rel=0.02 if name == "deepcam" else 0.005)
+    half, full = losses("fp16"), losses("fp32")
+    assert half != full
+    assert half == approx(full, rel=0.02 if name == "deepcam" else 0.005)
 
 
 @pytest.mark.exhaustive

@@ -16,7 +16,7 @@ from mlhpc.utils.progress import Progress
 from mlhpc.utils.text import byte_size
 
 _SILENCE_SECONDS = 60
-_ATTEMPTS = 5  # in a row that get no further
+_ATTEMPTS = 5  # attempts in a row without progress
 _PASSING = (408, 425, 429, 500, 502, 503, 504)
 _BROKEN = (OSError, http.client.HTTPException)
 _BLOCK = 2**20
@@ -45,7 +45,7 @@ def stated_size(url: str) -> int | None:
 
 
 def _continue(url: str, partial: Path, progress: Progress) -> None:
-    version = partial.with_name(f"{partial.name}.version")  # of the file on the server, lest two be spliced
+    version = partial.with_name(f"{partial.name}.version")  # of the server's file, so that two are never spliced
     have = partial.stat().st_size if partial.exists() else 0
     headers = {"Range": f"bytes={have}-"} if have else {}
     if have and version.exists() and (known := version.read_text()):

@@ -13,7 +13,7 @@ from mlhpc.utils.files import check_room
 from mlhpc.utils.progress import Progress
 
 _CHECKED_FROM = 2**26  # bytes of a member at which its room is checked first
-_MOST_GROWTH, _GRACE_BYTES = 200, 2**26  # an archive may unpack to so many times its size, and so much more
+_MOST_GROWTH, _GRACE_BYTES = 200, 2**26  # an archive may unpack to this multiple of its size, plus this many bytes
 _MEMBER_BYTES = 4096  # what a member counts beside its content, so that millions of empty ones are refused too
 _MOST_HEADER_BYTES = 2**20
 _EXTENDED = (

@@ -172,5 +172,5 @@ def score(path: str | os.PathLike[str], *, metric: str | None = None, rules: str
         status.recover(_path(path, "path"))
         results = submission.score(_path(path, "path"), metric and str(metric), rules and str(rules))
     except OSError as error:
-        raise InputError(f"{error.filename or path}: {error.strerror}; mend that, or give another path") from None
+        raise InputError(f"{error.filename or path}: {error.strerror}; fix that, or give another path") from None
     return [result.document() for result in results]

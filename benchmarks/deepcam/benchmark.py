@@ -63,7 +63,7 @@ class DeepCam(Benchmark[DeepCamSettings]):
             if not self.facts["minval"][channel] < self.facts["maxval"][channel]:
                 raise InputError(
                     f"by {STATISTICS}, channel {channel} is constant, so it cannot be scaled; "
-                    "mend that file, or leave the channel out of hparams.channels"
+                    "fix that file, or leave the channel out of hparams.channels"
                 )
 
     def model(self) -> nn.Module:

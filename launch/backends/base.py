@@ -19,7 +19,7 @@ from mlhpc.rules import INIT_MINUTES
 from mlhpc.utils import process, variables
 
 _SPARE_MINUTES = 2  # an instance leaves the start barrier this long before its initialisation would break the rules
-# These would make a rank take itself for a rank of the launcher that started the supervisor.
+# With these, a rank would think that it belongs to the launcher that started the supervisor.
 _OUTER_RANKS = rank_env.RANK_VARIABLES | {"MLHPC_RUN", barrier.TICKET_VARIABLE, "PMI_FD"}
 
 
@@ -49,7 +49,7 @@ class Processes(Handle):
         with output.open("ab") as stream, errors.open("ab") if errors else contextlib.nullcontext(stream) as apart:
             try:
                 for environment in environments:
-                    # In a session of its own, Ctrl-C reaches only the supervisor, which stops the runs in order.
+                    # With a new session, Ctrl-C reaches only the supervisor, which stops the runs cleanly.
                     child = subprocess.Popen(
                         words,
                         env=environment,

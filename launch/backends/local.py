@@ -8,7 +8,7 @@ from mlhpc.launch.backends.base import Backend, Handle, Processes
 
 class _Agents(Processes):
     def end(self) -> None:
-        self.abandon()  # an agent would take SIGTERM for a request to stop in order
+        self.abandon()  # an agent would take SIGTERM for a request to stop cleanly
 
 
 class LocalBackend(Backend):

@@ -17,7 +17,7 @@ from mlhpc.errors import InputError
 Axes = dict[str, list[Any]]  # by dotted key
 SEED = "seed"
 MAX_POINTS, MAX_RUNS = 1000, 20_000
-# What the launch itself goes by, and so all its points share.
+# The launch itself uses these settings, so they must be the same for all points.
 _SHARED = re.compile(r"(out|resume|device|rules|launch|site|timeout|submission|cache)(\.|$)")
 _HYDRA_SWEEP = re.compile(r"\s*(range|choice)\(")
 

@@ -26,7 +26,7 @@ from mlhpc.utils.files import nearest_path
 
 _SITES = {path.stem: path for path in sorted((configs.FOLDER / "sites").glob("*.yaml"))}
 _OURS = {"launch": Launch, "site": Site, "bench": Bench}
-_BENCH_BYTES, _BENCH_SAMPLES = 32e6, (4, 64)  # a bench generates about so much, within so many training samples
+_BENCH_BYTES, _BENCH_SAMPLES = 32e6, (4, 64)  # a bench generates about this much, within this many training samples
 _SITE_KEYS = [entry.name for entry in dataclasses.fields(Site)]
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -107,7 +107,7 @@ def _split(section: Values, name: str, key: str, lines: bool = False) -> None:
 
 
 def _without_site_name(layer: Layer) -> tuple[Layer, str | None]:
-    """Take out the site's name or file, which shares the key `site` with the section, and split the site's lists."""
+    """Remove the site's name or file, which uses the same key as the `site` section. Split its lists."""
     values = dict(layer.values)
     name = values.pop("site") if isinstance(values.get("site"), str) else None
     with layer.naming_origin():
@@ -123,7 +123,7 @@ def _without_site_name(layer: Layer) -> tuple[Layer, str | None]:
 
 
 def _site_hint(name: str, named_in: Path | None) -> str:
-    """Suggest a site. A file's name may lack its suffix, be misspelt, or be meant as beside the file that gives it."""
+    """Suggest a site for a name that may be misspelt, lack its suffix, or be relative to a config file."""
     path = Path(os.path.expanduser(name if name.endswith((".yaml", ".yml")) else f"{name}.yaml"))
     for file in [path, named_in.parent / path] if named_in else [path]:
         if (meant := nearest_path(file)) not in (None, named_in):
@@ -295,7 +295,7 @@ def load(
     if always_grid and not axes and len(values.get("launch", {}).get("ranks", [])) < 2:
         axes = {"preset": [_built(description, metric, values, {}).settings.preset]}
     defaults: Values = {"checkpoint": {"every": "30min" if values.get("launch", {}).get("requeues") else "never"}}
-    if axes:  # never an entry, and one run's flush would slow the others
+    if axes:  # a grid is never submitted, and one run's flush would slow the others
         defaults["cache"] = {"flush": False}
         if "best" not in values.get("checkpoint", {}) and "checkpoint.best" not in axes:
             defaults["checkpoint"]["best"], defaults["launch"] = True, {"keep_only_winner": True}

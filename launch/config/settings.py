@@ -27,22 +27,20 @@ COMMAND_WORDS = ("sbatch_args", "srun_args", "mpiexec_args", "wrapper")
 class Launch:
     ranks: list[int] = setting([1], "ranks per run; several sizes make a sweep", at_least=1, at_most=_MOST)
     runs: int | None = setting(
-        None, "runs to add, by default the rules'; in a grid, seeds per point", at_least=1, at_most=1000
+        None, "runs to add, by default as the rules require; in a grid, seeds per point", at_least=1, at_most=1000
     )
-    instances: int | None = setting(None, "throughput: models to train", at_least=1, at_most=_MOST)
-    nodes_per_run: int | None = setting(None, "spread a run over so many nodes; by default the fewest", at_least=1)
-    separate_jobs: bool = setting(False, "time to solution on Slurm: a job for each run")
+    instances: int | None = setting(None, "models to train in a throughput launch", at_least=1, at_most=_MOST)
+    nodes_per_run: int | None = setting(None, "nodes per run; by default the fewest that hold it", at_least=1)
+    separate_jobs: bool = setting(False, "submit a Slurm job for each run of a time to solution")
     trial: bool = setting(False, "run even though the result cannot be submitted")
     quorum: float = setting(0.9, "the share of instances that the start barrier waits for", above=0, at_most=1)
-    grace: float = setting(120.0, "seconds that the barrier then waits for the rest", at_least=0)
+    grace: float = setting(120.0, "seconds to wait for the other instances once the quorum is ready", at_least=0)
     late: float = setting(1800.0, "seconds after which an instance that missed the barrier is given up", at_least=0)
     check_data: bool = setting(True, "open the data before launching")
-    spare_nodes: int = setting(
-        0, "further nodes, to stand in for those that fail the health check", at_least=0, at_most=_MOST
-    )
+    spare_nodes: int = setting(0, "extra nodes, to replace those that fail the health check", at_least=0, at_most=_MOST)
     requeues: int = setting(0, "on Slurm: how often to save, requeue and resume at the time limit", at_least=0)
     save_seconds: int | None = setting(
-        None, "how long before that limit to stop; by default up to 120", at_least=1, at_most=65535
+        None, "seconds before the time limit at which to save and stop; by default up to 120", at_least=1, at_most=65535
     )
     keep_only_winner: bool = setting(
         False, "in a grid: delete the other points' best.pt at the end; by default on, unless checkpoint.best is given"
@@ -73,9 +71,9 @@ class Bench:
 
 @dataclass
 class Container:
-    runtime: str | None = setting(None, "what runs the image", choices=("apptainer", "singularity", "pyxis", "shifter"))
-    image: str | None = setting(None, "a file or a name, as the runtime wants it")
-    mounts: list[str] = setting([], "further folders, each SOURCE or SOURCE:TARGET; $NAME is expanded on the node")
+    runtime: str | None = setting(None, "container runtime", choices=("apptainer", "singularity", "pyxis", "shifter"))
+    image: str | None = setting(None, "the image's file or name, as the runtime expects it")
+    mounts: list[str] = setting([], "folders to mount, each SOURCE or SOURCE:TARGET; $NAME is expanded on the node")
     args: list[str] = setting([], "further arguments of the runtime, such as --nv")
 
     def __post_init__(self) -> None:
@@ -86,18 +84,18 @@ class Container:
 @dataclass
 class Site:
     kind: str = setting("local", "what starts the ranks", choices=KINDS)
-    nodes: int | None = setting(None, "nodes to use; by default all that help", at_least=1, at_most=_MOST)
-    gpus_per_node: int | None = setting(None, "by default what the machine reports", at_least=0, at_most=1024)
+    nodes: int | None = setting(None, "nodes to use; by default as many as needed", at_least=1, at_most=_MOST)
+    gpus_per_node: int | None = setting(None, "GPUs per node; detected by default", at_least=0, at_most=1024)
     gpu_request: str = setting(
         "gres", "the option that asks Slurm for GPUs", choices=("gres", "gpus-per-node", "gpus-per-task", "none")
     )
-    cpus_per_node: int | None = setting(None, "by default what the machine reports", at_least=1, at_most=65536)
-    ranks_per_node: int | None = setting(None, "by default one per GPU, or what fills the nodes", at_least=1)
-    cpu_bind: str | None = setting(None, "srun's --cpu-bind; elsewhere cores or none")
+    cpus_per_node: int | None = setting(None, "CPUs per node; detected by default", at_least=1, at_most=65536)
+    ranks_per_node: int | None = setting(None, "ranks that share a node; by default one per GPU", at_least=1)
+    cpu_bind: str | None = setting(None, "srun's --cpu-bind; without Slurm, cores or none")
     gpu_bind: str | None = setting(None, "srun's --gpu-bind")
     env: dict[str, str] = setting({}, "variables for every rank; $NAME is expanded on its node")
     python: str | None = setting(None, "the ranks' interpreter; by default this one, or python3 in a container")
-    wrapper: list[str] = setting([], "words in front of each rank's command")
+    wrapper: list[str] = setting([], "a command to put in front of each rank's, such as numactl")
     container: Container = field(default_factory=Container)
 
     account: str | None = setting(None, "sbatch's --account")
@@ -105,24 +103,24 @@ class Site:
     reservation: str | None = setting(None, "sbatch's --reservation")
     qos: str | None = setting(None, "sbatch's --qos")
     constraint: str | None = setting(None, "sbatch's --constraint")
-    exclude: list[str] = setting([], "nodes to keep out of the job, or of the hosts")
+    exclude: list[str] = setting([], "nodes not to use")
     time: str | None = setting(None, "sbatch's --time")
-    job_name: str | None = setting(None, "by default from the benchmark and the metric")
+    job_name: str | None = setting(None, "sbatch's --job-name; by default the benchmark and the metric")
     exclusive: bool = setting(True, "ask for whole nodes")
     sbatch_args: list[str] = setting([], "further arguments of sbatch")
     modules: list[str] = setting([], "modules for the batch script to load")
-    setup: list[str] = setting([], "shell lines for the batch script to run after that")
+    setup: list[str] = setting([], "shell lines for the batch script to run after loading the modules")
     srun_args: list[str] = setting([], "further arguments of srun")
     mpi: str = setting("none", "srun's --mpi, for backend=mpi")
     single_step: bool = setting(False, "run all instances in one job step")
 
-    hosts: list[str] = setting([], "names, or ranges such as n[01-16], each with an optional :CORES")
-    hostfile: Path | None = setting(None, "a file of such names; by default the PBS, LSF or Flux allocation")
-    mpiexec: str = setting("mpiexec", "the program")
+    hosts: list[str] = setting([], "hosts for site=mpi, or ranges such as n[01-16], each with an optional :CORES")
+    hostfile: Path | None = setting(None, "a file of hosts; by default the PBS, LSF or Flux allocation")
+    mpiexec: str = setting("mpiexec", "the mpiexec program for site=mpi")
     mpiexec_kind: str | None = setting(
-        None, "whose flags it takes; by default its --version tells", choices=("mpich", "openmpi", "pals")
+        None, "which MPI that mpiexec belongs to; detected by default", choices=("mpich", "openmpi", "pals")
     )
-    mpiexec_args: list[str] = setting([], "its further arguments")
+    mpiexec_args: list[str] = setting([], "further arguments of mpiexec")
 
     @property
     def needs_job(self) -> bool:

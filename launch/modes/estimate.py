@@ -81,7 +81,7 @@ def reference_samples(description: Description, settings: Settings, batch: int) 
     rules = description.rules
     if not description.official or settings.model_deviations() or settings.rules not in rules.rule_sets:
         return None
-    # Not the convergence test's points: it keeps only the quickest, by which a reservation could be half too short.
+    # The convergence test keeps only the quickest points, which could make a reservation too short by half.
     runs = rcp.reference_runs(description.name, settings.rules)
     means = {size: statistics.mean(epochs) for size, epochs in runs.items()}
     below, above = [size for size in means if size <= batch], [size for size in means if size >= batch]
@@ -103,7 +103,7 @@ def epochs_of(plan: Plan, epoch_samples: int, survey: Survey) -> tuple[float, fl
         reference = reference_samples(description, settings, batching.effective)
         if reference and reference[0] < most * epoch_samples:
             return reference[0] / epoch_samples, most, reference[1]
-    return most, most, f"all that {limit} allows, as no reference says that it needs fewer"
+    return most, most, f"all that {limit} allows, since no reference run suggests fewer"
 
 
 def of_part(plan: Plan, home: Path, survey: Survey) -> Document:

@@ -49,7 +49,7 @@ def _probe(request: Request, batching: Batching, answer: Connection) -> None:
 
 
 def _survey(request: Request, batching: Batching) -> Survey:
-    """Open the data in a process of its own, which can be given up and takes the readers' memory with it."""
+    """Open the data in a child process, which can be killed if it hangs and frees its memory when it ends."""
     data = request.settings.data
     if not data.given:
         return Survey([GENERATED], data.eval_samples or data.generate.validation)
@@ -116,7 +116,7 @@ def warn_of_idle_nodes(request: Request, machine: Machine, layout: Layout, warn:
 
 
 def runnable(request: Request, machine: Machine, layout: Layout, warn: Say, surveys: Surveys) -> list[Reason]:
-    """Refuse what could not run, and return why its runs will be unofficial, if they will."""
+    """Refuse a launch that cannot run, and return any reasons why its runs will be unofficial."""
     description, settings = request.description, request.settings
     files.check_writable(request.out, "out")
     _refuse_backend(request)
@@ -131,7 +131,7 @@ def runnable(request: Request, machine: Machine, layout: Layout, warn: Say, surv
 
 
 def review(request: Request, machine: Machine, layout: Layout, total: int | None, warn: Say) -> list[Reason]:
-    """Return why this is only a trial, if it is. `total` is the runs that the result will have, where known."""
+    """Return any reasons why the launch is only a trial. `total` is the result's final number of runs, if known."""
     description, settings = request.description, request.settings
     reasons = runnable(request, machine, layout, warn, Surveys())
     batching = plan_batches(settings, request.ranks, description.batch_size)
@@ -161,7 +161,7 @@ def review(request: Request, machine: Machine, layout: Layout, total: int | None
         reasons.append(Reason(Deviation.TOO_FEW_RUNS, text))
     if reasons and meant_seriously and not request.launch.trial:
         raise InputError(
-            f"this launch could not be submitted: {'; '.join(texts(reasons))}. Mend that, or add launch.trial=true"
+            f"this launch could not be submitted: {'; '.join(texts(reasons))}. Fix that, or add launch.trial=true"
         )
     if not reasons and request.metric == THROUGHPUT and request.count == needed:
         warn(f"{needed} instances are the fewest allowed, so one failure leaves no score")

@@ -149,7 +149,7 @@ class ScalingMode(Mode):
         """Give each size its speed-up and efficiency against the smallest size that did the same work."""
         rows = [_row(out, ranks) for ranks in _sizes(out)]
         timed = [row for row in rows if row["minutes"] and row["whole_epochs"]]
-        # A time to the target and a time for max_epochs do not compare, so the latter count only where they are all.
+        # A time to the target cannot be compared with a time for max_epochs, so those count only if no size converged.
         timed = [row for row in timed if row["converged"]] or timed
         for row in timed:
             row["speed_up"] = timed[0]["minutes"] / row["minutes"]

@@ -72,7 +72,7 @@ def _supervise(backend: Backend, spec: JobSpec, stop: Stop, seconds: float) -> W
         watch = Watch(instance, 0, spec.files(0), backend.start(spec, 0, instance.seed, 0), now, now, overlaps=False)
         try:
             while not watch.is_over(now):
-                notes.write(spec.notice, {"gates": OPEN_BARRIERS, "stop": bool(stop.cause), "time": time.time()})
+                notes.write(spec.notice, {"barriers": OPEN_BARRIERS, "stop": bool(stop.cause), "time": time.time()})
                 watch.listen(now)
                 if stop.cause:
                     watch.end_by(now + stop.patience(spec), stop.cause)

@@ -59,7 +59,7 @@ class Stage(Mode):
 
     @abstractmethod
     def _enlist(self, supervisor: str) -> tuple[Entered, int]:
-        """Enter runs for this supervisor. Return them, and how many more it is to enrol as it goes."""
+        """Record this supervisor's runs. Return them, and how many more it will add as it goes."""
 
     def stages(self) -> list["Stage"]:
         return [self]
@@ -126,7 +126,7 @@ class Stage(Mode):
                 files.write_text(file, batch.settings_text(self.request.description.name, values))
 
     def _sign_in(self) -> str:
-        """Take the folders, unless another launch is at work in them, and return this supervisor's name."""
+        """Register this supervisor in the folders, unless another launch is using them, and return its name."""
         with campaign.exclusively(self.request):
             self._claim()
             name = campaign.sign_in(self.request.out, self.homes(), self.overall.runs, lease_seconds(self.request))

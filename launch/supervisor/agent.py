@@ -82,12 +82,12 @@ class Agent:
 
     def _stand_in(self, notice: notes.Note, is_root: bool, run: RunFiles | None, period: float) -> None:
         """Take over from a lost supervisor: open the barriers, and end a run that has no heartbeat."""
-        if is_root and not notice.get("gates", {}).keys() >= OPEN_BARRIERS.keys():
-            notes.write(self._spec.notice, {**notice, "gates": OPEN_BARRIERS})
+        if is_root and not notice.get("barriers", {}).keys() >= OPEN_BARRIERS.keys():
+            notes.write(self._spec.notice, {**notice, "barriers": OPEN_BARRIERS})
         if run is not None:
             silence = self._run_silence
             silence.update(notes.read(run.heartbeat), period)
-            # To `mlhpc status` a run that has not begun by now is lost too. One read may meet a half-written note.
+            # To `mlhpc status` a run that has not begun by now is lost too. A single read may see a half-written note.
             self._stopping |= silence.seconds > (self._spec.lease_seconds if silence.written else 3 * period)
 
     def _environment(self, run: RunFiles, slot: int, rank: int) -> dict[str, str]:

@@ -24,7 +24,7 @@ from mlhpc.launch.supervisor.monitor import Watch
 from mlhpc.utils import process
 from mlhpc.utils.text import counted
 
-_FALSE_STARTS = 3  # in a row on the last slot, after which the cause is taken to be lasting
+_FALSE_STARTS = 3  # failures in a row on the last slot, after which the launch gives up
 _REPORT_SECONDS, _SAVE_SECONDS, _ASK_SECONDS = 30, 2, 2
 
 
@@ -73,7 +73,7 @@ class Supervisor:
         self._unsaved: dict[int, Instance] = {}
         self._ended: Counter[str] = Counter()
         self._barriers = Barriers(self._request.launch, set())
-        self._notice: notes.Note = {"gates": {}, "stop": False}
+        self._notice: notes.Note = {"barriers": {}, "stop": False}
         self._start_facts: dict[str, float] = {}
         self._opened = self._now = self._credit = 0.0
         self._last = dict.fromkeys(("notice", "save", "ask"), -1e9) | {"report": 0.0}
@@ -90,7 +90,7 @@ class Supervisor:
             self._queue.extend(self._enrol(count))
             self._barriers.expected = {instance.index for instance in list(self._queue)[: self._layout.slots]}
         else:  # one by one, so that a campaign lists only real attempts
-            self._unenrolled, self._notice["gates"] = count, OPEN_BARRIERS
+            self._unenrolled, self._notice["barriers"] = count, OPEN_BARRIERS
             self._barriers.closed.clear()
         try:
             self._post()
@@ -238,13 +238,13 @@ class Supervisor:
         account = watch.account(self._layout.ranks, self._backend.launcher_output(self._spec, watch.files), node_lost)
         outcome.settle(self._home(instance.index), self._request.metric, instance, account)
         instance.wall_seconds = round(time.monotonic() - watch.started, 3)
-        # With neither a heartbeat nor an error of its own, the run never came to its settings: its nodes are at fault.
+        # A run with neither a heartbeat nor an error never got as far as its settings, so its nodes are at fault.
         own_error = notes.read(watch.files.fault).get("status") in (InputError.exit_status, RunError.exit_status)
         misplaced = bool(node_lost) or (watch.phase == STARTING and not own_error)
         if not instance.ran_its_course:
             instance.interrupted |= self._notice["stop"] or bool(node_lost) or (misplaced and instance.resumes > 0)
         if watch.late and instance.run_start is not None:
-            delay = instance.run_start - self._notice["gates"][barrier.READY]
+            delay = instance.run_start - self._notice["barriers"][barrier.READY]
             instance.reason = (
                 f"{instance.reason}; it was still {watch.late} at the barrier, and began {delay:.1f} s late"
             )
@@ -260,7 +260,7 @@ class Supervisor:
             point = "" if home == self._request.out else f" of {home.name}"
             self._say(f"run {instance.index}{point}: {instance.status}{took}: {instance.reason}")
         false_start = not outcome.began(home, instance)
-        # A time to solution bears only one failure, so it moves to spare nodes after any.
+        # A time to solution allows only one failure, so it moves to spare nodes after any.
         suspect = false_start or (instance.status == FAILED and self._request.metric == TTS)
         if self._request.metric == SWEEP:  # a point's own settings may be what fails
             self._unstarted[slot] = self._unstarted[slot] | {home} if false_start else set()
@@ -316,12 +316,12 @@ class Supervisor:
         if (name := self._barriers.update(self._now, phases)) is None:
             return
         ahead = 2 * self._spec.poll_seconds + 0.5 if name == barrier.READY else 0  # for every instance to read it first
-        self._notice["gates"][name] = time.time() + ahead
+        self._notice["barriers"][name] = time.time() + ahead
         self._post()
         if name == barrier.READY:
             late = [watch for watch in self._live if watch.phase not in (barrier.READY, barrier.TRAINING)]
             for watch in late:
                 watch.late = watch.phase
             self._opened, ready = self._now, len(self._live) - len(late)
-            self._start_facts = {"time": self._notice["gates"][name], "ready": ready, "of": self._layout.slots}
+            self._start_facts = {"time": self._notice["barriers"][name], "ready": ready, "of": self._layout.slots}
             self._say(f"the start barrier opens with {ready} of {self._layout.slots} instances ready")

@@ -23,15 +23,15 @@ COMMANDS = {
     "data download": ("data.download", "fetch and unpack a data set, or print the Globus command for it"),
     "data generate": ("data.generate", "write a synthetic data set of any size in the official format"),
     "data verify": ("data.verify", "check a data set, and list every bad file"),
-    "data convert": ("data.convert", "turn raw data into the official format, or that into the fast packed one"),
+    "data convert": ("data.convert", "turn raw data into the official format, or official data into the packed format"),
     "data stage": ("data.stage", "copy each node's share of the data to its own disk, or remove the copies"),
     "launch tts": ("launch.tts", "make the runs of a time-to-solution result, and score them"),
     "launch throughput": ("launch.throughput", "train many instances at once, and score them"),
     "launch sweep": ("launch.sweep", "compare hyperparameters, or the time to solution at several sizes"),
     "launch run": ("launch.run", "train one model on a site's nodes, with no campaign and no score"),
     "status": ("launch.status", "show how a run or a launch is going"),
-    "score": ("results.score", "give the time to solution or the throughput of logs, anyone's"),
-    "check": ("results.check", "say whether a result would be accepted, and what to mend"),
+    "score": ("results.score", "compute the time to solution or the throughput from anyone's logs"),
+    "check": ("results.check", "say whether a result would be accepted, and what to fix"),
     "prune": ("results.prune", "choose the throughput runs to score"),
     "system": ("results.system", "write this machine's system description"),
     "package": ("results.package", "build a submission tree and check it"),
@@ -49,7 +49,7 @@ def _overview(names: Sequence[str]) -> str:
     return (
         f"usage: mlhpc COMMAND [--help] [--json] ...\n\ncommands:\n{rows}\n\n"
         "example:\n  mlhpc train cosmoflow\n\n"
-        "exit status: 0 done, 1 a verdict of no, 2 bad input, 3 failure while running, 128+N stopped by signal N"
+        "exit status: 0 done, 1 a check failed, 2 bad input, 3 failure while running, 128+N stopped by signal N"
     )
 
 

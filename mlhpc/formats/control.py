@@ -9,7 +9,7 @@ from typing import Any
 from mlhpc.errors import RunError
 
 FORMAT = 3
-OPEN_BARRIERS = {"staged": 0, "ready": 0}  # the `gates` of a notice under which no run waits for another
+OPEN_BARRIERS = {"staged": 0, "ready": 0}  # the `barriers` of a notice under which no run waits for another
 SPEC_FILE = "job-spec.json"
 SITE_VARIABLE = "MLHPC_SITE_ENV"  # site.env as JSON, for the tasks that read no job spec
 STOP_SECONDS = 20  # for a run to save and leave once asked; Slurm's own KillWait is usually 30
@@ -20,7 +20,7 @@ def control_folder(out: Path, supervisor: str) -> Path:
 
 
 def notice_file(out: Path, supervisor: str) -> Path:
-    """Return the supervisor's note, which has its `time`, when the barriers open (`gates`), and whether to `stop`."""
+    """Return the supervisor's note, which has its `time`, when the `barriers` open, and whether to `stop`."""
     return control_folder(out, supervisor) / "notice"
 
 

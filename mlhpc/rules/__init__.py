@@ -84,5 +84,5 @@ def epoch_unit(benchmark: str | None) -> str:
 
 
 def staging_is_timed(rule_set: str, to_memory: bool) -> bool:
-    """Since 3.0.0 data may start on a node's own disk, but never in its memory."""
+    """Tell whether staging is timed. Since 3.0.0 data may start on a node's disk, but never in its memory."""
     return to_memory or rule_set in ("1.0.0", "2.0.0")

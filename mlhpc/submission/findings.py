@@ -29,14 +29,14 @@ CODES = {
     "multiple-runs": ("One file holds one run of one instance.", "Split the file, and stop the logger from appending."),
     "clock-backwards": (
         "The clock runs forwards from run_start to run_stop and is never paused.",
-        "Mend the node's time service and repeat the run.",
+        "Fix the node's time service and repeat the run.",
     ),
     "resumed": ("A timed run is never interrupted.", "Repeat the run from its start."),
     "not-converged": (
         "A run counts when it meets the target before a run_stop with status success.",
         "Repeat the run with more epochs or other settings.",
     ),
-    "noncompliant": ("Every log passes MLCommons' compliance checker.", "Mend the setting or the logging and rerun."),
+    "noncompliant": ("Every log passes MLCommons' compliance checker.", "Fix the setting or the logging and rerun."),
     "unknown-benchmark": (
         "A log names a benchmark of the rule set, or a plug-in that is installed or states its rules in the log.",
         "Install the plug-in that defines it, or correct submission_benchmark.",
@@ -51,7 +51,7 @@ CODES = {
     "log-absent": ("Every run that was launched is accounted for.", "Wait for the launch to end, or restore the log."),
     "metric-unknown": ("A result is a time to solution or a throughput.", "Score it by itself, with --metric."),
     "too-few-runs": ("A result has as many runs as the rules ask of its benchmark.", "Add the missing runs."),
-    "too-many-failures": ("A time to solution allows one invalid run.", "Mend the cause and repeat the whole set."),
+    "too-many-failures": ("A time to solution allows one invalid run.", "Fix the cause and repeat the whole set."),
     "extra-runs": (
         "Of more runs than the rules ask for, the window of consecutive runs with the median score is submitted.",
         "Keep every log; `mlhpc package` submits the window and files the others beside it.",
@@ -72,16 +72,16 @@ CODES = {
     "mixed-scales": ("The runs of a result have one size.", "Keep the runs of each size in a folder of their own."),
     "mixed-settings": (
         "The runs of a result differ only in their seeds.",
-        "Repeat the odd runs with the same settings.",
+        "Repeat the runs that differ, with the same settings.",
     ),
-    "mixed-headers": ("The logs of a result name one organisation and platform.", "Set them alike for every run."),
+    "mixed-headers": ("The logs of a result name one organisation and platform.", "Use the same for every run."),
     "seed-missing": (
         "Closed runs log their seed. No HPC round demanded it, but today's seed checker does.",
         "Log the key `seed`, or ask the committee for seed-checker-bypass.",
     ),
     "seed-duplicate": (
         "The scored runs have distinct seeds.",
-        "Repeat the run with another seed; of a throughput result, `mlhpc prune --apply` withdraws it.",
+        "Repeat the run with another seed; in a throughput result, `mlhpc prune --apply` withdraws it.",
     ),
     "placeholder": (
         "A submission names its real organisation and platform.",
@@ -99,7 +99,7 @@ CODES = {
         "A time to solution that converges faster than the reference carries its factor in scaling.json.",
         "Quote the normalised time; `mlhpc package` writes the file.",
     ),
-    "scaling-invalid": ('scaling.json is {"scaling_factor": f}, with f above 0.', "Mend or remove the file."),
+    "scaling-invalid": ('scaling.json is {"scaling_factor": f}, with f above 0.', "Fix or remove the file."),
     "scale-exceeds-system": (
         "The instances that run at one moment fit in the system.",
         "Log the instance's number_of_nodes, not the job's, and check the system's size.",
@@ -139,7 +139,7 @@ CODES = {
         "Each system has a description with MLCommons' 33 fields, its counts written as strings.",
         "Write or complete it with `mlhpc system --out FILE`.",
     ),
-    "system-incomplete": ("The rules want a real answer in these fields.", "Fill them in."),
+    "system-incomplete": ("The rules require an answer in these fields.", "Fill them in."),
     "throughput-without-tts": (
         "A throughput result is submitted beside a time to solution for the same benchmark.",
         "Add the time-to-solution runs to the submission.",
@@ -158,7 +158,7 @@ CODES = {
         "MLCommons' summariser times every compliant log, even one that did not converge.",
         "Expect another figure from it, or repeat the set.",
     ),
-    "official-package": ("The result passes MLCommons' package checker.", "Mend what it names."),
+    "official-package": ("The result passes MLCommons' package checker.", "Fix what it reports."),
     # Hyperparameter borrowing
     "borrow-no-original": ("A re-run replaces a result of the same benchmark and metric.", "Point --original at it."),
     "borrow-other-system": (

@@ -90,7 +90,7 @@ def faults(description: Mapping[str, Any], path: Path) -> list[Finding]:
 
 
 def read(path: Path) -> dict[str, Any]:
-    document = files.read_json(path, "mend the file")
+    document = files.read_json(path, "fix the file")
     if not document.keys() & FIELDS.keys():
         raise InputError(f"{path}: this is no system description; write one with `mlhpc system --out FILE`")
     return document

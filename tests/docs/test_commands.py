@@ -40,7 +40,9 @@ EVERYWHERE = {
     r" site.time=\S+$": "",
     r"^python -m perf": 'PYTHONPATH="$CHECKOUT" python -m perf',
 }
-ENTRY = "printf 'data: {dir: data/cosmoflow}\\nsubmission: {org: ACME, platform: Anvil}\\n' > entry.yaml\n"
+ENTRY = (
+    "printf 'preset: mini\\ndata: {dir: data/cosmoflow}\\nsubmission: {org: ACME, platform: Anvil}\\n' > entry.yaml\n"
+)
 BY_HAND = 's/"division": ""/"division": "open"/; s/"status": ""/"status": "onprem"/; s/: ""/: "none"/'
 FILL_IN = {r"^(mlhpc system --out system.json).*": rf"\1 && sed -i '{BY_HAND}' system.json"}
 TTS = "mlhpc launch tts cosmoflow submission.org=ACME submission.platform=Anvil out=runs/tts\n"

@@ -50,7 +50,7 @@ def stack_costs(sizes: OpenFoldHparams, shape: BatchShape) -> list[_StackCost]:
 
 
 def share_to_recompute(sizes: OpenFoldHparams, shape: BatchShape, room: float) -> float:
-    """Return the least share of each stack's blocks, given room for so many values."""
+    """Return the least share of each stack's blocks, given room for this many values."""
     costs = stack_costs(sizes, shape)
     room -= 2 * max(cost.stored for cost in costs)  # for the block at work, the embedders and the losses
     room -= sum(cost.blocks * cost.inputs for cost in costs)

@@ -75,7 +75,7 @@ def _print_ending(ending: Ending, output: Output) -> None:
         output.answer(state, as_text(state))
         return
     findings = findings_text((found for result in results for found in result.findings), remedies=False)
-    check = "no errors" if all(result.passed for result in results) else "errors; `mlhpc check` says how to mend them"
+    check = "no errors" if all(result.passed for result in results) else "errors; `mlhpc check` says how to fix them"
     parts = [as_text(state, with_score=False), "\n".join(findings), tables.scores_text(results)]
     text = "\n\n".join(filter(None, [*parts, f"The check found {check}."]))
     output.answer({**state, **tables.document(results)}, text)

@@ -22,7 +22,7 @@ def naming_files() -> Iterator[None]:
     except OSError as error:
         if error.filename is None:
             raise
-        raise InputError(f"{error.filename}: {error.strerror}; mend that, or give another path") from None
+        raise InputError(f"{error.filename}: {error.strerror}; fix that, or give another path") from None
 
 
 def mind_launches(paths: Sequence[Path], is_final: bool = False) -> None:

@@ -137,7 +137,7 @@ class Benchmark(ABC, Generic[SettingsT]):
         return getattr(self.collate, "__func__", None) is Benchmark.collate
 
     def warmup_batch(self, samples: Sequence[Sample]) -> Batch:
-        """Return a batch whose pieces have every shape that is to be tuned or captured for so many samples."""
+        """Return a batch whose pieces have every shape that is to be tuned or captured for this many samples."""
         return self.collate(samples)
 
     def pieces(self, batch: Batch) -> Sequence[Batch]:

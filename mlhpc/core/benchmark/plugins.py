@@ -44,7 +44,7 @@ def _resolved(name: str, part: Any) -> Any:
     except (Exception, SystemExit) as error:
         if isinstance(error, ImportError) and error.name == "torch":
             raise  # a login node may lack it, which is no fault of the plug-in
-        raise InputError(f"the plug-in {name} cannot load {part}: {registry.cause(error)}; mend it") from None
+        raise InputError(f"the plug-in {name} cannot load {part}: {registry.cause(error)}; fix it") from None
 
 
 def _late_benchmark(name: str, given: "str | type") -> Callable[[], "type[Benchmark[Any]]"]:

@@ -92,7 +92,7 @@ def _is_generated(folder: Path) -> bool:
 
 
 def _beneath(description: Description, kind: Any, given: Values) -> list[Values]:
-    """Return what the given values apply over: the preset, and the model's settings from `weights`."""
+    """Return the values that the user's override: the preset's, and the model's settings from `weights`."""
     deciding: Values = {key: given[key] for key in ("preset", "weights") if key in given}
     named = {"benchmark": description.name}
     deciding = merging.resolved(kind, {**deciding, "data": _data_folders(kind, given)}, named, given)

@@ -83,7 +83,7 @@ def _load(entry: EntryPoint) -> Description:
             problem = f"it calls itself {description.name}, and its entry point must have the same name"
         else:
             return description
-    raise InputError(f"the plug-in {entry.name} ({_origin(entry)}) is broken: {problem}; mend it, or uninstall it")
+    raise InputError(f"the plug-in {entry.name} ({_origin(entry)}) is broken: {problem}; fix it, or uninstall it")
 
 
 def _claims(name: str) -> tuple[list[EntryPoint], list[EntryPoint]]:

@@ -122,7 +122,7 @@ class Sampler:
         return whole + 1 if rest and self.remainder is not Remainder.CARRY else whole
 
     def updates(self, count: int, batching: Batching, epochs: int) -> int:
-        """Return the number of updates in so many epochs."""
+        """Return the number of updates in this many epochs."""
         steps = self.steps(count, batching)
         if self.remainder is Remainder.CARRY:
             return epochs * steps // batching.accumulation
@@ -147,7 +147,7 @@ class WeightedSampler(Sampler):
     """Draws every sample independently, with replacement. The data does not end an epoch: a number of draws does."""
 
     draws: int = 0  # between two validations, over all ranks; a whole number of updates
-    choices: int = 0  # if set, all draws of an update carry its `shared_choice` among so many
+    choices: int = 0  # if set, all draws of an update carry its `shared_choice` among this many
     weights: np.ndarray | None = None
 
     def weighted(self, weights: np.ndarray | None) -> "WeightedSampler":

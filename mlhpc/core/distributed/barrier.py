@@ -24,7 +24,7 @@ FLUSHING, READY, TRAINING = "flushing", "ready", "training"
 class Ticket:
     """What the agent tells a rank about its launch."""
 
-    notice: str  # the supervisor's file: under "gates", the Unix time at which each barrier opens
+    notice: str  # the supervisor's file: under "barriers", the Unix time at which each barrier opens
     heartbeat: str  # this run's file
     poll_seconds: float
     heartbeat_seconds: float
@@ -66,7 +66,7 @@ class Supervision:
         self.enter(barrier)
         while go_on() and (untimed_since is None or time.time() - untimed_since < ticket.untimed_seconds):
             notice = notes.read(Path(ticket.notice))
-            if (opens := notice.get("gates", {}).get(barrier)) is not None:
+            if (opens := notice.get("barriers", {}).get(barrier)) is not None:
                 # The score compares the nodes' own clocks, so go by this one, unless it is far behind.
                 time.sleep(max(0.0, min(opens - time.time(), opens - notice["time"] + 5)))
                 return

@@ -194,7 +194,7 @@ class TorchGroup(Group):
 
 
 class MpiGroup(Group):
-    """GPU tensors pass through the host, since a site's MPI need not know of GPUs."""
+    """A group over MPI. GPU tensors pass through the host, since a site's MPI may not be GPU-aware."""
 
     def __init__(self, communicator: Any, watchdog: Watchdog | None, device: torch.device) -> None:
         super().__init__(watchdog, device)

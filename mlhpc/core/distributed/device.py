@@ -74,7 +74,7 @@ class Hardware:
 
     @property
     def module(self) -> Any:
-        """torch's module for the device: `Stream`, `stream`, `current_stream`, `Event`, and memory statistics."""
+        """Return torch's module for the device, which has its streams, events and memory statistics."""
         return device_module(self.device)
 
     @property
@@ -138,7 +138,7 @@ def visible_gpu_type(wanted: str) -> str | None:
 
 
 def device_type(settings: Settings) -> str:
-    """Return the type of device to compute on, and refuse settings that this node cannot meet."""
+    """Return the type of device to compute on, and refuse settings that this node cannot satisfy."""
     if any(map(_is_built_for, GPU_BACKENDS)):
         for name, folder in cache_variables().items():
             os.environ.setdefault(name, folder)

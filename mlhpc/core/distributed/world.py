@@ -141,7 +141,7 @@ def join(settings: Settings) -> Iterator[World]:
     joined = _rendezvous(settings, place)
     watchdog = Watchdog(joined, place.rank, timeouts)
     world = None
-    borrowed = contextlib.ExitStack()  # what a run changes of its process
+    borrowed = contextlib.ExitStack()  # the process state that a run changes
     try:
         world = World(settings, place, joined.roster, watchdog)
         borrowed.enter_context(affinity.bound_to(world.core_mask))

@@ -46,7 +46,7 @@ class Untimed:
         return False
 
     def end_step(self, step_in_epoch: int, load: int) -> None:
-        """Close a step, which counts from 1 and had so many elements in its batch."""
+        """Close a step, which counts from 1 and had this many elements in its batch."""
 
     def add_loss(self, loss: float, skipped: bool) -> None:
         """Note the loss of an update, and whether float16 overflowed in it."""

@@ -250,7 +250,7 @@ class Loop:
         interval = self._settings.checkpoint.seconds
         if not (self._world.is_root and interval and time.monotonic() - self._save_asked >= interval):
             return False
-        self._save_asked = math.inf  # until the request has gone round and been met
+        self._save_asked = math.inf  # until all ranks have seen the request and saved
         return True
 
     def save(self) -> None:

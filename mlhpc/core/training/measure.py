@@ -48,7 +48,7 @@ class Cycling(Sampler):
 
 
 def stage_part(setup: Setup, steps: int, cleanup: contextlib.ExitStack) -> float | None:
-    """Stage the samples for so many steps, and return the seconds per training sample if the rules time that."""
+    """Stage the samples for this many steps, and return the seconds per training sample if the rules time that."""
     train, validation, batching = setup.data.train, setup.data.validation, setup.benchmark.batching
     assert train is not None
     whole = train.count

@@ -58,7 +58,7 @@ class RunMonitor:
         now.phase, now.epoch, now.step = run_progress.TRAINING, position.epochs + 1, position.epoch.batches
 
     def step(self, position: Position, seconds: float) -> None:
-        """Take note of a step, which ended after so many seconds of its epoch's training."""
+        """Take note of a step, which ended after this many seconds of its epoch's training."""
         if not self._is_root:
             return
         now = self._now

@@ -61,7 +61,7 @@ def hold_batch(description: Description, asked: Settings, ranks: int) -> HeldBat
             f"the run in {folder.path} has a global batch of {whole}, which does not divide over {ranks} ranks; "
             f"resume it on {' or '.join(map(str, near))}, or start a new run with weights={folder.path}"
         )
-    # What the user has not changed may give way. A rank's batch does not grow unasked, as memory may not hold it.
+    # Only settings that the user left alone may change. A rank's batch never grows, since memory may not hold it.
     settings = copy.deepcopy(asked)
     settings.global_batch_size = whole
     if settings.batch_size == size:

@@ -44,7 +44,7 @@ def _bandwidth(world: World, most: int) -> float:
 
 
 def measure(world: World, gradients: int) -> NetworkTimes | None:
-    """Time all-reduces for a model with so many gradient values. Collective: all ranks must call it."""
+    """Time all-reduces for a model with this many gradient values. Collective: all ranks must call it."""
     group, depth = world.group, world.ranks_per_node
     if group.size == 1:
         return None

@@ -26,7 +26,7 @@ from mlhpc.diagnose.assess.measurements import Measurements, Rank
 from mlhpc.diagnose.assess.training import Training
 from mlhpc.formats.run_folder import RunFolder
 
-_STAGED_STEPS = 64  # of a larger set, only the samples for so many steps are staged
+_STAGED_STEPS = 64  # of a larger set, only the samples for this many steps are staged
 
 
 def _measure(site: str, description: Description, asked: Settings, world: World, folder: RunFolder) -> None:

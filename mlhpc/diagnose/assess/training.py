@@ -13,12 +13,12 @@ from mlhpc.formats.run_folder import RunFolder
 from mlhpc.formats.timing import Updates
 
 _SECONDS, _FEWEST, _MOST = 4.0, 4, 400  # of training, and its updates
-_UPDATE_SECONDS = 0.5  # of a longer accumulation, only so much is done, and its time is scaled up
+_UPDATE_SECONDS = 0.5  # of a longer accumulation, only this much is done, and its time is scaled up
 _READ_SECONDS = 0.5
 
 
 def _scaled(updates: Updates, factor: int) -> Updates:
-    """Return the updates with so many times the steps in each. The optimiser and the all-reduce come only once."""
+    """Return the updates with this many times the steps in each. The optimiser and the all-reduce come only once."""
     names = ("wait", "passes", "samples", "load")
     return dataclasses.replace(
         updates, **{name: [factor * value for value in getattr(updates, name)] for name in names}

@@ -152,7 +152,7 @@ causes:
       {step_on_cores_ms:,.0f} ms with a thread per core and {serial_ms:,.0f} ms with one thread alone.
     remedy: >-
       Set threads={crowded_cores}, or leave threads and OMP_NUM_THREADS out. If that is still too many, run fewer ranks
-      on a node, or mend their binding (site.cpu_bind).
+      on a node, or fix their binding (site.cpu_bind).
   threads_in_the_way:
     title: The threads get in each other's way
     cost: fewer_threads_cost
@@ -201,7 +201,7 @@ causes:
     evidence: The mean batch has {size_evenness:.0%} of the largest's size; the load balance is {load_balance:.2f}.
     remedy: Set data.balance=true, or raise batch_size.
   jitter:
-    title: Each update waits for another rank
+    title: Each update waits for a different rank
     cost: unsteady_cost
     evidence: The ranks are equally fast and their batches equally large, yet the load balance is {load_balance:.2f}.
     remedy: Bind the ranks (site.cpu_bind=cores), and leave a core to the system and the loaders (threads).

@@ -24,7 +24,7 @@ Start = Callable[..., Answer]  # of a plan, a task, a label, and the `seconds` a
 _HEADER = "# Written by `mlhpc bench --tune`"
 _LEAST_GAIN = 0.03  # below that, a setting stays as it was
 _LEAST_VALIDATION_GAIN = 0.1  # its rate comes from one pass, whose noise is not known
-_PATIENCE, _GRACE_SECONDS = 3, 15  # a trial gets so many times the fastest trial's time, and this on top
+_PATIENCE, _GRACE_SECONDS = 3, 15  # a trial gets this many times the fastest trial's time, and this on top
 
 
 @dataclass(frozen=True)

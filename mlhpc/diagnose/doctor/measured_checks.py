@@ -39,7 +39,7 @@ def clocks(evidence: Evidence) -> CheckResults:
         off = {node: own - middle for node, (own, doubt) in clocks.items() if abs(own - middle) > limit + doubt + slack}
         if off:
             detail = f"the clock is off on {few(f'{node} by {seconds:+.3g} s' for node, seconds in off.items())}"
-            remedy = "a throughput score compares the nodes' times; have the site mend chrony or NTP there"
+            remedy = "a throughput score compares the nodes' times; have the site fix chrony or NTP there"
             yield CheckResult(status, detail, remedy, list(off))
             return
 

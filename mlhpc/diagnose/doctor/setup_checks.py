@@ -77,7 +77,7 @@ def versions(evidence: Evidence) -> CheckResults:
 
 def devices(evidence: Evidence) -> CheckResults:
     settings, devices = evidence.options.settings, evidence.devices
-    remedy = "run `python -c 'import torch; torch.cuda.device_count()'` there; mend the install or the driver"
+    remedy = "run `python -c 'import torch; torch.cuda.device_count()'` there; fix the install or the driver"
     yield from evidence.errors(evidence.found.devices, "torch does not start", remedy)
     nodes, counts = evidence.peers.by_node(sorted(devices)), {}
     for node, ranks in nodes.items():  # a rank may be shown only its own GPU
@@ -196,7 +196,7 @@ def _room(evidence: Evidence, answers: Answers, least: int, remedy: str) -> Chec
 
 def shared_folders(evidence: Evidence) -> CheckResults:
     folders, folder, data = evidence.found.folders, evidence.options.folder, evidence.options.settings.data.dir
-    remedy = "choose an out that every node may write to, or have the site mend the mount"
+    remedy = "choose an out that every node may write to, or have the site fix the mount"
     yield from evidence.errors(folders["out"], f"cannot write to {folder}", remedy)
     yield from _room(evidence, folders["out"], _ROOM, "make room for logs and checkpoints, or choose another out")
     remedy = "check data.dir, and that its file system is mounted on every node"

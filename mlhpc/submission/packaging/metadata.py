@@ -84,7 +84,7 @@ def checked(values: Mapping[Any, Any], has_results: bool, source: object) -> Met
     faults = [fault for name, value in given.items() if (fault := _fault(name, value))]
     faults += _missing(given, has_results)
     if faults:
-        raise InputError("\n  ".join([f"{source}: mend this metadata", *faults]))
+        raise InputError("\n  ".join([f"{source}: fix this metadata", *faults]))
     return schema.built(Metadata, schema.checked(Metadata, given))
 
 

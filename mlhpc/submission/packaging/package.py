@@ -154,7 +154,7 @@ def aside(root: Path) -> Iterator[Path]:
             yield Path(scratch, root.name).absolute()
             Path(scratch, root.name).rename(root)
     except OSError as error:
-        raise InputError(f"cannot build {root}: {error}; mend that, or give another --out") from None
+        raise InputError(f"cannot build {root}: {error}; fix that, or give another --out") from None
     finally:
         for folder in new:
             with contextlib.suppress(OSError):

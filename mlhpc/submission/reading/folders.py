@@ -84,7 +84,7 @@ def listing(path: Path) -> list[str]:
     try:
         return in_order(name for name in os.listdir(path) if not name.startswith("."))
     except OSError as error:
-        raise InputError(f"{path}: cannot list the folder: {error.strerror}; mend its permissions") from None
+        raise InputError(f"{path}: cannot list the folder: {error.strerror}; fix its permissions") from None
 
 
 def _pruned_logs(path: Path) -> list[str]:
@@ -130,7 +130,7 @@ def _attach_system(folder: Folder, location: Path, launch: dict[str, Any]) -> No
     if folder.organisation:
         folder.system_file = folder.spelt(folder.organisation / "systems" / f"{location.parents[1].name}.json")
         try:
-            folder.system = files.read_json(folder.system_file, "mend the file")
+            folder.system = files.read_json(folder.system_file, "fix the file")
         except InputError as error:
             cause = str(error).removeprefix(f"{folder.system_file}: ")
             folder.faults.append(warning("system-invalid", f"the sizes are unknown: {cause}", folder.system_file))

@@ -53,7 +53,7 @@ def _changing(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"{error.filename or folder}: {error.strerror}; mend that, then `mlhpc prune --undo` takes back any moves"
+            f"{error.filename or folder}: {error.strerror}; fix that, then `mlhpc prune --undo` takes back any moves"
         ) from None
     for name in (PRUNED, FAILED):
         with contextlib.suppress(OSError):

@@ -177,7 +177,7 @@ def _apply_factors(result: Result, figures: TimeToSolution) -> None:
         figures.tts_rcp_normalised_minutes = raw * computed
     if file.exists():
         try:
-            stored = number(read_json(file, "mend the file").get("scaling_factor"))
+            stored = number(read_json(file, "fix the file").get("scaling_factor"))
         except InputError:
             stored = None
         if stored is None or not 0 < stored < 1e9:

@@ -168,7 +168,7 @@ def test_ranks_wait_at_a_closed_start_barrier_beyond_their_deadline_and_stop_wit
     tmp_path, monkeypatch
 ):
     out, pulse = tmp_path / "run", tmp_path / "pulse"
-    notes.write(tmp_path / "notice", {"time": 0, "gates": {barrier.STAGED: 0}})
+    notes.write(tmp_path / "notice", {"time": 0, "barriers": {barrier.STAGED: 0}})
     ticket = barrier.Ticket(str(tmp_path / "notice"), str(pulse), 0.1, 0.1, untimed_seconds=3600)
     monkeypatch.setenv(barrier.TICKET_VARIABLE, json.dumps(vars(ticket)))
     with bare_ranks(out, [0, 1], 2, "timeout.stall=12") as ranks:

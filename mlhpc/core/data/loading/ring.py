@@ -96,7 +96,7 @@ class Ring:
         return self.memory[slots.start * self.slot_bytes : slots.stop * self.slot_bytes]
 
     def reserve(self, count: int) -> range | None:
-        """Take so many free slots in a row, if there are any."""
+        """Take this many free slots in a row, if there are any."""
         first = self._taken.find(bytes(count))
         if first < 0:
             return None

@@ -114,7 +114,7 @@ class Worker:
             self.check(ticks)
 
     def check(self, ticks: int, task: str = "") -> None:
-        """Raise if a reply that has been awaited for so many ticks is overdue. A suspended job counts no ticks."""
+        """Raise if a reply that has been awaited for this many ticks is overdue. A suspended job counts no ticks."""
         if not self._process.is_alive():
             raise self._death()
         is_frozen = psutil.Process(self._process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

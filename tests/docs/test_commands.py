@@ -60,7 +60,11 @@ class Page:
 PAGES = {
     "README.md": Page(
         'tar -xf "$SHARED/real/results/hpc_results_v3.0.tar.xz" --wildcards "*/eos_n256*/strong/*"\n',
-        {"tts oc20": "tts oc20 target=0.99 hparams.hidden_channels=16", r"(mlhpc check \S+)": r"\1 || [ $? = 1 ]"},
+        {
+            "tts oc20": "tts oc20 target=0.99 hparams.hidden_channels=16",
+            "bench cosmoflow": "bench cosmoflow bench.steps=2 data.generate.side=32",
+            r"(mlhpc check \S+)": r"\1 || [ $? = 1 ]",
+        },
     ),
     "benchmarks.md": Page(
         'mkdir -p RAW/train && cp -r "$SHARED/parity/oc20/data/raw/val" RAW\n'

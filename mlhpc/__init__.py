@@ -1,4 +1,4 @@
-"""DeepCAM, CosmoFlow and OpenCatalyst training benchmarks on one distributed core.
+"""DeepCAM, CosmoFlow, OpenCatalyst and OpenFold training benchmarks on one distributed core.
 
 The names in `__all__` are the Python API. Each is imported on first use, since only some of them need torch.
 """

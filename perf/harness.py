@@ -44,13 +44,13 @@ def _quietly(function: Callable[..., T], environment: dict[str, str], *arguments
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: Any, **environment: str) -> T:
-    """Allocator, thread pools and peak memory all start anew. The function's module must import no framework."""
+    """Call a function in a new process, with a fresh allocator and threads. Its module must import no framework."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_quietly, function, environment, *arguments).result()
 
 
 def peak_bytes() -> int:
-    """Of this process alone; `ru_maxrss` would carry its parent's over."""
+    """Return the peak memory of this process alone. `ru_maxrss` would include its parent's."""
     status = Path("/proc/self/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
@@ -69,7 +69,7 @@ def scratch() -> Iterator[Path]:
 
 
 def full_size_data(benchmark: str, root: Path, count: int, frames: Path | None) -> Path:
-    """Samples of the official size, in the official format."""
+    """Generate samples of the official size, in the official format."""
     if benchmark == "oc20" and frames:
         mlhpc("data", "convert", benchmark, frames, root)
     else:

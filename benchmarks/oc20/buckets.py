@@ -22,7 +22,7 @@ class Bucket(NamedTuple):
 
 
 def ladder(batch_size: int) -> list[Bucket]:
-    """Return the buckets for batches of so many frames, from the smallest to the largest."""
+    """Return the buckets for batches of this many frames, from the smallest to the largest."""
     mean, deviation = _MEAN_EDGES * batch_size, _EDGES_DEVIATION * math.sqrt(batch_size)
     sizes = np.geomspace(max(mean - 2 * deviation, mean / 3), mean + 3 * deviation, _BUCKETS)
     return [Bucket(8 * math.ceil(edges / _EDGES_PER_ATOM / 8), 64 * math.ceil(edges / 64)) for edges in sizes]

@@ -119,7 +119,7 @@ def _energy(fields: Mapping[str, Any]) -> np.ndarray:
 
 
 def to_sample(fields: Mapping[str, Any]) -> Sample:
-    """What training needs of a frame, checked, in the narrowest types that hold it."""
+    """Check a frame, and return what training needs of it, in the narrowest types that hold it."""
     pos = _array(fields, "pos", -1, 3).astype(np.float32)
     atoms, cell = len(pos), _array(fields, "cell", 1, 3, 3)[0].astype(np.float32)
     if not 0 < atoms <= MOST_ATOMS:
@@ -202,7 +202,7 @@ def split(settings: Oc20Data, name: str, complain: Complain) -> Frames:
         raise InputError(f"data.{key} {folder} is not a folder; name the one that holds the *.lmdb files")
     if folder is None:
         if settings.dir is None:
-            raise InputError(f"one split is named alone, so set data.{key} too, or data.dir")
+            raise InputError(f"only one split has a folder; set data.{key} too, or data.dir")
         try:
             folder = split_folder(settings.dir, *choices)
         except InputError:
@@ -219,7 +219,7 @@ def probe(settings: Oc20Data, sources: Sequence[Source]) -> Traits:
 def frame_fields(
     pos: np.ndarray, cell: np.ndarray, numbers: np.ndarray, forces: np.ndarray, fixed: np.ndarray, **others: Any
 ) -> dict[str, Any]:
-    """A frame in the official types, with its edges. `others` are `tags`, `y`, `sid` and `fid`."""
+    """Return a frame in the official types, with its edges. `others` are `tags`, `y`, `sid` and `fid`."""
     edges, offsets = find_edges(pos, cell, CUTOFF)
     return {
         "pos": pos.astype(np.float32),
@@ -239,7 +239,7 @@ def frame_list(database: Path) -> Path:
 
 
 def write_database(path: Path, frames: Iterable[Mapping[str, Any]]) -> int:
-    """Write `data.NNNN.lmdb`, whole or not at all, and its list of frames. Returns their number."""
+    """Write `data.NNNN.lmdb` atomically, along with its list of frames. Return the number of frames."""
     names: list[str] = []
     frames, room = iter(frames), 2**20
     with replacing(path) as aside:

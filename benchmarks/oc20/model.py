@@ -29,7 +29,7 @@ _BASIS_WIDTH, _TRIPLET_WIDTH = 8, 64
 
 
 def _layer(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    """A random orthogonal matrix, rescaled to Glorot's variance."""
+    """Return a linear layer whose weight is a random orthogonal matrix, rescaled to Glorot's variance."""
     layer = Dense(inputs, outputs, bias)
     with torch.no_grad():
         nn.init.orthogonal_(layer.weight)
@@ -41,7 +41,7 @@ def _layer(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
 
 
 def _padded(values: Tensor, slots: Tensor, table: Tensor) -> Tensor:
-    """Values per edge as [atom, its edges, width], with zeros in the empty places."""
+    """Arrange per-edge values as [atom, its edges, width], with zeros in the empty places."""
     width = values.shape[1]
     return values.new_zeros(table.numel(), width).index_copy_(0, slots, values).view(*table.shape, width)
 
@@ -148,7 +148,7 @@ class DimeNetPlusPlus(nn.Module):
         return self.rbf.angular(cosines, destination[outgoing][:, :, None] != origin[incoming][:, None]).flatten(2)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each atom's share of the energy, and the force on it, in units of `force_std`."""
+        """Return each atom's share of the energy, and the force on it, in units of `force_std`."""
         distances = batch["vectors"].norm(dim=1)
         directions, device = batch["vectors"] / distances[:, None], distances.device
         (rbf, rbf_slope), (bessel, bessel_slope) = self.rbf.radial(distances), self.rbf.bessel(distances)

@@ -38,8 +38,8 @@ class Oc20Hparams(settings.Hyperparameters):
     warmup_steps: int = setting(31252, "updates of linear warm-up", at_least=0)
     warmup_factor: float = setting(0.2, "the first update's share of lr_initial", at_least=0)
     lr_milestones: list[int] = setting([125008, 187512, 250016], "updates at which the rate decays", at_least=0)
-    lr_gamma: float = setting(0.1, "the decay at each milestone", at_least=0)
-    weight_decay: float = setting(0.01, "AdamW's decay", at_least=0)
+    lr_gamma: float = setting(0.1, "the factor at each milestone", at_least=0)
+    weight_decay: float = setting(0.01, "AdamW's weight decay", at_least=0)
     force_coefficient: float = setting(50.0, "the weight of the force error in the loss", above=0)
     energy_coefficient: float = setting(0.0, "the weight of the energy error in the loss", at_least=0)
     target_mean: float = setting(-0.7554450631141663, "the energy in eV at which DimeNet++ gives 0")
@@ -50,12 +50,12 @@ class Oc20Hparams(settings.Hyperparameters):
     out_emb_channels: int = setting(192, "width of the output blocks", at_least=1, shapes_model=True)
     num_blocks: int = setting(3, "interaction blocks", at_least=1, shapes_model=True)
     cutoff: float = setting(
-        CUTOFF, "reach of an edge in Angstrom; with another, edges are found anew", above=0, shapes_model=True
+        CUTOFF, "longest edge in Angstrom; any other value recomputes the edges", above=0, shapes_model=True
     )
     num_radial: int = setting(6, "radial basis functions", at_least=1, at_most=64, shapes_model=True)
     num_spherical: int = setting(7, "angular basis functions", at_least=1, at_most=10, shapes_model=True)
     num_before_skip: int = setting(1, "residual layers before a block's skip connection", at_least=0, shapes_model=True)
-    num_after_skip: int = setting(2, "residual layers after it", at_least=0, shapes_model=True)
+    num_after_skip: int = setting(2, "residual layers after the skip connection", at_least=0, shapes_model=True)
     num_output_layers: int = setting(3, "hidden layers of an output block", at_least=0, shapes_model=True)
 
 

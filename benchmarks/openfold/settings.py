@@ -33,7 +33,7 @@ def _probability(default: float, text: str) -> Any:
 class OpenFoldGenerate(settings.Generate):
     OFFICIAL_SIZE: ClassVar[dict[str, int]] = {"residues": 384, "rows": 10_000, "templates": 4}
 
-    residues: int = setting(24, "of the longest generated chain; the shortest has two thirds", at_least=15, at_most=700)
+    residues: int = setting(24, "residues of the longest generated chain", at_least=15, at_most=700)
     rows: int = setting(12, "rows of a generated alignment", at_least=1, at_most=100_000)
     templates: float = setting(0.5, "templates of a generated chain, on average", at_least=0, at_most=20)
 

@@ -26,7 +26,7 @@ def gain(folder: folders.Folder) -> str:
 
 
 def search_seconds(size: int, limit: float) -> float:
-    """On runs that start within a minute and take ten minutes an epoch, for 18 epochs on average."""
+    """Time the search on runs that start within a minute and take ten minutes an epoch, for about 18 epochs."""
     chance = random.Random(0)
     runs = [(chance.uniform(0, 1), round(chance.gauss(18, 1))) for _ in range(size)]
     candidates = [Candidate(start, start + epochs * chance.gauss(10, 0.2), epochs) for start, epochs in runs]

@@ -28,7 +28,7 @@ def _seconds(*words: object) -> float:
 
 
 def _photograph(page: Path, picture: Path) -> None:
-    """From the top to the first charts."""
+    """Take a screenshot of the page, from its top to the first charts."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

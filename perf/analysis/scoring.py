@@ -65,7 +65,7 @@ def side_by_side(folder: folders.Folder, scratch: Path, repeats: int) -> None:
 
 
 def growth(folder: folders.Folder, scratch: Path, sizes: list[int]) -> None:
-    """On copies of the folder's logs, each with a seed of its own."""
+    """Time the scoring of ever more copies of the folder's logs, each with a seed of its own."""
     texts, many, written = [(folder.path / name).read_bytes() for name in folder.logs], scratch / "many", 0
     many.mkdir()
     for size in sorted(sizes):

@@ -13,7 +13,7 @@ _FREQUENCIES = (0.986267818390377, 0.0004578708870701058, 0.01327431072255291)
 
 
 def loader(root: Path) -> Callable[[Path], list[Tensor]]:
-    """Reads a file into a batch of one."""
+    """Return a function that reads a file into a batch of one."""
     channels = list(range(16))
     with h5py.File(root / "stats.h5") as file:
         shift, high = (file["climate"][name][channels].reshape(-1, 1, 1) for name in ("minval", "maxval"))

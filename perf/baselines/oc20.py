@@ -25,7 +25,7 @@ class _RecordUnpickler(pickle.Unpickler):
 
 
 def unpickle(record: bytes) -> dict[str, Any]:
-    """Runs what the record says: only for files that we have just written."""
+    """Load a record with plain pickle, which runs its code. Use it only on files that we have just written."""
     return {
         name: value for name, value in vars(_RecordUnpickler(io.BytesIO(record)).load()).items() if value is not None
     }
@@ -41,7 +41,7 @@ def load(records: Sequence[bytes]) -> Any:
 
 
 def join(frames: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
-    """A batch without that library, for the training step."""
+    """Make a batch for the training step, without torch-geometric."""
     frames = [{name: torch.tensor(value) for name, value in frame.items()} for frame in frames]
     batch = {
         name: torch.cat([frame[name] for frame in frames])
@@ -60,7 +60,7 @@ def _summed(values: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 def _triplets(j: Tensor, i: Tensor, offsets: Tensor, atoms: int) -> tuple[Tensor, Tensor]:
-    """Each edge a = (k -> j) with each b = (j -> i) that does not undo it. Edges are grouped by centre."""
+    """Pair each edge a = (k -> j) with each b = (j -> i) that does not undo it. Edges are grouped by centre."""
     degree = torch.bincount(i, minlength=atoms)
     counts = degree[j]
     b = torch.repeat_interleave(counts)

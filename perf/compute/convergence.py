@@ -13,7 +13,7 @@ from perf import contenders, harness
 
 
 def trivial_score(benchmark: str, root: Path) -> float:
-    """Of predicting zero, or background everywhere."""
+    """Return the score of predicting zero, or background everywhere."""
     import numpy as np
 
     source = contenders.opened(benchmark, root)[2].validation

@@ -43,7 +43,7 @@ def _epoch(case: Workload, out: Path, ranks: int, *pairs: str) -> dict[str, Any]
 
 
 def _bare(case: Workload, copies: int) -> float:
-    """Samples per second of so many unconnected processes together."""
+    """Return the total samples per second of this many unconnected processes."""
     with ThreadPoolExecutor(copies) as pool:
         runs = [pool.submit(harness.in_fresh_process, steps.timed, case, "ours", [], True) for _ in range(copies)]
     return sum(1 / run.result()[0] for run in runs)

@@ -27,7 +27,7 @@ def _linked(root: Path, count: int, side: int = 32) -> Path:
 
 
 def _peak_megabytes(*words: object) -> float:
-    """Of the command's largest process."""
+    """Return the peak memory of the command's largest process."""
     process, peak = psutil.Popen(list(map(str, words)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), 0
     while process.poll() is None:
         with contextlib.suppress(psutil.Error, OSError, IndexError):

@@ -57,7 +57,7 @@ def _own_group() -> Path:
 
 @contextlib.contextmanager
 def disk(folder: Path) -> Iterator[tuple[Path, Path]]:
-    """A mounted file system, and an empty control group."""
+    """Provide a mounted file system and an empty control group."""
     image, mount, group = folder / "disk.img", folder / "disk", _own_group() / folder.name
     mount.mkdir()
     _run("mkfs.ext4", "-q", "-b", 4096, image, "3G")
@@ -70,7 +70,7 @@ def disk(folder: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def dataset(case: ThrottledFeed, mount: Path) -> Path:
-    """A few generated samples, each in many files."""
+    """Write a few generated samples, each into many files."""
     root, packed = mount / case.benchmark, mount / f"{case.benchmark}-packed"
     if not root.exists():
         harness.mlhpc("data", "generate", case.benchmark, root, "train=4", "validation=1", *_SHAPES[case.benchmark])

@@ -53,7 +53,7 @@ def gate(instances: int, nodes: int, single_step: bool) -> dict[str, Any]:
 
 
 def supervisor(instances: int) -> dict[str, Any]:
-    """The supervisor's own time and peak memory, with the score and the check, and without its children."""
+    """Measure the supervisor's own time and peak memory, with the score and the check but not its children."""
     with tempfile.TemporaryDirectory() as folder:
         out, words = Path(folder, "launch"), [f"site.ranks_per_node={instances}", "site.env.STAND_IN_SECONDS=5"]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

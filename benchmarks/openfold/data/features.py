@@ -86,7 +86,7 @@ def _training_templates(chain: Chain, hparams: OpenFoldHparams, stream: np.rando
 
 
 def for_training(chain: Chain, hparams: OpenFoldHparams, seed: int, passes: int) -> Sample:
-    """Return the features of a random crop, for so many passes of the network."""
+    """Return the features of a random crop, for this many passes of the network."""
     stream = np.random.RandomState(np.random.SeedSequence(seed).generate_state(4))
     length = min(len(chain.sequence), hparams.train_sequence_crop_size)
     start = stream.randint(len(chain.sequence) - length + 1)

@@ -1,4 +1,4 @@
-"""Made-up chains of helices and strands whose letters fix their shape, so that a small network can learn them."""
+"""Synthetic chains of helices and strands whose letters fix their shape, so that a small network can learn them."""
 
 import csv
 import io

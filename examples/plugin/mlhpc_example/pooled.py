@@ -10,7 +10,7 @@ class Pooled(nn.Module):
         self.hidden = nn.ModuleList([nn.Linear(width, width), nn.Linear(width, width)])  # hparams.l2 acts on these
 
     def forward(self, cubes):
-        """From [batch, side, side, side, 4] to the four parameters."""
+        """Predict the four parameters from [batch, side, side, side, 4]."""
         features = self.convolution(cubes.movedim(4, 1) - 1).tanh().mean((2, 3, 4))
         for layer in self.hidden:
             features = features + layer(features).relu()

@@ -92,7 +92,7 @@ def _is_generated(folder: Path) -> bool:
 
 
 def _beneath(description: Description, kind: Any, given: Values) -> list[Values]:
-    """Return the values that the user's override: the preset's, and the model's settings from `weights`."""
+    """Return the starting values for the user's settings: the preset's, and the model's from `weights`."""
     deciding: Values = {key: given[key] for key in ("preset", "weights") if key in given}
     named = {"benchmark": description.name}
     deciding = merging.resolved(kind, {**deciding, "data": _data_folders(kind, given)}, named, given)
@@ -194,7 +194,7 @@ def _read_given(description: Description, files: Files, words: Sequence[str], va
 def load(
     description: Description, files: Files = None, words: Sequence[str] = (), values: Sequence[Mapping] = ()
 ) -> Settings:
-    """Apply the preset, (to resume) the run's own settings, the files, the command line, and a program's `values`."""
+    """Apply, in order: the preset, a resumed run's settings, the files, the command line, and a program's `values`."""
     given = _read_given(description, files, words, values)
     return _resumed(description, given) if given.get("resume") else combine(description, [given])
 

@@ -42,7 +42,7 @@ def _unquoted(words: Sequence[str]) -> list[str]:
 
 
 def _without_launcher(translation: Translation, words: list[str], flags: Flags) -> list[str]:
-    """Drop all up to the reference's script: variables, srun or mpirun with their options, and the interpreter."""
+    """Drop everything before the reference's script: variables, the launcher and the interpreter."""
     if not words or words[0].startswith("-") or words[0].endswith(YAML_SUFFIXES) or _is_yaml_file(words[0]):
         return words
     with_value = {name for usage in flags if " " in usage for name in _spellings(usage)}

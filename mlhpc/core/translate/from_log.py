@@ -71,7 +71,7 @@ class Log:
 
 
 def borrow(translation: Translation, log: Log, records: Mapping[str, Rule], batch: float) -> None:
-    """Apply a table of records, and hold the samples of an update, `batch`, on any number of ranks."""
+    """Apply a table of records, and keep the global batch size `batch` on any number of ranks."""
     for key in log.keys:
         if key in records:
             translation.given[key] = Given(log.get(key), f"{key} in {log.path}")

@@ -16,7 +16,7 @@ PRESET = loader.REFERENCE_PRESET
 
 @dataclass(frozen=True)
 class To:
-    """The value becomes that of a setting."""
+    """A rule that copies the value to a setting."""
 
     key: str
 
@@ -28,7 +28,7 @@ class NoEffect:
 
 @dataclass(frozen=True)
 class Only:
-    """Any value but these is refused, for the reason given."""
+    """A rule that refuses any value but these, for the reason given."""
 
     values: tuple[Any, ...]
     reason: str
@@ -43,7 +43,7 @@ class Overrides:
 
 @dataclass(frozen=True)
 class Own:
-    """The benchmark's own code deals with it, since its meaning depends on other values."""
+    """A rule that leaves the value to the benchmark's code, since its meaning depends on other values."""
 
 
 Rule = To | NoEffect | Only | Overrides | Own
@@ -105,7 +105,7 @@ class Translation:
             self.values[key] = schema.plain(converted)
 
     def ignore(self, name: str, reason: str) -> None:
-        """Drop a value that the others leave without effect, so that it is not held to the limits of a setting."""
+        """Drop a value that has no effect beside the others, so that it is not checked against a setting's limits."""
         if self.given.pop(name, None) is not None:
             self.no_effect[name] = reason
 

@@ -58,7 +58,7 @@ def _rate(work: Callable[[], object], operations: int, device: torch.device) -> 
 
 
 def _peak(device: torch.device, precision: str) -> float:
-    """Return the better FLOP/s of a matrix product and a convolution, whose libraries suit different makes."""
+    """Return the higher FLOP/s of a matrix product and a convolution. Which one wins depends on the processor."""
     size, side = (384, 20) if device.type == "cpu" else (8192, 512)  # on a core, short enough for one time slice
     random = functools.partial(torch.rand, device=device, dtype=_TYPES[precision])
     matrix = random(size, size)

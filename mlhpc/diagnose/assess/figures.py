@@ -24,7 +24,7 @@ _MOST_NAMED = 8
 
 
 def _usual(values: Sequence[float] | np.ndarray) -> float:
-    """Return the lower quartile, which stays with the sound ranks even where most are slow."""
+    """Return the lower quartile, which reflects the healthy ranks even if most are slow."""
     return float(sorted(values)[(len(values) - 1) // 4])
 
 

@@ -37,7 +37,7 @@ class Rank:
 
 @dataclass
 class Lone:
-    """The fastest rank, while the others wait."""
+    """The times of the fastest rank, measured while the others wait."""
 
     threads: list[int]
     steps: list[float]  # on that same batch, for each number of threads

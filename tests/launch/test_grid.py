@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from mlhpc.core.config import overrides
 from mlhpc.errors import InputError
+from mlhpc.formats import checkpoint_header
+from mlhpc.formats.run_folder import RunFolder
 from mlhpc.launch import status
 from mlhpc.launch.config import resources
 from mlhpc.launch.modes import grid, ranking
@@ -173,6 +175,17 @@ def test_real_runs_are_ranked_and_an_interrupted_grid_resumes(out):
     epochs = list(map(json.loads, metrics.read_text().splitlines()))
     assert [line["epoch"] for line in epochs] == [1, 2, 3, 4]
     assert best["best_quality"] <= 0.4 < worst["best_quality"] == min(line["eval_metric"] for line in epochs)
+    assert (out / "best.pt").is_symlink() and not list(out.glob("point-0/runs/*/best.pt"))
+    assert checkpoint_header.read(RunFolder(out).weights)["eval_metric"] == best["best_quality"]
+
+
+@pytest.mark.parametrize(
+    ("words", "keeps", "deletes"),
+    [([], True, True), (["checkpoint.best=true"], True, False), (["checkpoint.best=false"], False, False)],
+)
+def test_a_grid_deletes_only_weights_that_nobody_asked_for(words, keeps, deletes):
+    request = sweep("hparams.l2=0,1", *words)
+    assert (request.settings.checkpoint.best, request.launch.keep_only_winner) == (keeps, deletes)
 
 
 def test_a_point_that_misses_the_target_is_ranked_by_all_its_seeds_and_not_its_luckiest(tmp_path):

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mlhpc.cluster import cpus
+from mlhpc.core.config import initial_checkpoint
 from mlhpc.core.config.registry import Description
 from mlhpc.core.data.datasets import deviations_of, format_of, is_packed
-from mlhpc.core.data.source import SPLITS, Source, Traits
+from mlhpc.core.data.source import SPLITS, Source, Traits, damaged
 from mlhpc.errors import InputError
 from mlhpc.formats import reasons
 from mlhpc.formats.reasons import Deviation, Reason
@@ -87,6 +88,12 @@ def verify(description: Description, root: Path, quick: bool, official: bool, wo
         problems += _sample_problems(name, source, quick, workers or cpus.available())
 
     deviations = deviations_of(data_format, traits, root, list(sources.values())) if sources else []
+    if published := description.rules.checkpoint:
+        with noting():
+            if not (root / published.name).exists():
+                deviations.append(Reason(Deviation.OTHER, f"it lacks {published.name}, which closed runs start from"))
+            elif not quick and initial_checkpoint.sha256(root / published.name) != published.sha256:
+                raise damaged(root / published.name, "does not have the published SHA-256 checksum")
     wanted = dict(zip(SPLITS, (description.rules.train_samples, description.rules.eval_samples), strict=True))
     counts = {name: sources[name].count if name in sources else 0 for name in SPLITS}
     deviations += [

@@ -81,6 +81,7 @@ PAGES = {
     "energy.md": Page(settings=QUICK),
     "first-run.md": Page(settings=QUICK),
     "models.md": Page(changes={"train oc20": "train oc20 hparams.hidden_channels=16"}),
+    "openfold.md": Page(changes={"train openfold": "train openfold hparams.val_every_iters=2"}),
     "submissions.md": Page(
         'tar -xf "$SHARED/real/results/hpc_results_v3.0.tar.xz" --wildcards "*/NVIDIA/*"\n'
         + TTS

@@ -21,6 +21,14 @@ def _sha256(path: Path, size: int, changed_ns: int) -> str:
     return digest.hexdigest()
 
 
+def sha256(path: Path) -> str:
+    try:
+        status = path.stat()
+        return _sha256(path, status.st_size, status.st_mtime_ns)
+    except OSError as error:
+        raise InputError(f"cannot read the checkpoint {path}: {error.strerror}") from None
+
+
 def beside_data(description: Description, settings: Settings) -> Path | None:
     """Return the published checkpoint in the data set's root, if this run needs it and it is there."""
     wanted = description.rules.checkpoint
@@ -35,11 +43,7 @@ def checksum(description: Description, settings: Settings) -> str | None:
     wanted, path = description.rules.checkpoint, settings.weights
     if wanted is None or path is None or (settings.resume and not os.path.exists(path)):
         return None
-    try:
-        status = path.stat()
-        found = _sha256(path, status.st_size, status.st_mtime_ns)
-    except OSError as error:
-        raise InputError(f"cannot read the checkpoint {path}: {error.strerror}") from None
+    found = sha256(path)
     if found != wanted.sha256 and settings.submission.division == "closed":
         raise InputError(
             f"{path} has the SHA-256 checksum {found}, but the closed division starts from {wanted.name}, "

@@ -222,6 +222,14 @@ def test_damage_is_refused_and_verified_with_the_files_name(root, paths, kind):
     assert not report["ok"] and report["bad_files"] == [str(caught.value.path)]
 
 
+def test_verify_misses_the_initial_checkpoint_and_names_one_with_another_checksum(root):
+    checkpoint = root / OPENFOLD.rules.checkpoint.name
+    report = verify(OPENFOLD, root, quick=True, official=False, workers=1)
+    assert report["ok"] and checkpoint.name in " ".join(report["unofficial_because"])
+    checkpoint.write_bytes(b"other weights")
+    assert verify(OPENFOLD, root, quick=False, official=False, workers=1)["bad_files"] == [str(checkpoint)]
+
+
 def test_a_table_saved_by_a_spreadsheet_is_read_and_settings_narrow_the_splits(root, paths):
     paths.chains_file.write_bytes(b"\xef\xbb\xbf" + paths.chains_file.read_bytes().replace(b"\n", b"\r\n"))
     edit_index(paths, lambda index: index.pop("000a_1"))

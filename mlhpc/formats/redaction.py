@@ -33,18 +33,24 @@ _HARMLESS_OPTION = re.compile(
     r"|distribution|network|switches|mpi|np|ppn|depth|hosts?|hostfile|iface|launcher|(bind-to|map-by|rank-by)|mca"
     r"|interleave|physcpubind|preferred|bind|volume|container-(mounts|workdir|name)|module|trace|config)|-[ACGN]"
 )
-_TAKES_HARMLESS_WORDS = re.compile(r"module|ml|ulimit|umask|cd|set|unset|activate|load|sysctl")
+_TAKES_HARMLESS_WORDS = re.compile(
+    r"(sudo )?(module|ml|ulimit|umask|cd|set|unset|sysctl|(conda|(micro)?mamba|source) activate|spack (load|env))( |$)"
+)
+# A long run of letters and digits outside a path is a key, even where a harmless value is expected.
+_RANDOM = re.compile(r"(?=[^/]*$).*(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{16}")
 _OUR_COMMAND = re.compile(r"\bmlhpc(/__main__\.py)? (train|launch)\b")
 _HEAD = 8  # words of a command, among which its program is looked for
 _HARMLESS_WORD = re.compile(
     r"--[a-z][a-z-]*|--|-[A-Za-z]|-g?env[a-z]*|[0-9]{1,5}([:,.-][0-9]{1,5})*[KMGT]?|(?i:true|false|on|off|all|none)"
     r"|(\$\{?[A-Z_]*\}?|~|\.{1,2}|/[a-z]\w{0,15}|/Users)(/[\w./:${}+-]*)?|"  # a variable, a path, or nothing
     r"|export|exec|exit|source|env|sudo|sh|bash|echo|cat|tee|sync|conda|spack|srun|mpiexec|mpirun|numactl|python3?"
-    r"|if|then|else|fi|for|in|do|done|profile|mlhpc|train|launch|" + WITHHELD
+    r"|if|then|else|fi|for|in|do|done|profile|mlhpc[a-z._]*|train|launch|apptainer|singularity|shifter|" + WITHHELD
 )
 _COMMANDS = re.compile(r"cache(\.command)?|(site\.)?(env|setup|wrapper|container\.args|(sbatch|srun|mpiexec)_args)")
 _NOT_ONE_NAME = re.compile(r"[\s={]|^[^/]*:[^/]*@(?!sha256:)")  # a command, or a login before a registry
-_SHELL_TOKEN = re.compile(r"""(?P<separator>[;|&()`\n])|(?:[^\s;|&<>()`'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""")
+_SHELL_TOKEN = re.compile(
+    r"""(?P<separator>[;|&()`\n])|(?<!\S)(?P<comment>#.*)|(?:[^\s;|&<>()`'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+"""
+)
 _JOB_SCRIPT = re.compile(r"(.*?) <<'END OF SETTINGS'\n(.*)^END OF SETTINGS$(.*)", re.DOTALL | re.MULTILINE)
 
 
@@ -97,11 +103,15 @@ class Redactor:
         """Clean a failure's message, which may quote any withheld value."""
         return self.text(self._replace(text, self._values))
 
+    def _harmless(self, value: str, key: str) -> str:
+        """Clean a value that its name or its place shows to be harmless."""
+        return self._withhold(key, value) if _RANDOM.match(value) else self.text(value)
+
     def _variable(self, name: str, value: str, key: str) -> str:
         if SECRET_NAME.search(name) and not re.fullmatch(rf"\$\{{?[A-Z_]*\}}?|{WITHHELD}|", value):
             return self._withhold(key, value)
         if _HARMLESS_VARIABLE.fullmatch(name) or _HARMLESS_WORD.fullmatch(value):
-            return self.text(value)
+            return self._harmless(value, key)
         redact(value, found=self._withhold)  # a proxy's password may be quoted without the rest of its address
         return self._withhold(key, value, is_surely_secret=False)
 
@@ -117,17 +127,17 @@ class Redactor:
         if len(parts := re.split(r",(?=\w+=)", word)) > 1:  # as in --export=ALL,NAME=VALUE
             return ",".join(self._word(part, before, key) for part in parts)
         if _HARMLESS_OPTION.fullmatch(previous) and not (equals or word.startswith("-")):
-            return self.text(word)
+            return self._harmless(word, key)
         if equals and re.fullmatch(r"--[a-z][a-z-]*", name):
             return f"{name}={self._word(value, [name], key)}"
         if equals and value.strip("=") and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             return f"{name}={self._variable(name, value, f'{key} ({name})')}"
         is_name = re.fullmatch(r"-x|-g?env|export", previous) and re.fullmatch(r"[A-Z][A-Z0-9_]*", word)
         is_value = _HARMLESS_VARIABLE.fullmatch(previous) or before[-2:-1] == ["--mca"]
-        is_argument = any(map(_TAKES_HARMLESS_WORDS.fullmatch, [*before, word][:2]))
+        is_argument = _TAKES_HARMLESS_WORDS.match(" ".join([*before, word][:3]))
         is_known = _HARMLESS_WORD.fullmatch(word) or _HARMLESS_OPTION.fullmatch(word)
         if is_name or is_value or is_argument or is_known:
-            return self.text(word)
+            return self._harmless(word, key)
         return self._withhold(key, word, is_surely_secret=False)
 
     def words(self, words: Sequence[str], key: str) -> list[str]:
@@ -139,6 +149,13 @@ class Redactor:
             cleaned.append(word if is_program else self._word(word, before, key))
         return cleaned
 
+    def start(self, start: dict[str, Any]) -> dict[str, Any]:
+        """Clean a launch's record of the commands that started a run. They repeat the site's wrapper and arguments."""
+        return {
+            name: self.words(list(map(str, value)), f"the {name}'s command") if isinstance(value, list) else value
+            for name, value in start.items()
+        }
+
     def shell(self, code: str, key: str) -> str:
         """Clean shell code word by word."""
         before: list[str] = []
@@ -147,6 +164,8 @@ class Redactor:
             if token["separator"]:
                 before.clear()
                 return token[0]
+            if token["comment"]:  # it may say anything
+                return f"# {self._withhold(key, token[0], is_surely_secret=False)}"
             word = "".join(shlex.split(token[0]))
             cleaned = self._word(word, before, key)
             before.append(word)
@@ -220,7 +239,7 @@ class Redactor:
 
     def _messages(self, value: Any, is_message: bool = False) -> Any:
         if isinstance(value, dict):
-            told = ("reason", "doctor", "stopped")
+            told = ("reason", "refused", "doctor", "stopped")
             return {name: self._messages(inner, is_message or name in told) for name, inner in value.items()}
         if isinstance(value, list):
             return [self._messages(item, is_message) for item in value]
@@ -234,6 +253,8 @@ class Redactor:
                 document["settings"] = self.settings(document["settings"])
             if isinstance(document.get("command"), list):  # a script of the user's may have called `mlhpc.train`
                 document["command"] = self.words([str(word) for word in document["command"]], "the command line")
+            if isinstance(document.get("start"), dict):
+                document["start"] = self.start(document["start"])
             document = self._messages(document)
         except (ValueError, TypeError, RecursionError):
             return text

@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable
 
 WITHHELD = "WITHHELD"
-SECRET_NAME = re.compile(r"(?i)token(?!iz)|secret|passw|credential|cookie|api.?key|[_.-](key|pass|passphrase|pwd)\b")
+SECRET_NAME = re.compile(
+    r"(?i)token(?!iz)|secret|passw|credential|cookie|api.?key|[_.-](key|pass|passphrase|pwd|auth|jwt|pat)\b"
+)
 
 _NAME = r"(?i:token|secret|passw(?:or)?d|passphrase|(?:api|access|secret|private|auth|licen[cs]e)[_-]?key|_pass|_pwd)"
 _NOT_A_REFERENCE = r"(?![$<{\[%/~]|-\w)"  # to a variable, a placeholder, a file or the next option

@@ -18,6 +18,8 @@ from mlhpc.launch.config.settings import Site
     [
         "module load gcc/12 cuda || exit 2",
         "ulimit -s unlimited",
+        "spack load py-torch/5kq2lcx7mbw3hpzq4 && sudo sysctl vm.drop_caches=3",
+        "export NCCL_NET_PLUGIN=aws-ofi-nccl-1_7_4 PATH=/opt/gcc-12-5kq2lcx7mbw3hpzq4xk2/bin",
         "source /opt/venv/bin/activate && conda activate bench",
         'export NCCL_IB_HCA=mlx5_0,mlx5_1 OMP_PROC_BIND=close SCRATCH="$HOME/scratch" HUB_TOKEN=$MINE',
         "sync; sudo sh -c 'echo 3 > /proc/sys/vm/drop_caches'",
@@ -50,6 +52,10 @@ def test_what_a_reviewer_needs_is_kept(line):
         "echo 'unbalanced @@",
         "export ANY=$(echo @@)",
         "echo @@==",
+        "licence-tool activate @@",
+        "keyring load @@",
+        "export NCCL_PLUGIN_AUTH=@@",
+        "cd /scratch  # the password is @@",
         "mlhpc train oc20 'cache.command=tool @@'",
         "mlhpc launch tts oc20 +site.env.ANY=@@",
         "mlhpc launch tts oc20 site.env={ANY:@@}",
@@ -60,6 +66,11 @@ def test_a_value_that_is_not_known_to_be_harmless_is_withheld_under_any_name(lin
     redactor = Redactor()
     cleaned = redactor.shell(line.replace("@@", secret), "site.setup")
     assert secret not in cleaned + str(redactor.withheld) and redactor.withheld
+
+
+@pytest.mark.parametrize("line", ["export TORCH_HUB_ID=@@", "tool -A @@", "tool --config=@@", "set ANY @@"])
+def test_a_random_key_is_withheld_even_where_a_harmless_value_is_expected(line):
+    assert "Zq9x" not in Redactor().shell(line.replace("@@", "Zq9xT4mPa7Lk2Vb8"), "site.setup")
 
 
 def test_every_setting_of_a_site_is_cleaned():

@@ -1,14 +1,19 @@
 """No credential reaches a package, a bundle, a report or a leaderboard."""
 
 import json
+import shlex
 import shutil
 
 import pytest
 import yaml
 
+from mlhpc.formats.redaction import Redactor
 from mlhpc.submission import score
+from mlhpc.submission.packaging import implementation, withhold
 from tests.submission.test_packaging import with_run_folders
+from tests.support import launches
 from tests.support.bundles import write_bundle, write_metadata
+from tests.support.launches import STAND_IN
 from tests.support.logs import snapshot, write_launch
 
 MARK = "madeup"  # every secret here holds this
@@ -110,3 +115,18 @@ def test_a_leaderboard_shows_none_even_from_a_bundle_that_holds_them(launch, tmp
 
 def test_an_error_message_quotes_no_password(tmp_path, cli):
     assert MARK not in cli("score", tmp_path / f"--password={MARK}-9", status=2).err
+
+
+def test_the_commands_that_a_real_launch_records_are_cleaned(tmp_path):
+    out, wrapper = tmp_path / "launch", ["env", f"ANY={MARK}", *shlex.split(STAND_IN[0].partition("=")[2])]
+    launches.launch("tts", out, f"site.wrapper={json.dumps(wrapper)}", "launch.runs=1", "device=cpu", status=1)
+    seed = launches.ledger(out)["instances"][0]["seed"]
+    (out / "runs/0/config.yaml").write_text(f"seed: {seed}")  # the stand-in for training records no seed
+    edit_json(out / "runs/0/result.json", seed=seed)
+    (result,) = score(out)
+    (tmp_path / "code").mkdir()
+    placed = implementation.PlacedResult(result, [(result.runs[0], "result_0.txt")])
+    implementation.write(tmp_path / "package", "anvil", [placed], tmp_path / "code")
+    withhold.clean(tmp_path / "package", Redactor())
+    assert leaks(tmp_path / "package") == []
+    assert "ranks by: env ANY=WITHHELD /" in next(tmp_path.rglob("run_and_time.sh")).read_text()

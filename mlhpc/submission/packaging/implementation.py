@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mlhpc import __version__
 from mlhpc.errors import InputError
 from mlhpc.formats import launch_record
-from mlhpc.formats.redaction import SCRIPT_SUFFIXES, SETTINGS_FILES
+from mlhpc.formats.redaction import SCRIPT_SUFFIXES, SETTINGS_FILES, Redactor
 from mlhpc.formats.versions import IMPLEMENTATION
 from mlhpc.submission.findings import Finding, warning
 from mlhpc.submission.packaging import source
@@ -149,7 +149,8 @@ def _start(folder: Path) -> dict[str, Any] | None:
     """Return how the launch in a folder started its runs, if it has recorded that and kept its settings."""
     with contextlib.suppress(InputError):
         if (folder / launch_record.SETTINGS_FILE).is_file():
-            return launch_record.read(folder).start
+            start = launch_record.read(folder).start
+            return start and Redactor().start(start)
     return None
 
 

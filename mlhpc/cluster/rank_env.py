@@ -59,6 +59,7 @@ _LAUNCHERS = (
     ),
     _Launcher("MVAPICH", 2, "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", ("MPIRUN_ID",), daemons=("mpispawn",)),
     _MPICH,
+    _Launcher("horovodrun", 2, "HOROVOD_RANK", "HOROVOD_SIZE", ("HOROVOD_GLOO_RENDEZVOUS_PORT",)),
     _BY_HAND,
     _Launcher("Flux", 3, "FLUX_TASK_RANK", "FLUX_JOB_SIZE", ("FLUX_JOB_ID",), daemons=("flux-shell",)),
     _PMI,
@@ -70,7 +71,7 @@ _LAUNCHERS = (
 )
 _PROTOCOLS = (_PMI, _PMI_PORT, _PMIX)  # most launchers set these beside their own
 _SET_BY_SRUN = (_SRUN, *_PROTOCOLS, _PALS, _BY_HAND)  # with its plug-ins for Cray's MPI and for containers
-_SPECIAL_STEPS = 0xFFFFFFF0  # from here up: Slurm's interactive, batch and extern steps, each one process
+SPECIAL_STEPS = 0xFFFFFFF0  # from here up: Slurm's interactive, batch and extern steps, each one process
 
 # What a process must not pass on to ranks that it starts itself. Slurm's are left, since srun reads them.
 RANK_VARIABLES = frozenset(
@@ -158,7 +159,7 @@ def _runs_under_job_control() -> bool:
 def _is_slurm_shell(environment: Environment) -> bool:
     """Return whether the step is a shell, whose commands are run by one task however many the step has."""
     step = environment["SLURM_STEP_ID"]
-    if not step.isdecimal() or int(step) >= _SPECIAL_STEPS:
+    if not step.isdecimal() or int(step) >= SPECIAL_STEPS:
         return True
     if "SLURM_PTY_PORT" not in environment or environment["SLURM_PROCID"] != "0":
         return False
@@ -233,10 +234,20 @@ def _mpiexec_address() -> str:
     return ""
 
 
+def _refuse_stray_task(environment: Environment) -> None:
+    """Refuse a task of srun that has lost its step's variables, as in a container that passes on only a few."""
+    if (rank := environment.get(_SRUN.rank, "")) not in ("", "0") and _SRUN.mark not in environment:
+        raise InputError(
+            f"{_SRUN.rank}={rank} makes this process a rank of srun, but {_SRUN.mark} is not set; pass on "
+            f"SLURM_JOB_ID, {_SRUN.mark} and {_SRUN.size} too, or unset {_SRUN.rank} to run as one process"
+        )
+
+
 def discover(environment: Environment = os.environ, ancestors: Iterable[Ancestor] | None = None) -> Placement:
     """Return this process's place among the ranks. Raise `InputError` if the variables leave it in doubt."""
     claim = _choose(_claims(environment), environment, _ancestors() if ancestors is None else ancestors)
     if claim is None:
+        _refuse_stray_task(environment)
         return Placement()
     launcher = claim.launcher
     if not claim.size:

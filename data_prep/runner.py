@@ -1,9 +1,10 @@
 """Doing a data set's jobs over the cores of every rank, and resuming after a kill."""
 
 import contextlib
+import fcntl
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from mlhpc.core.config.settings import Settings
 from mlhpc.core.data import jobs
 from mlhpc.core.data.jobs import SCRATCH, Job, Stages
 from mlhpc.core.distributed.world import World, join
+from mlhpc.errors import InputError
 from mlhpc.utils import files
 from mlhpc.utils.parallel import in_parallel
 from mlhpc.utils.progress import Progress
+
+_LOCK = ".mlhpc-making.lock"
 
 
 @dataclass(frozen=True)
@@ -26,16 +30,29 @@ class Preparation:
     prepare: Callable[[Path], object] = id  # is given the root before anything is written into it
 
 
-def _claim(root: Path, plan: Preparation) -> bool:
+@contextlib.contextmanager
+def _locked(root: Path) -> Iterator[None]:
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / _LOCK).open("ab") as lock:
+        if not files.try_lock(lock, fcntl.LOCK_EX):
+            raise InputError(f"another command is writing the data in {root}; wait for it, or stop it")
+        try:
+            yield
+        finally:
+            (root / _LOCK).unlink(missing_ok=True)
+
+
+def _claim(root: Path, plan: Preparation, held: contextlib.ExitStack) -> bool:
     """Start in an empty folder, or continue the same plan. Return False if nothing is left to do."""
     kept = jobs.lasting(root, plan.stages)
     left = jobs.missing(kept)
     if jobs.find_making(root, plan.recipe) and not left:
         return False
+    files.check_room(root, plan.size * len(left) / max(len(kept), 1), "the data set")
+    held.enter_context(_locked(root))
+    jobs.find_making(root, plan.recipe)  # another command may have begun here meanwhile
     for folder in {root, *(job.output.parent for job in kept)}:
         files.remove_leftovers(folder)
-    files.check_room(root, plan.size * len(left) / max(len(kept), 1), "the data set")
-    root.mkdir(parents=True, exist_ok=True)
     plan.prepare(root)
     jobs.mark_making(root, {**plan.recipe, **plan.notes}, complete=False)
     return True
@@ -57,13 +74,13 @@ def _run_stage(stage: Sequence[Job], world: World, workers: int, progress: Progr
 def make(root: Path, planner: Callable[[], Preparation], workers: int | None) -> dict[str, Any] | None:
     """Run this rank's share of the jobs that write a data set. Rank 0 plans them, and returns a summary."""
     files.check_writable(root, "the data")
-    with join(Settings(out=root, device="cpu")) as world:
+    with join(Settings(out=root, device="cpu")) as world, contextlib.ExitStack() as held:
         began, written = time.monotonic(), 0
         planned: list[Preparation] = []
 
         def begin() -> Stages:
             planned.append(planner())
-            return planned[0].stages if _claim(root, planned[0]) else []
+            return planned[0].stages if _claim(root, planned[0], held) else []
 
         if stages := world.from_root(begin):
             progress = Progress(world.is_root)

@@ -13,7 +13,8 @@ import numpy as np
 import psutil
 import pytest
 
-from mlhpc.data_prep import packing
+from mlhpc.core.data import jobs
+from mlhpc.data_prep import packing, runner
 from mlhpc.errors import InputError
 from tests.support.commands import MLHPC, mlhpc, mlhpc_json, shared
 from tests.support.data import BENCHMARKS, contents, mounted, opened, samples
@@ -167,3 +168,17 @@ def test_packed_data_of_format_1_still_opens():
     data = opened("oc20", Path(__file__).parents[1] / "formats" / "packed-1")
     assert [source.count for source in data.sources] == [2, 1]
     assert data.train.read(1)["atomic_numbers"].tolist() == [29, 6, 6]
+
+
+def test_a_second_command_does_not_write_into_a_folder_that_another_is_making(tmp_path):
+    def rival(output):
+        said = mlhpc("data", "generate", "cosmoflow", tmp_path, status=2).stderr
+        assert "another command is writing" in said and os.listdir(tmp_path / "train") == [".a.mlhpc-00000000.part"]
+        output.touch()
+
+    (tmp_path / "train").mkdir()
+    recipe = {"command": "generate", "benchmark": "cosmoflow", "train": 128, "validation": 32, "seed": 0, "side": 32}
+    jobs.mark_making(tmp_path, recipe, complete=False)
+    stages = [[jobs.Job(tmp_path / "train/.a.mlhpc-00000000.part", Path.touch)], [jobs.Job(tmp_path / "last", rival)]]
+    runner.make(tmp_path, lambda: runner.Preparation(recipe, stages), workers=1)
+    assert sorted(os.listdir(tmp_path)) == ["last", "making.json", "train"]

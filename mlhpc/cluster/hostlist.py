@@ -8,14 +8,21 @@ from pathlib import Path
 
 from mlhpc.errors import InputError
 from mlhpc.utils.programs import lines_of
+from mlhpc.utils.text import byte_size
 
 _MOST = 1_000_000
+_MAX_FILE_BYTES = 100_000_000  # PBS names a host once for each core
 _PATTERN = re.compile(r"\w?(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+", re.ASCII)
 
 
 def _items(text: str) -> list[str]:
     """Split a list at the commas that stand outside brackets."""
     return re.findall(r"(?:[^,\[\s]|\[[^\]]*\]?)+", text)
+
+
+def _check_count(count: int) -> None:
+    if count > _MOST:
+        raise InputError(f"the list names more than {_MOST:,} hosts")
 
 
 def _numbers(ranges: str) -> list[str]:
@@ -36,8 +43,7 @@ def expand(text: str) -> list[str]:
             raise InputError(f"{item!r} is not a host's name, nor a range such as n[01-16]")
         pieces = re.split(r"\[(.*?)\]", item)
         choices = [_numbers(piece) if place % 2 else [piece] for place, piece in enumerate(pieces)]
-        if math.prod(map(len, choices)) > _MOST:
-            raise InputError(f"{item} names more than {_MOST:,} hosts")
+        _check_count(len(hosts) + math.prod(map(len, choices)))
         hosts += map("".join, itertools.product(*choices))
     return hosts
 
@@ -50,20 +56,30 @@ def with_cores(text: str) -> dict[str, int | None]:
         if not name or (colon and not re.fullmatch(r"0*[1-9][0-9]{0,5}", cores)):
             raise InputError(f"cannot read the host {item!r}; write NAME or NAME:CORES")
         hosts |= dict.fromkeys(expand(name), int(cores) if colon else None)
+        _check_count(len(hosts))
     return hosts
 
 
 def read_file(path: Path, origin: str = "site.hostfile") -> dict[str, int | None]:
     """Read a host file of MPICH (`name:4`), Open MPI (`name slots=4`) or PBS (the name once per core)."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        with path.open("rb") as stream:
+            content = stream.read(_MAX_FILE_BYTES + 1)
+        if len(content) > _MAX_FILE_BYTES:
+            raise InputError(f"{origin} {path} is too large; the limit is {byte_size(_MAX_FILE_BYTES)}")
+        lines = content.decode("utf-8-sig").splitlines()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {origin} {path}: {getattr(error, 'strerror', 'not UTF-8')}") from None
     hosts: dict[str, int | None] = {}
+    seen = set()
     for number, line in enumerate(lines, 1):
+        if line in seen:
+            continue
+        seen.add(line)
         entry = re.sub(r"\s+\w[\w-]*=\S+", "", re.sub(r"\s+slots\s*=\s*", ":", line.partition("#")[0]))
         try:
             hosts |= with_cores(entry)
+            _check_count(len(hosts))
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
     if not hosts:

@@ -190,6 +190,18 @@ def test_host_files_of_each_kind_are_read(tmp_path):
     assert hostlist.read_file(tmp_path / "hosts") == {"a": 4, "b": 8, "c": None}
 
 
+def test_a_host_file_past_the_limits_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(hostlist, "_MOST", 10)
+    for text in ("a[1-6]\nb[1-6]", "a[1-6],b[1-6]"):
+        (tmp_path / "hosts").write_text(text)
+        with pytest.raises(InputError, match="more than 10 hosts"):
+            hostlist.read_file(tmp_path / "hosts")
+    with (tmp_path / "hosts").open("w") as stream:
+        stream.truncate(10**10)
+    with pytest.raises(InputError, match="the limit is 100"):
+        hostlist.read_file(tmp_path / "hosts")
+
+
 @pytest.mark.parametrize(("text", "count"), [("(null)", 0), ("gpu:a100:4(S:0,1),nic:2", 4), ("gpu:a:1,gpu:b:2", 3)])
 def test_slurms_gpus_are_counted(text, count):
     assert slurm.gpus_in(text) == count

@@ -67,6 +67,8 @@ def read_layers(
     """Return the files, each with its `defaults`, and then the `KEY=VALUE` words."""
     found = []
     for file in [files] if isinstance(files, Path) else files or ():
+        if os.path.isfile(file) and not os.path.getsize(file):  # as a failed `translate > FILE` leaves it
+            raise InputError(f"{file} is empty; make it again, or leave it out for the default settings")
         choices = [word for word in words if _chooses_file(kind, word, file)]
         words = [word for word in words if word not in choices]
         found += layers.read_file(description, kind, file, choices)

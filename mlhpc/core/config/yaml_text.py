@@ -16,6 +16,7 @@ _MAX_DEPTH = 50
 _TOO_LARGE = f"is too large; the limit is 1 MB and {MAX_VALUES:,} values, with each alias written out"
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 _ADVICE = "write `key: value`, indent with spaces, and put a value that holds : # * \\ or brackets in 'single quotes'"
+_NO_BREAK_SPACES = "it has no-break spaces, as text from a web page may; replace them with plain ones"
 
 
 class _OverLimit(yaml.YAMLError):
@@ -107,7 +108,8 @@ def read_mapping(path: Path) -> Mapping[Any, Any]:
         raise InputError(f"{path} {error}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}; {_ADVICE}") from None
+        advice = _NO_BREAK_SPACES if "\N{NO-BREAK SPACE}".encode() in content else _ADVICE
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}; {advice}") from None
     except (yaml.YAMLError, TypeError, ValueError):
         raise InputError(f"{path} is not YAML text in UTF-8; save it in that encoding") from None
     if document is None:

@@ -40,6 +40,8 @@ def test_files_work_as_people_save_them(content, tmp_path):
         ('out: "runs\\mine"', "in 'single quotes'"),
         ("hparams: {learning_rate: 1}", "did you mean hparams.lr_schedule.base_lr or optim.lr?"),
         ("momentun: 1", "did you mean hparams.momentum or optim.momentum?"),
+        ("", "is empty"),
+        ("seed:\N{NO-BREAK SPACE}1\nout: a", "no-break spaces"),
         ("- seed", "key: value"),
         ("l2: 1", "did you mean hparams.l2?"),
         ("batch_size: 2.5", "batch_size must be a whole number"),

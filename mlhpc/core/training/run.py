@@ -3,17 +3,19 @@
 import contextlib
 import copy
 import functools
+import os
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mlhpc.cluster import rank_env
+from mlhpc.cluster import gpus, rank_env
 from mlhpc.core.config import initial_checkpoint
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data.loading.pipeline import Pipeline
+from mlhpc.core.data.source import Data
 from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed import barrier
 from mlhpc.core.distributed.world import RUNS, World, join
@@ -22,13 +24,13 @@ from mlhpc.core.metrics.step_timer import StepTimer, Untimed
 from mlhpc.core.step import recipe
 from mlhpc.core.step.train_step import TrainStep
 from mlhpc.core.step.warmup import warmed_up_step
-from mlhpc.core.training import checkpoint, measure, resume
+from mlhpc.core.training import checkpoint, eligibility, measure, resume
 from mlhpc.core.training.loop import Loop
 from mlhpc.core.training.monitor import RunMonitor
 from mlhpc.core.training.position import Position
 from mlhpc.core.training.recorder import Announce, Recorder
 from mlhpc.core.training.setup import Setup, build, find_data, settle
-from mlhpc.errors import MlhpcError
+from mlhpc.errors import InputError, MlhpcError
 from mlhpc.formats import reasons, run_progress
 from mlhpc.formats.reasons import Deviation, Reason, StopReason
 from mlhpc.formats.run_folder import RunFolder, fresh_name
@@ -86,6 +88,17 @@ def _with_held_batch(description: Description, asked: Settings, world: World) ->
     return settings
 
 
+def _refuse_idle_gpus(description: Description, asked: Settings, data: Data, world: World) -> None:
+    """Refuse to fall back to CPUs on a full data set, which would use up the job. A small one can be tried so."""
+    if asked.device != "auto" or world.hardware.on_gpu or not gpus.visible_gpus(os.environ):
+        return
+    if description.rules.train_samples and not eligibility.data_deviations(description, data):
+        raise InputError(
+            f"this run was given GPUs, but torch {torch.__version__} finds none that it can use; load a build of torch "
+            "for them, or set device=cpu to train on the CPUs"
+        )
+
+
 def _prepare(description: Description, asked: Settings, world: World, folder: RunFolder) -> Setup:
     """Open the data and build the model. Bad input is refused here, before the run has a log."""
     if asked.tensorboard:
@@ -98,6 +111,7 @@ def _prepare(description: Description, asked: Settings, world: World, folder: Ru
     checksum = world.from_root(lambda: initial_checkpoint.checksum(description, settings))
     settings.out = folder.path
     data = world.from_root(lambda: find_data(description, settings, batching, folder.generated_data, world))
+    world.from_root(lambda: _refuse_idle_gpus(description, asked, data, world))
     setup = build(description, settings, batching, data, world)
     setup.checksum = checksum
     return setup

@@ -25,6 +25,7 @@ MEASUREMENTS = {
     "launch": ("scale", "the start gate and the supervisor, with many instances"),
     "rendezvous": ("scale", "the store's requests and rank 0's CPU time, with thousands of ranks"),
     "sharing": ("compute", "two runs on the same cores, beside one alone"),
+    "memory": ("compute", "whether OpenCatalyst's memory levels off over thousands of batch shapes"),
     "meters": ("compute", "what measuring energy and memory costs a step"),
     "faults": ("scale", "whether `mlhpc assess` names planted faults first"),
     "feed": ("loading", "`mlhpc feed` on storage throttled to a known rate"),

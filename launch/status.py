@@ -1,4 +1,4 @@
-"""How a launch is going, from its files alone, and finishing the work of a supervisor that was lost."""
+"""How a launch is going, from its files, and finishing the work of a supervisor that was lost."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from mlhpc.errors import InputError, MlhpcError
 from mlhpc.formats import launch_record
 from mlhpc.formats.launch_record import Document, LaunchRecord
 from mlhpc.launch import run_status
+from mlhpc.launch.backends import batch
 from mlhpc.launch.modes.base import Mode
 from mlhpc.launch.modes.grid import GridMode
 from mlhpc.launch.modes.rehearsal import RehearsalMode
@@ -84,8 +85,16 @@ def recover(path: Path) -> None:
                 conclude(folder)
 
 
-def refresh(out: Path) -> Document:
-    """Collect the logs that a lost supervisor has left, and return the status."""
+def refresh(out: Path, ask_slurm: bool) -> Document:
+    """Collect the logs that a lost supervisor has left, and return the status.
+
+    Only Slurm knows of a job that was cancelled while it waited, or whose script failed before it started mlhpc.
+    """
     if _mode_in(out):
         recover(out)
-    return read(out)
+    found = read(out)
+    if ask_slurm and found["state"] in state.WAITING and batch.have_left_the_queue(out):
+        found = read(out)  # the job may have run and ended meanwhile
+        if found["state"] in state.WAITING:
+            found["state"] = state.DROPPED
+    return found

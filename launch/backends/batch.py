@@ -1,5 +1,6 @@
 """Writing and submitting batch scripts. Only `site.setup` becomes shell code; all other values stay text."""
 
+import os
 import re
 import shlex
 import sys
@@ -112,4 +113,25 @@ def submit(text: str, out: Path, request: Request, say: Say, after: Sequence[str
     if warnings:
         say(warnings)
     files.write_text(out / f"job-{job}.sbatch", text)
+    if not any(word.startswith(("-M", "--clusters")) for word in request.site.sbatch_args):
+        files.write_text(out / f".job-{job}.queue", _queue())
     return job
+
+
+def _queue() -> str:
+    """Name the queue that this user sees from here. Several clusters may share one file system."""
+    cluster = slurm.cluster_name()
+    return cluster and f"{os.getuid()} on {cluster}"
+
+
+def have_left_the_queue(out: Path) -> bool:
+    """Tell whether Slurm is known to have none of the jobs that were submitted for `out` or a folder just below."""
+    scripts = [*out.glob("job-*.sbatch"), *out.glob("*/job-*.sbatch")]
+    try:
+        queues = {script.with_name(f".{script.stem}.queue").read_text() for script in scripts}
+    except OSError:
+        return False
+    if len(queues) != 1 or "" in queues or _queue() not in queues:
+        return False
+    active = slurm.active_jobs()
+    return active is not None and not any(script.stem.removeprefix("job-") in active for script in scripts)

@@ -14,7 +14,8 @@ from mlhpc.launch.config.layout import Layout, Machine
 from mlhpc.launch.config.request import Request
 from mlhpc.utils import variables
 
-_FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")
+# Ranks that disagree on these libraries' settings can hang.
+_FORWARDED = re.compile(r"(LD_LIBRARY_|PYTHON)?PATH|(OMP|[NR]?CCL|GLOO|FI|UCX|(PY)?TORCH|MIOPEN|HSA|HDF5)_\w+")
 _VERSIONS = {"openmpi": r"Open ?(MPI|RTE)|open-mpi", "pals": r"(?i)\bpals\b|mpiexec version \S+ revision"}
 
 
@@ -51,7 +52,7 @@ class MpiBackend(Backend):
             words += ["--host", ",".join(f"{host}:{tasks_per_node}" for host in hosts)]
             words += ["--bind-to", "none", "--map-by", "slot"]
             # It passes on no variable unasked.
-            forwarded = dict.fromkeys([*filter(os.environ.get, _FORWARDED), *self.site_variables()])
+            forwarded = dict.fromkeys([*filter(_FORWARDED.fullmatch, os.environ), *self.site_variables()])
             words += [word for variable in forwarded for word in ("-x", variable)]
         elif self._kind == "pals":
             words += ["--hosts", ",".join(hosts), "--ppn", str(tasks_per_node), "--cpu-bind", "none"]

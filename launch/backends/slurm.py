@@ -46,6 +46,9 @@ class SlurmBackend(Backend):
             self.shares_gpus = True
             # A step that asks for no GPUs takes all that its job has, and would keep the node's other runs waiting.
             self.overlaps = layout.lanes > 1 and slurm.job_gpus() > 0
+        # A launch from `srun --pty bash` is in a step that holds the CPUs and GPUs of its runs.
+        self._in_step = slurm.is_in_step()
+        self.overlaps |= self._in_step and not request.site.single_step
 
     def environment(self) -> dict[str, str]:
         kept = {name: value for name, value in super().environment().items() if not _JOB_SHAPE.fullmatch(name)}
@@ -79,6 +82,8 @@ class SlurmBackend(Backend):
         if overlap:
             options |= {"cpus-per-task": None, "cpu-bind": "none", "gpu-bind": None}
         words = ["srun", "--overlap" if overlap else "--exact"]
+        if self._in_step and not overlap:
+            words.append("--overlap")
         words += [f"--{option}={value}" for option, value in options.items() if value is not None]
         return [*words, *container.srun_options(self.request), *site.srun_args]
 

@@ -206,7 +206,8 @@ class GridMode(Stage):
             self.say(f"warning: the winner's weights stay in its own folder: {error}")
         if self._requeue(stop):
             return Ending(out, ok=True)
-        return Ending(out, self.has_result(out), wants_report=True)
+        was_cut_short = stop.cause is not None and self.is_unfinished()
+        return Ending(out, self.has_result(out) and not was_cut_short, wants_report=True)
 
     @staticmethod
     def holds(out: Path) -> bool:

@@ -12,6 +12,8 @@ from mlhpc.launch.supervisor.barrier import STARTING
 
 BY_URGENCY = ("running", "silent", "refused", "requeued", "lost", "killed", "stopped", "submitted", "finished")
 ONGOING = ("submitted", "running", "silent", "requeued")
+WAITING = ("submitted", "requeued")
+DROPPED = "dropped"  # it was waiting for a job that Slurm no longer has
 LOST = ("lost", "killed")  # its supervisor fell silent, or is known to have died
 _SILENT_SECONDS = 30
 

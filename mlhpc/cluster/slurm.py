@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlhpc.cluster import hostlist
+from mlhpc.cluster.rank_env import SPECIAL_STEPS
 from mlhpc.errors import InputError, RunError
 
 _SUBMIT_SECONDS = 300
@@ -37,6 +38,12 @@ class Node(NamedTuple):
 def job_id() -> str | None:
     """Return the id of the allocation that this process is in."""
     return os.environ.get("SLURM_JOB_ID") or None
+
+
+def is_in_step() -> bool:
+    """Tell whether srun started this process or its shell. The shells of sbatch and salloc hold no resources."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    return step.isdecimal() and int(step) < SPECIAL_STEPS
 
 
 def restarts() -> int:

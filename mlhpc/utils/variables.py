@@ -34,15 +34,20 @@ def anchored(text: str) -> Path:
     return Path(text) if os.path.isabs(text) else Path(escaped(os.getcwd()), text)
 
 
+def _value(name: str, environment: Mapping[str, str]) -> str:
+    """Return a variable's value. HOSTNAME is this node's name, as in bash, since launchers copy the first node's."""
+    return socket.gethostname() if name == "HOSTNAME" else environment.get(name, "")
+
+
 def expand(text: str, environment: Mapping[str, str]) -> str:
     """Expand a text, in which an unset variable is empty."""
-    return _REFERENCE.sub(lambda match: "$" if match[0] == "$$" else environment.get(match[1] or match[2], ""), text)
+    return _REFERENCE.sub(lambda match: "$" if match[0] == "$$" else _value(match[1] or match[2], environment), text)
 
 
 def expand_path(text: str, key: str, environment: Mapping[str, str] = os.environ) -> str:
     """Expand the path in the setting `key`. A variable that is unset or empty would silently make it another path."""
     for name in names(text):
-        if not environment.get(name):
+        if not _value(name, environment):
             raise InputError(
                 f"{key} uses ${name}, which is not set on {socket.gethostname()}; set it, or write $$ for a dollar"
             )

@@ -145,6 +145,16 @@ def test_a_grid_runs_at_once_keeps_points_apart_and_grows(out):
         assert said in here("launch", "sweep", "cosmoflow", f"out={out}", *other, status=2).stderr
 
 
+@pytest.mark.slow
+def test_a_grid_that_is_stopped_after_one_success_does_not_exit_with_0(out):
+    words = ["hparams.l2=0,1", *STAND_IN, "site.ranks_per_node=1", "device=cpu", *faults(stages_for_ever=1)]
+    with launched("sweep", out, *words) as supervisor:
+        eventually(lambda: (out / "point-1/runs/1/mllog.txt").exists())
+        supervisor.send_signal(signal.SIGTERM)
+        assert supervisor.wait(120) == 1
+    assert outcomes(out / "point-0") == ["success"]
+
+
 def test_points_that_cannot_start_do_not_end_the_others(out):
     broken = [f"site.env.STAND_IN_{index}=refuses" for index in range(3)]
     answer = launch("sweep", out, "hparams.l2=0,1,2,3", *STAND_IN, "site.ranks_per_node=1", "device=cpu", *broken)

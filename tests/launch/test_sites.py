@@ -206,3 +206,10 @@ def test_a_single_run_gets_a_folder_of_its_own_and_never_overwrites_one(tmp_path
     assert "the stand-in refuses" in here(*words, "out=one", "site.env.STAND_IN_one=refuses", status=2).stderr
     assert json.loads(here(*words, "out=one", "--json").stdout)["status"] == "success"
     assert "already holds a run" in here(*words, "out=one", status=2).stderr
+
+
+def test_open_mpi_passes_the_job_scripts_library_settings_to_the_other_nodes(out):
+    words = ["site=mpi", f"site.mpiexec={sys.executable}", "site.mpiexec_kind=openmpi", *ONE, "--dry-run"]
+    environment = {"NCCL_SOCKET_IFNAME": "hsn", "FI_PROVIDER": "cxi", "CUDA_VISIBLE_DEVICES": "1"}
+    said = here("launch", "throughput", "cosmoflow", f"out={out}", *words, env=environment).stdout
+    assert "-x NCCL_SOCKET_IFNAME" in said and "-x FI_PROVIDER" in said and "-x CUDA" not in said

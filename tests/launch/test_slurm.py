@@ -255,6 +255,16 @@ def test_it_runs_inside_an_allocation_that_has_a_shape_of_its_own(cluster, out):
     assert outcomes(out) == ["success"] * 4 and ledger(out)["gate"]["ready"] == 4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("site", ["slurm", pytest.param("single-step", marks=pytest.mark.exhaustive)])
+def test_it_runs_inside_a_step_that_holds_the_whole_node(cluster, out, site):
+    start = [*cluster.login, "srun", "-n1", "-c16", "--gres=gpu:4", *MLHPC]
+    words = [f"out={out}", f"site={site}", *STAND_IN, "launch.instances=2", "launch.ranks=2", "launch.quorum=1"]
+    mlhpc("launch", "throughput", "cosmoflow", *words, "timeout.start=40", launcher=start, status=1)
+    assert outcomes(out) == ["success"] * 2 and ledger(out)["gate"]["ready"] == 2
+    assert [seen(out, index)["CUDA_VISIBLE_DEVICES"] for index in (0, 1)] == ["0,1", "2,3"]
+
+
 def test_users_text_reaches_slurm_and_the_ranks_as_text(cluster, tmp_path):
     odd = "a b'c\"d $(touch pwned) `touch pwned` #%j é"
     out, site = tmp_path / odd, tmp_path / "site.yaml"
@@ -292,6 +302,18 @@ def test_a_job_that_finds_its_input_gone_says_so_in_its_status(cluster, out, tmp
     (tmp_path / "weights.pt").unlink()
     cluster.run("scontrol", "release", job)
     assert "weights.pt is not a file" in here("status", out, "--watch", status=1).stdout
+
+
+@pytest.mark.slow
+def test_a_watch_ends_when_the_job_is_cancelled_or_its_script_fails(cluster, tmp_path):
+    def watch(out, *flags, status):
+        return mlhpc_json("status", out, *flags, launcher=[*cluster.login, *MLHPC], status=status)["state"]
+
+    job = submit(cluster, "tts", tmp_path / "held", "site.sbatch_args=--hold")
+    assert watch(tmp_path / "held", status=0) == "submitted"
+    cluster.run("scancel", job)
+    finish(cluster, submit(cluster, "sweep", tmp_path / "broken", "launch.ranks=1,2", "site.modules=absent"))
+    assert [watch(tmp_path / name, "--watch", status=1) for name in ("held", "broken")] == ["dropped"] * 2
 
 
 def test_a_dry_run_passes_on_what_slurm_has_against_the_job(cluster, out):

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,3 +36,8 @@ def test_a_path_names_the_variable_that_it_lacks(name):
 
 def test_a_value_sees_the_environment_and_the_values_before_it():
     assert variables.expand_all({"A": "/new:$A", "B": "$A/b"}, {"A": "/old"}) == {"A": "/new:/old", "B": "/new:/old/b"}
+
+
+@pytest.mark.parametrize("environment", [{}, {"HOSTNAME": "the-first-node"}])
+def test_hostname_is_that_of_this_node(environment):
+    assert variables.expand_path("/l/$HOSTNAME", "data.stage_dir", environment) == f"/l/{socket.gethostname()}"

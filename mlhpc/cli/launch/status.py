@@ -14,13 +14,14 @@ from mlhpc.formats.launch_record import ABORTED
 from mlhpc.formats.reasons import StopReason
 from mlhpc.formats.run_progress import RunProgress
 from mlhpc.launch import run_status, status
-from mlhpc.launch.supervisor.state import LOST
+from mlhpc.launch.supervisor.state import DROPPED, LOST
 from mlhpc.submission.reading.run import NOT_CONVERGED
 from mlhpc.utils.text import counted, duration, number, printable, table, with_spread
 from mlhpc.utils.values import Spread
 
 EXAMPLE = "mlhpc status runs/night --watch"
 _SHOWN = 40
+_SLURM_SECONDS = 30  # between two questions to the controller, which all users share
 _ORDER = ("failed", "aborted", "running", "skipped", "queued", "success")
 _SWEEP_COLUMNS = {
     "ranks": "ranks",
@@ -155,9 +156,14 @@ def as_text(state: dict[str, Any], everything: bool = False, with_score: bool = 
 
 def run(args: argparse.Namespace, output: Output) -> int:
     shown, clear_screen = "", "\x1b[H\x1b[J" if sys.stderr.isatty() else ""
+    next_question = 0.0
     while True:
-        state = status.refresh(args.out)
+        if ask_slurm := time.monotonic() >= next_question:
+            next_question = time.monotonic() + _SLURM_SECONDS
+        state = status.refresh(args.out, ask_slurm)
         text, is_ongoing = as_text(state, args.all), status.is_ongoing(state)
+        if state["state"] == DROPPED:
+            text += "\nthe job was cancelled, or its script failed before mlhpc started; see its slurm-<id>.out"
         if not (args.watch and is_ongoing):
             output.answer(state, text)
             return 0 if is_ongoing or status.has_result(args.out) else 1

@@ -18,6 +18,7 @@ class Lamb(torch.optim.Optimizer):
 
     It moves the weights into one buffer, where each row belongs to one tensor. A single kernel can then apply every
     tensor's trust ratio. The count of steps lives on the device, and the rate may, so that a graph can hold the step.
+    The passes move 16 times the weights' size. Fewer would take a kernel of our own, which sums norms as it writes.
     """
 
     _step_supports_amp_scaling = True  # a step changes nothing while `found_inf` is 1

@@ -7,7 +7,10 @@ _FAST_BINS, _TRIM_THRESHOLD, _MMAP_MAX = 1, -1, -4
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from returning large blocks to the kernel, which would zero them again at every step."""
+    """Stop glibc from returning large blocks to the kernel, which would zero them again at every step.
+
+    Transparent huge pages (`THP_MEM_ALLOC_ENABLE`) make that zeroing cheaper, but are slower than avoiding it.
+    """
     with contextlib.suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_MMAP_MAX, 0)

@@ -22,7 +22,7 @@ MEASUREMENTS = {
     "scoring": ("analysis", "`mlhpc score` beside MLCommons' tools"),
     "pruning": ("analysis", "what pruning would gain on published results"),
     "pace": ("analysis", "the bands of convergence, from published logs"),
-    "launch": ("scale", "the start gate and the supervisor, with many instances"),
+    "launch": ("scale", "the start barrier and the supervisor, with many instances"),
     "rendezvous": ("scale", "the store's requests and rank 0's CPU time, with thousands of ranks"),
     "sharing": ("compute", "two runs on the same cores, beside one alone"),
     "memory": ("compute", "whether OpenCatalyst's memory levels off over thousands of batch shapes"),

@@ -21,12 +21,12 @@ def on(ranks):
     return {"launcher": launcher("mpiexec", ranks)} if ranks > 1 else {}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "stop"),
     [
-        (["batch_size=4"], 4),  # in the second epoch
-        (["batch_size=1", "global_batch_size=8", *OPEN], 15),  # there within an update, and within a step of 4 ranks
+        pytest.param(["batch_size=4"], 4, marks=pytest.mark.exhaustive),
+        # This one stops within an update of the second epoch, and within a step of 4 ranks.
+        pytest.param(["batch_size=1", "global_batch_size=8", *OPEN], 15, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_stopped_on_two_ranks_ends_on_one_or_four_as_an_unbroken_one(words, stop, tmp_path):

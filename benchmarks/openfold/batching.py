@@ -73,7 +73,7 @@ def stack(samples: Sequence[Sample], shape: BatchShape) -> Batch:
             values = np.zeros((len(samples), *leading, *like.shape[len(axes) :]), like.dtype)
             for number, sample in enumerate(samples):
                 common = tuple(slice(min(own, most)) for own, most in zip(sample[name].shape, leading, strict=False))
-                values[(number, *common)] = sample[name][common]
+                values[number, ...][common] = sample[name][common]
             batch[name] = torch.from_numpy(values)
     return batch
 

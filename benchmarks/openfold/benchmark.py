@@ -44,7 +44,7 @@ def learning_rate(hparams: OpenFoldHparams, update: int) -> float:
 
 @dataclass
 class OpenFold(Benchmark[OpenFoldSettings]):
-    step_records = tuple(f"train_{name}" for name in loss.TERMS)
+    step_records = ("train_loss", *(f"train_{name}" for name in loss.TERMS))
 
     def __post_init__(self) -> None:
         hparams = self.settings.hparams
@@ -150,8 +150,8 @@ class OpenFold(Benchmark[OpenFoldSettings]):
             terms, broken = loss.without_broken_terms(loss.loss_terms(folded, batch))
             total = loss.sample_losses(terms, batch).sum()
         self._broken_terms += broken
-        terms = terms.detach()
-        return Loss(total, terms.shape[1], lambda: terms.mean(1).unbind())
+        sums, count = torch.cat([total[None], terms.sum(1)]).detach(), terms.shape[1]
+        return Loss(total, count, lambda: (sums / count).unbind())
 
     def loss_and_gradients(
         self, model: nn.Module, batch: Batch, parameters: Sequence[nn.Parameter], factor: Tensor

@@ -11,17 +11,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mlhpc.benchmarks.openfold.network.layers import (
     Norm,
     Projection,
+    chunk_rows,
     chunks,
     joined,
     key_bias,
     lean,
-    rows_per_chunk,
     stacked,
 )
 
 _LEAST_LOGITS_TO_RECOMPUTE = 2**15  # in a row; fewer are not worth a loop over the rows
 # cuDNN's attention builds a kernel for each new length, and lengths differ from chain to chain.
-_GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _BiasedAttention(torch.autograd.Function):
@@ -55,11 +55,11 @@ class _BiasedAttention(torch.autograd.Function):
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     """Attend within [rows, heads, length, width]. The bias is broadcast to [rows, heads, length, length]."""
-    if not query.is_cpu:
-        with sdpa_kernel(_GPU_KERNELS):
+    if query.is_cuda:
+        with sdpa_kernel(_CUDA_KERNELS):
             return functional.scaled_dot_product_attention(query, key, value, bias)
     is_large = bias.numel() >= _LEAST_LOGITS_TO_RECOMPUTE * len(bias)
-    if bias.requires_grad and is_large and not torch.compiler.is_compiling():
+    if query.is_cpu and bias.requires_grad and is_large and not torch.compiler.is_compiling():
         return _BiasedAttention.apply(query, key, value, bias)
     return functional.scaled_dot_product_attention(query, key, value, bias)
 
@@ -138,8 +138,8 @@ class ColumnAttention(nn.Module):
     def forward(self, m: Tensor, mask: Tensor) -> Tensor:
         columns = m.transpose(1, 2)
         bias = key_bias(mask, m.dtype).permute(2, 0, 1).repeat_interleave(self.mha.heads, 1)[:, :, None].contiguous()
-        size = rows_per_chunk(columns)
-        parts = zip(self.mha.project(self.layer_norm_m, chunks(columns, size)), chunks(bias, size, 0), strict=True)
+        sizes = chunk_rows(columns)
+        parts = zip(self.mha.project(self.layer_norm_m, chunks(columns, sizes)), chunks(bias, sizes, 0), strict=True)
         return joined([self.mha(*part) for part in parts]).transpose(1, 2)
 
 
@@ -170,8 +170,8 @@ class GlobalColumnAttention(nn.Module):
 
     def forward(self, m: Tensor, mask: Tensor) -> Tensor:
         columns = m.transpose(1, 2)
-        size = rows_per_chunk(columns)
-        parts = zip(chunks(columns, size), chunks(mask.mT[:, :, None], size), strict=True)
+        sizes = chunk_rows(columns)
+        parts = zip(chunks(columns, sizes), chunks(mask.mT[:, :, None], sizes), strict=True)
         return joined([self.global_attention(self.layer_norm_m(part), keys) for part, keys in parts]).transpose(1, 2)
 
 

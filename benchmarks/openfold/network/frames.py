@@ -24,11 +24,12 @@ def _quaternion_products() -> np.ndarray:
 
 
 _PRODUCTS = _quaternion_products()
+_CONJUGATE = np.array([1, -1, -1, -1], np.float32)
 _IS_GLYCINE = np.arange(len(chemistry.ATOM14_POSITIONS))[:, None] == chemistry.GLYCINE
-_TABLES = {
+TABLES = {
     "products": _PRODUCTS,
     # Column j of a quaternion's rotation is q e_j q*, which is quadratic in q.
-    "rotation": np.einsum("ajc,cbi,b->abij", _PRODUCTS[:, 1:], _PRODUCTS[..., 1:], np.float32([1, -1, -1, -1])),
+    "rotation": np.einsum("ajc,cbi,b->abij", _PRODUCTS[:, 1:], _PRODUCTS[..., 1:], _CONJUGATE),
     "default_frames": chemistry.DEFAULT_FRAMES,
     "atom_groups": chemistry.ATOM14_GROUP,
     "atom_positions": chemistry.ATOM14_POSITIONS,
@@ -47,7 +48,7 @@ _TABLES = {
 def table(name: str, device: torch.device) -> Tensor:
     """Return a constant, which is copied to the device only once."""
     with torch.inference_mode(False):
-        return torch.tensor(_TABLES[name], device=device)
+        return torch.tensor(TABLES[name], device=device)
 
 
 def by_residue(name: str, aatype: Tensor) -> Tensor:

@@ -54,23 +54,33 @@ class Norm(nn.LayerNorm):
 def stacked(*layers: nn.Linear) -> tuple[Tensor, Tensor]:
     """Return the weight and bias that apply several layers to one input in a single product."""
     biases = [layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
-    return torch.cat([layer.weight for layer in layers]), torch.cat(biases)
+    return torch.cat(tuple(layer.weight for layer in layers)), torch.cat(biases)
 
 
 def key_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return ((1 - mask) * MASKED).to(dtype)
 
 
-def rows_per_chunk(values: Tensor) -> int:
-    """Return how many rows of [B, rows, ...] to compute at a time. A GPU takes all."""
+def chunk_rows(values: Tensor) -> list[int]:
+    """Return how many rows of [B, rows, ...] to compute at a time. A GPU takes all.
+
+    Each chunk is a row shorter than the one before. glibc gives a freed aligned block only to a smaller request, so
+    equal chunks would leave a hole for each of their intermediate results.
+    """
+    left = values.shape[1]
     if not values.is_cpu or torch.compiler.is_compiling():
-        return values.shape[1]
-    return max(1, _VALUES_PER_THREAD * torch.get_num_threads() * values.shape[1] // values.numel())
+        return [left]
+    fitting = _VALUES_PER_THREAD * torch.get_num_threads() * left // values.numel()
+    size, sizes = max(fitting, math.isqrt(2 * left) + 1), []
+    while left:
+        sizes.append(min(size - len(sizes), left))
+        left -= sizes[-1]
+    return sizes
 
 
-def chunks(values: Tensor, rows: int | None = None, dim: int = 1) -> Sequence[Tensor]:
-    rows = rows or rows_per_chunk(values)
-    return [values] if rows >= values.shape[dim] else values.split(rows, dim)
+def chunks(values: Tensor, sizes: list[int] | None = None, dim: int = 1) -> Sequence[Tensor]:
+    sizes = sizes or chunk_rows(values)
+    return [values] if len(sizes) == 1 else values.split(sizes, dim)
 
 
 def joined(parts: Sequence[Tensor], dim: int = 1) -> Tensor:
@@ -78,9 +88,9 @@ def joined(parts: Sequence[Tensor], dim: int = 1) -> Tensor:
 
 
 def lean(function: Callable[..., T], *inputs: Tensor) -> T:
-    """Run cheap operations that end in a product, and keep only `inputs` for the backward pass.
+    """Run operations that are cheap to repeat, and keep only `inputs` for the backward pass.
 
-    That pass repeats the cheap ones. It stops before the last product, which needs its operands but not its result.
+    That pass repeats them, but stops before a final product, which needs its operands and not its result.
     """
     if not torch.is_grad_enabled() or inputs[0].numel() < _LEAST_TO_RECOMPUTE or torch.compiler.is_compiling():
         return function(*inputs)

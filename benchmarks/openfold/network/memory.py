@@ -25,7 +25,7 @@ def _attention(width: int, inner_width: int, samples: int) -> int:
 
 
 def _triangles(width: int, inner_width: int, samples: int) -> int:
-    return 2 * _attention(width, inner_width, samples) + 2 * 11 * width
+    return 2 * _attention(width, inner_width, samples) + 2 * 8 * width
 
 
 def stack_costs(sizes: OpenFoldHparams, shape: BatchShape) -> list[_StackCost]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mlhpc.benchmarks.openfold.network.layers import Norm, Projection, chunks, joined, lean, rows_per_chunk, stacked
+from mlhpc.benchmarks.openfold.network.layers import Norm, Projection, chunk_rows, chunks, joined, lean, stacked
 
 
 class Transition(nn.Module):
@@ -46,8 +46,8 @@ class OuterProductMean(nn.Module):
         scale = 2.0 ** m.shape[1].bit_length()  # keeps the sum over the rows within float16, and rounds nothing
         mask = mask[..., None].to(left.dtype)
         left, right = left * (mask / scale), right * mask
-        size = rows_per_chunk(shared_rows.expand(-1, -1, -1, self.linear_out.out_features))
-        sums = joined([lean(self._project_products, right, part) for part in chunks(left, size, dim=2)])
+        sizes = chunk_rows(shared_rows.expand(-1, -1, -1, self.linear_out.out_features))
+        sums = joined([lean(self._project_products, right, part) for part in chunks(left, sizes, dim=2)])
         return (self.linear_out.bias.add(sums, alpha=scale) / (shared_rows + 1e-3)).to(sums.dtype)
 
 
@@ -66,26 +66,23 @@ class TriangleMultiplication(nn.Module):
         self.layer_norm_in = Norm(width)
         self.layer_norm_out = Norm(width)
 
-    def _project_product(self, rows: Tensor) -> Tensor:
-        return self.linear_z(self.layer_norm_out(rows.flatten(2).mT))
+    def _gated_update(self, rows: Tensor, product: Tensor) -> Tensor:
+        gate = self.linear_g(self.layer_norm_in(rows)).sigmoid()
+        return gate * self.linear_z(self.layer_norm_out(product.permute(0, 2, 3, 1)))
 
     def forward(self, z: Tensor, residue_mask: Tensor) -> Tensor:
         samples, length = residue_mask.shape
         weight, bias = stacked(self.linear_a_p, self.linear_b_p, self.linear_a_g, self.linear_b_g)
 
-        def project(rows: Tensor) -> tuple[Tensor, Tensor]:
+        def project(rows: Tensor) -> Tensor:
             normed = self.layer_norm_in(rows).flatten(1, 2)
-            return torch.baddbmm(bias[:, None], weight.expand(samples, -1, -1), normed.mT), self.linear_g(normed)
+            return torch.baddbmm(bias[:, None], weight.expand(samples, -1, -1), normed.mT)
 
-        size = rows_per_chunk(z)
-        lefts, rights, gates = [], [], []
-        for part in chunks(z, size):
-            projected, gate = project(part)
-            left, right = functional.glu(projected, 1).unflatten(2, (-1, length)).chunk(2, 1)
-            lefts.append(left)
-            rights.append(right)
-            gates.append(gate.sigmoid())
-        left, right, mask = joined(lefts, 2), joined(rights, 2), residue_mask[:, None, None].to(lefts[0].dtype)
+        sizes = chunk_rows(z)
+        parts = chunks(z, sizes)
+        factors = [functional.glu(lean(project, part), 1).unflatten(2, (-1, length)).chunk(2, 1) for part in parts]
+        left, right = (joined(side, 2) for side in zip(*factors, strict=True))
+        mask = residue_mask[:, None, None].to(left.dtype)
         product = (left * mask) @ right.mT if self._outgoing else (left.mT * mask) @ right
-        parts = zip(gates, chunks(product, size, dim=2), strict=True)
-        return joined([gate * lean(self._project_product, part) for gate, part in parts]).view(z.shape)
+        pairs = zip(parts, chunks(product, sizes, dim=2), strict=True)
+        return joined([lean(self._gated_update, *pair) for pair in pairs])

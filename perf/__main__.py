@@ -6,6 +6,7 @@ import sys
 # Each name's sub-package and summary.
 MEASUREMENTS = {
     "steps": ("compute", "a training step of each benchmark, beside its baseline"),
+    "evoformer": ("compute", "one of OpenFold's blocks at the official size, beside its baseline"),
     "counts": ("compute", "the operators and bytes of a GPU's step, counted without one"),
     "loop": ("compute", "the CPU time of the training loop around a step"),
     "training": ("compute", "whole epochs, two ranks and growing batches, beside the bare step"),

@@ -19,11 +19,11 @@ BENCHMARKS = ("cosmoflow", "deepcam", "oc20")
 MLHPC = [sys.executable, "-m", "mlhpc"]
 
 
-def parser(text: str | None, benchmarks: bool = True) -> argparse.ArgumentParser:
+def parser(text: str | None, benchmarks: bool = True, names: Sequence[str] = BENCHMARKS) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=text, formatter_class=argparse.RawDescriptionHelpFormatter)
     made.add_argument("--json", action="store_true", help="print one JSON document")
     if benchmarks:
-        made.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS, metavar="BENCH")
+        made.add_argument("--only", nargs="+", choices=names, default=names, metavar="BENCH")
     return made
 
 

@@ -12,12 +12,25 @@ from mlhpc.utils.files import read_json
 from perf import contenders, harness
 
 
+def _straight_chain_lddt(sample: dict[str, Any]) -> float:
+    import torch
+
+    from mlhpc.benchmarks.openfold.metric import lddt
+
+    batch = {name: torch.from_numpy(sample[name])[None] for name in ("all_atom_positions", "all_atom_mask")}
+    atoms = torch.zeros_like(batch["all_atom_positions"])
+    atoms[..., 0] = 3.8 * torch.arange(atoms.shape[1])[:, None]  # angstroms between alpha carbons
+    return lddt(atoms, batch).chains.item()
+
+
 def trivial_score(benchmark: str, root: Path) -> float:
-    """Return the score of predicting zero, or background everywhere."""
+    """Return the score of predicting zero, background everywhere, or a straight chain."""
     import numpy as np
 
     source = contenders.opened(benchmark, root)[2].validation
     samples = [source.read(index) for index in range(source.count)]
+    if benchmark == "openfold":
+        return float(np.mean([_straight_chain_lddt(sample) for sample in samples]))
     if benchmark == "deepcam":
         return float(
             np.mean(
@@ -50,7 +63,7 @@ def _run(benchmark: str, out: Path, pairs: Sequence[str]) -> dict[str, Any]:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = harness.parser(__doc__)
+    parser = harness.parser(__doc__, names=(*harness.BENCHMARKS, "openfold"))
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("pairs", nargs="*", metavar="KEY=VALUE")
     args, results = parser.parse_args(argv), {}

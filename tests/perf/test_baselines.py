@@ -6,8 +6,10 @@ import torch
 from pytest import approx
 
 from mlhpc.benchmarks.oc20.data import Frames
-from perf.baselines import deepcam, oc20
+from mlhpc.benchmarks.openfold.network.stacks import Kept, Masks
+from perf.baselines import deepcam, oc20, openfold
 from tests.support.commands import shared
+from tests.support.openfold import network
 from tests.support.training import golden, norm, parity_weights
 
 
@@ -49,3 +51,15 @@ def test_cosmoflow():
     assert float(model.train_on_batch(*batch)) == approx(first["train_loss"], rel=gold["tolerances"]["run_loss_rel"])
     error = np.abs(model(batch[0]) - batch[1]).mean()
     assert error == approx(gold["steps"][1]["train_mae"], abs=gold["tolerances"]["run_mae_abs"])
+
+
+def test_openfold():
+    """Our own block is held to the reference's numbers, and the baseline to our block."""
+    torch.manual_seed(0)
+    block = network(golden("openfold")["network"]).evoformer_stack.blocks[0]
+    plain = openfold.PlainEvoformerBlock(block.state_dict(), msa_heads=3, pair_heads=2, dropout=False)
+    masks = Masks.of(torch.ones(1, 9), torch.ones(1, 4, 9), (torch.rand(1, 2, 9) < 0.7).float())
+    m, z = torch.randn(1, 6, 9, 24), torch.randn(1, 9, 9, 12)
+    ours, theirs = block(m, z, masks, Kept()), plain(m, z, masks.cells, torch.ones(1, 9, 9))
+    torch.testing.assert_close(ours[0][masks.cells > 0], theirs[0][masks.cells > 0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(ours[1], theirs[1], rtol=1e-4, atol=1e-4)

@@ -2,7 +2,11 @@
 
 import pytest
 
-from perf.compute.counts import CASES, compiled_counts, eager_counts
+from mlhpc.benchmarks.openfold.network import frames
+from mlhpc.core.step.scoring import score_batch
+from mlhpc.core.step.train_step import TrainStep
+from perf.compute import meta_gpu
+from perf.compute.counts import CASES, CountedStep, OnMeta, compiled_counts, eager_counts
 
 
 def test_deepcam():
@@ -33,3 +37,25 @@ def test_the_others_eagerly(name, operators):
 def test_through_inductor(name, calls, gigabytes):
     counts = compiled_counts(CASES[name])
     assert 0 < counts["calls"] <= calls and counts["gb"] <= gigabytes
+
+
+@pytest.mark.parametrize(
+    "blocks", [pytest.param(1, marks=pytest.mark.slow), pytest.param(48, marks=pytest.mark.exhaustive)]
+)
+def test_openfold_reads_nothing_back(blocks):
+    """Four passes at the official size, the backward pass with some blocks computed anew, the update and a score."""
+    pairs = ["preset=reference", f"hparams.evoformer_blocks={blocks}", "recompute=0.5"]
+    if blocks == 1:
+        pairs += ["hparams.num_recycling_iters=1", "hparams.extra_msa_blocks=1", "hparams.template_blocks=1"]
+        pairs += ["hparams.structure_blocks=2"]
+    with meta_gpu.imitating():
+        on_meta = OnMeta(CountedStep("openfold", 1, {}, pairs, ranks=2), "fp32")
+        step = TrainStep(on_meta.benchmark, on_meta.model)
+        for name in frames.TABLES:  # the warm-up sends them from the host, once
+            frames.table(name, meta_gpu.META)
+        with meta_gpu.Kernels():
+            step.accumulate(on_meta.batch())
+            assert all(gradient is not None for gradient in step.gradients.sums)
+            step.update(0.001)
+            score_batch(on_meta.benchmark, on_meta.model.eval(), on_meta.batch())
+    assert on_meta.group.collectives == 1

@@ -13,6 +13,7 @@ from mlhpc.benchmarks.openfold.network import attention, frames, layers, memory
 from mlhpc.benchmarks.openfold.network.model import AlphaFold
 from mlhpc.benchmarks.openfold.network.stacks import EvoformerBlock, Kept, Masks, TemplateBlock
 from mlhpc.benchmarks.openfold.settings import OpenFoldHparams
+from mlhpc.core.distributed.device import Hardware
 from tests.support.commands import shared
 from tests.support.openfold import batch_of, listed, network, stored_sample
 from tests.support.training import golden, norm
@@ -131,6 +132,20 @@ def test_a_batch_gives_the_sum_of_its_samples_gradients(gold, small, way):
     for name, gradient in together[3].items():
         wanted = sum(each[3][name] for each in alone)
         assert norm(gradient - wanted) <= relative * norm(wanted) + absolute, name
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.01), ("bf16", 0.05)])
+def test_under_autocast_every_tensor_gets_a_gradient_and_the_loss_stays_close(small, way, precision, tolerance):
+    batch, hardware = batch_of(stored_sample("train_1", 1)), Hardware(torch.device("cpu"), precision)
+    _, _, wanted, wanted_gradients = differentiated(small, batch)
+    with hardware.autocast():
+        folded = small(batch, way["recompute"])
+    total = loss.sample_losses(loss.loss_terms(folded, batch), batch).sum()
+    gradients = torch.autograd.grad(total, list(small.parameters()), allow_unused=True)
+    assert total.item() == approx(wanted, rel=tolerance)
+    for gradient, (name, full) in zip(gradients, wanted_gradients.items(), strict=True):
+        assert "experimentally_resolved" in name or (gradient.isfinite().all() and gradient.dtype == full.dtype), name
 
 
 @pytest.mark.slow

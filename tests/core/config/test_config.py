@@ -16,7 +16,8 @@ from tests.support.commands import REPOSITORY, mlhpc, mlhpc_json
 from tests.support.training import settings_of
 
 TEXT = "preset: rcp-64\nhparams:\n  l2: 1e-3\ndata:\n  dir: /data/my sets/a=b/été\nsubmission.org: 0123\n"
-PRESETS = [(name, preset) for name in ("cosmoflow", "deepcam", "oc20") for preset in registry.find(name).preset_names]
+BENCHMARKS = ["cosmoflow", "deepcam", "oc20", "openfold"]
+PRESETS = [(name, preset) for name in BENCHMARKS for preset in registry.find(name).preset_names]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_deepcam_warns_when_batch_norm_spans_other_samples_than_at_the_convergen
         assert bool(settings.review(plan_batches(settings, 8, 4))) == warned
 
 
-@given(st.data(), st.sampled_from(["cosmoflow", "deepcam", "oc20"]), st.text("01.-e[]{}:, an'\"*&!", max_size=8))
+@given(st.data(), st.sampled_from(BENCHMARKS), st.text("01.-e[]{}:, an'\"*&!", max_size=8))
 def test_any_value_is_taken_or_refused_in_words(data, benchmark, text):
     kind = registry.find(benchmark).settings
     key = data.draw(st.sampled_from([key for key, _, _ in schema.walk(kind)]))
@@ -103,7 +104,7 @@ def test_any_value_is_taken_or_refused_in_words(data, benchmark, text):
 
 
 def test_list_and_help_need_no_torch():
-    assert [entry["name"] for entry in mlhpc_json("list")["benchmarks"]] == ["cosmoflow", "deepcam", "oc20"]
+    assert [entry["name"] for entry in mlhpc_json("list")["benchmarks"]] == BENCHMARKS
     assert "hparams.lr_schedule.base_lr=0.002" in mlhpc("list", "cosmoflow").stdout
     program = """
 import contextlib, sys

@@ -47,7 +47,7 @@ class _Stub(mlhpc.Benchmark):
 
 def main(argv: Sequence[str]) -> None:
     args = harness.parser(__doc__, benchmarks=False).parse_args(argv)
-    times, train_epoch = [], Loop._train_epoch
+    times, train_epoch = [], Loop.train_epoch
 
     def timed(loop: Loop) -> bool:
         began = time.thread_time()
@@ -62,7 +62,7 @@ def main(argv: Sequence[str]) -> None:
     settings = {"data.generate.train": _STEPS, "batch_size": 1, "max_epochs": _EPOCHS, "checkpoint.every": "never"}
     with (
         harness.scratch() as folder,
-        mock.patch.object(Loop, "_train_epoch", timed),
+        mock.patch.object(Loop, "train_epoch", timed),
         mock.patch.object(Pipeline, "training", batches),
         contextlib.redirect_stderr(io.StringIO()),
     ):

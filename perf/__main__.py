@@ -10,7 +10,8 @@ MEASUREMENTS = {
     "counts": ("compute", "the operators and bytes of a GPU's step, counted without one"),
     "loop": ("compute", "the CPU time of the training loop around a step"),
     "training": ("compute", "whole epochs, two ranks and growing batches, beside the bare step"),
-    "gpu": ("compute", "the GPU check: its tests, then steps beside the baselines"),
+    "gpu": ("compute", "the GPU check: its tests, then `mlhpc bench --tune`"),
+    "bench": ("compute", "the time that `mlhpc bench` takes, and its rate beside an epoch's"),
     "loaders": ("loading", "the CPU time to load a sample, beside the reference's way"),
     "pipeline": (
         "loading",

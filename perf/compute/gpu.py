@@ -1,21 +1,21 @@
-"""The GPU check, for one card: the tests marked `gpu`, then steps at the official sizes beside the baselines.
+"""The GPU check, for one card: the tests marked `gpu`, then `mlhpc bench --tune` on each benchmark.
 
-Keras on `tensorflow-cpu` is no baseline for a GPU, so CosmoFlow has none here.
+All of it ends within --minutes. The tests may take half, and the benchmarks share what they leave.
 """
 
+import json
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from mlhpc.utils import process
 from mlhpc.utils.files import write_json
 from perf import harness
-from perf.compute import steps
-from perf.contenders import Workload
 
-SHAPES = {"cosmoflow": (1, 8), "deepcam": (2, 3), "oc20": (8, 8)}  # samples in a batch, and batches
-BEST_PUBLISHED = {"cosmoflow": 224, "deepcam": 82, "oc20": 375}  # training samples/s per H100
+_START_SECONDS = 5  # of a command, before its own bench.minutes begin
 
 
 def _card() -> str | None:
@@ -24,36 +24,45 @@ def _card() -> str | None:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else None
 
 
-def _rates(benchmark: str, frames: Path | None) -> dict[str, Any]:
-    contenders = {"ours": [], "ours_graphs": ["gpu.graphs=true"], "ours_fp32": []}
-    size, batches = SHAPES[benchmark]
-    found: dict[str, Any] = {"batch_size": size, "best_published_h100": BEST_PUBLISHED[benchmark]}
-    with harness.scratch() as folder:
-        case = Workload(
-            benchmark, harness.full_size_data(benchmark, folder, size * batches, frames), size, batches, 4, "cuda"
-        )
-        for name, pairs in (contenders if benchmark == "cosmoflow" else {**contenders, "baseline": []}).items():
-            try:
-                seconds, peak = harness.in_fresh_process(steps.timed, case, name, pairs)
-                found[name] = {"samples_per_second": 1 / seconds, "peak_gb": peak / 1e9}
-            except RuntimeError as error:  # one path that fails must not cost the others' figures
-                found[name] = {"error": str(error)}
-    return found
+def _tests(seconds: float) -> str:
+    words = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", str(min(4, harness.cores()))]
+    with subprocess.Popen(words, cwd=Path(__file__).parents[2], stdout=sys.stderr) as tests:
+        if process.ended_within(tests, seconds):
+            return "failed" if tests.returncode else "passed"
+        process.kill_descendants(tests.pid)
+        tests.kill()
+    return f"unfinished after {seconds:.0f} s"
+
+
+def tuned(benchmark: str, seconds: float, out: Path) -> dict[str, Any]:
+    """Tune one benchmark at the official sample size. A failure is reported, so that it costs no other's figures."""
+    words = [benchmark, f"--tune={out / f'{benchmark}.yaml'}", f"out={out / benchmark}", "--json"]
+    words.append(f"bench.minutes={max(seconds - _START_SECONDS, 1) / 60}")
+    done = subprocess.run([*harness.MLHPC, "bench", *words], capture_output=True, text=True)
+    if done.returncode:
+        return {"error": done.stderr.strip().rpartition("\n")[2]}
+    document = json.loads(done.stdout)
+    (size,) = document["sizes"]
+    kept = ("samples_per_second", "published_h100_samples_per_second", "peak_device_memory_bytes")
+    trials = {f"trial {number}": trial for number, trial in enumerate(document["trials"], 1)}
+    return {**{key: size[key] for key in kept}, **document["tuned"], **trials}
 
 
 def main(argv: Sequence[str]) -> int:
     parser = harness.parser(__doc__)
-    harness.add_frames(parser)
-    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--minutes", type=float, default=8)
+    parser.add_argument("--out", type=Path, default=Path("gpu-check"), help="a folder for the results")
     args = parser.parse_args(argv)
+    deadline = time.monotonic() + 60 * args.minutes
     card = harness.in_fresh_process(_card)
     if card is None:
         parser.error("no GPU is visible")
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", str(min(4, harness.cores()))]
-    passed = subprocess.run(tests, cwd=Path(__file__).parents[2], stdout=sys.stderr).returncode == 0
-    document: dict[str, Any] = {"gpu": card, "tests_passed": passed, "steps": {}}
-    for benchmark in args.only:
-        document["steps"][benchmark] = _rates(benchmark, args.frames)
-        write_json(args.out, document)
+    document: dict[str, Any] = {"gpu": card, "tests": _tests(30 * args.minutes), "tuned": {}}
+    args.out.mkdir(parents=True, exist_ok=True)
+    for done, benchmark in enumerate(args.only):
+        share = (deadline - time.monotonic()) / (len(args.only) - done)
+        document["tuned"][benchmark] = tuned(benchmark, share, args.out)
+        write_json(args.out / "gpu-check.json", document)
     harness.report(document, args.json)
-    return 0 if passed and "'error'" not in str(document["steps"]) else 1
+    has_failed = any("error" in found for found in document["tuned"].values())
+    return 0 if document["tests"] == "passed" and not has_failed else 1

@@ -57,11 +57,13 @@ def test_every_sample_opens_whole_after_its_format_is_bumped(upgraded, tmp_path)
     assert mlhpc.score(package)[0]["models_per_minute"] > 0
     assert len(moving.undo(package / "results/anvil/weak/deepcam")) == 1
     assert research.read(SAMPLES / "bundle-1").members[0].outcome.data.startswith("generated data")
+    assert [size[0] for size in studies.read(SAMPLES / "bench-1" / "bench.json").sizes] == ["1", "2", "3"]
     assert measurements.read(SAMPLES / "assessment-1" / "measurements.json").ranks
     assert studies.read(SAMPLES / "assessment-1" / "assessment.json") and studies.read(SAMPLES / "feed-1" / "feed.json")
 
     # A .pack file has a version but no document, and the other two are written but never read back.
     unread = {versions.PACKED_FILE.name, versions.ANSWER.name, versions.IMPLEMENTATION.name}
+    unread.add(versions.TIMING.name)  # a working file, which the rehearsal deletes
     assert {stored_format.name for stored_format in FORMATS} - upgraded == unread
 
 

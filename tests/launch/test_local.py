@@ -118,6 +118,16 @@ def test_a_sweep_gives_speed_up_and_efficiency(out):
     assert state(out)["sizes"] == sizes
 
 
+def test_a_sweep_whose_runs_miss_their_target_still_compares_their_times(out):
+    sizes = launch("tts", out, "launch.ranks=1,2", "launch.runs=1", "device=cpu", *faults(misses=0), status=1)["sizes"]
+    small, large = (ledger(out / f"ranks-{ranks}")["instances"][0]["seconds"] for ranks in (1, 2))
+    assert [(row["basis"], 60 * row["minutes"]) for row in sizes] == [
+        *(("not converged", approx(small)), ("not converged", approx(large)))
+    ]
+    assert sizes[1]["efficiency"] == approx(small / large / 2)
+    assert "not converged: max_epochs was reached" in here("status", out / "ranks-1", status=1).stdout
+
+
 def test_ctrl_c_stops_the_runs_in_order(out):
     words = [*STAND_IN, "launch.instances=3", "launch.ranks=2", "site.ranks_per_node=4", "device=cpu"]
     with launched("throughput", out, *words, "site.env.STAND_IN_SECONDS=3600") as supervisor:

@@ -292,6 +292,12 @@ def test_assessments_feeds_energy_and_memory_appear_where_present(tmp_path, show
     assert column(page, "Energy and memory", 2) == ["2.5 kJ", "\N{EN DASH}"]
 
 
+def test_a_bench_shows_its_sizes_its_slow_node_and_its_verdict(show):
+    page = show(FORMATS / "bench-1", width=PHONE)
+    assert column(page, "Sizes", 3) == ["4", "8", "12"] and page.locator("#bench figure").count() == 3
+    assert all(part in text(page, "#bench") for part in ("the node n3 takes", "baseline", "Storage was not measured"))
+
+
 @pytest.mark.parametrize("most", [0, 100])
 def test_the_findings_are_those_of_the_check_at_any_size(tmp_path, monkeypatch, most):
     monkeypatch.setattr(sources, "MOST_FOR_WHOLE_CHECK", most)

@@ -10,7 +10,8 @@ import numpy as np
 from mlhpc.formats.timing import Timing, Updates
 
 SLOW_NODE = 1.25  # times the other nodes' computing time, from which a node is named
-_STEADILY = 1.1  # it must also be this slow in three updates of four, so that a passing delay names nobody
+_STRETCHES = 8  # of the updates. Sums over them show a node that stalls often, but only in some of its updates
+_STEADILY = 1.1  # it must also be this slow in three stretches of four, so that a passing delay names nobody
 
 
 def as_table(updates: Updates) -> np.ndarray:
@@ -30,7 +31,7 @@ def noise_of(step_seconds: np.ndarray, period: int = 1) -> float | None:
 
 
 def _against_the_rest(by_node: np.ndarray) -> np.ndarray:
-    """Divide each node's time in each update by the median of the other nodes' times."""
+    """Divide each node's time in each stretch by the median of the other nodes' times."""
     ordered, others = np.sort(by_node, axis=0), len(by_node) - 1
     place = by_node.argsort(axis=0).argsort(axis=0)
     # Without the node itself, each time above its own moves down by one place.
@@ -50,7 +51,8 @@ def slow_nodes(hosts: Sequence[str], compute: np.ndarray, load: np.ndarray) -> l
     all_at_work = (load > 0).all(axis=0)
     if len(ranks_of) < 2 or not all_at_work.any():
         return []
-    compute, load = compute[:, all_at_work], load[:, all_at_work]
+    starts = np.unique(np.arange(_STRETCHES) * all_at_work.sum() // _STRETCHES)
+    compute, load = (np.add.reduceat(table[:, all_at_work], starts, axis=1) for table in (compute, load))
     usual = np.median(compute, axis=1)
     slowest = [max(ranks, key=usual.__getitem__) for ranks in ranks_of.values()]
     ratios = np.minimum(_against_the_rest(compute[slowest]), _against_the_rest((compute / load)[slowest]))

@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from mlhpc.launch.modes.plan import Plan
 from mlhpc.launch.supervisor.loop import Stop
 from mlhpc.utils import files
 from mlhpc.utils.text import counted
+from mlhpc.utils.values import count
 
 _KEPT_BASELINE = "baseline.json"
 _RANK = "mlhpc.diagnose.bench.rank"
@@ -89,10 +91,13 @@ class BenchRun:
             self.baseline.check_batches({ranks: plan_batches(settings, ranks, usual).effective for ranks in sizes})
 
     def _task(self, scratch: Path, ranks: int) -> Task:
-        """Return what to time. Against a baseline that is, by default, as many steps as it had."""
+        """Return what to time. Against a baseline that is, by default, as many steps or epochs as it had."""
         bench, before = self.request.bench, self.baseline and self.baseline.size(ranks)
-        steps = before["steps"] if before and not (bench.steps or bench.epochs) else bench.steps
-        return Task(str(scratch / "data"), steps, bench.epochs, bench.warmup_steps)
+        steps, epochs = bench.steps, bench.epochs
+        if before and not (steps or epochs):
+            epochs = count(before.get("epochs")) or None
+            steps = None if epochs else before["steps"]
+        return Task(str(scratch / "data"), steps, epochs, bench.warmup_steps)
 
     def _write(self, answers: list[Answer], failures: list[Document], tuned: Document) -> Document:
         request, smallest = self.request, answers[0].size["samples_per_second_per_device"]
@@ -131,6 +136,8 @@ class BenchRun:
         request = self.request
         self._check_batches([rank_env.discover().size])
         with contextlib.ExitStack() as cleanup, join(request.settings) as world:
+            # As after Ctrl-C, the generated data is then removed.
+            cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
 
             def move_in() -> Path:
                 self._choose_folder()

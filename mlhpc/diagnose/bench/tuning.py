@@ -1,5 +1,6 @@
 """Searching, one setting after another, for the fastest settings that leave the mathematics alone."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ Start = Callable[..., Answer]  # of a plan, a task, a label, and the `seconds` a
 _HEADER = "# Written by `mlhpc bench --tune`"
 _LEAST_GAIN = 0.03  # below that, a setting stays as it was
 _LEAST_VALIDATION_GAIN = 0.1  # its rate comes from one pass, whose noise is not known
+_VALIDATION_RATE = "validation_samples_per_second"
 _PATIENCE, _GRACE_SECONDS = 3, 15  # a trial gets this many times the fastest trial's time, and this on top
 
 
@@ -64,6 +66,17 @@ def write_config(file: Path, request: Request, winner: Winner) -> None:
     files.write_text(file, f"{_HEADER} on {hardware['accelerator'] or hardware['processor']}:\n# {found}.\n{text}")
 
 
+def _gain(answer: Answer, over: Answer) -> float | None:
+    """Return how much faster a trial trains than another, if that is more than chance."""
+    gain = answer.size["samples_per_second"] / over.size["samples_per_second"] - 1
+    return gain if gain > max(_LEAST_GAIN, difference_noise(answer.size, over.size)) else None
+
+
+def _validation_gain(answer: Answer, over: Answer) -> float | None:
+    gain = answer.size[_VALIDATION_RATE] / over.size[_VALIDATION_RATE] - 1
+    return gain if gain > _LEAST_VALIDATION_GAIN else None
+
+
 class Search:
     """Each trial changes the fastest settings so far in one respect, and runs in processes of its own."""
 
@@ -80,9 +93,9 @@ class Search:
         self._plain: Answer
         self._best: Winner
 
-    def _measure(self, changes: Changes, seconds: float) -> Winner:
+    def _measure(self, changes: Changes, seconds: float, suffix: str = "") -> Winner:
         request = self._plan.request.with_values(**schema.nested(changes))
-        began, label = time.monotonic(), f"trial-{len(self._trials) + 1}"
+        began, label = time.monotonic(), f"trial-{len(self._trials) + 1}{suffix}"
         plan = dataclasses.replace(self._plan, request=request)
         answer = self._start(plan, self._task, label, seconds=min(seconds, self._seconds_left()))
         return Winner(changes, answer, time.monotonic() - began)
@@ -99,7 +112,8 @@ class Search:
     def _begin(self) -> None:
         """Measure the given settings, and plain float32 for the losses that every trial must agree with."""
         plain_changes = candidates.to_plain(schema.flat(self._plan.request.settings))
-        is_plain = plain_changes.keys() <= {"precision"}  # it may yet turn out to be
+        # On a CPU, precision=auto is mostly float32.
+        is_plain = plain_changes.keys() <= (set() if self._plan.layout.on_gpus else {"precision"})
         given, failure = None, None
         try:
             given = self._measure({}, self._seconds_left() * (1 if is_plain else 0.5))
@@ -125,7 +139,7 @@ class Search:
         if given:
             fault = parity.disagreement(given.answer, plain.answer)
             self._record({}, given.answer, fault is None, fault or "the given settings")
-            is_beaten = self._gain(plain.answer, given.answer) and plain_changes.keys().isdisjoint(self._bench.keep)
+            is_beaten = _gain(plain.answer, given.answer) and plain_changes.keys().isdisjoint(self._bench.keep)
             if fault is None and not is_beaten:
                 self._best = given
         self._record(plain_changes, plain.answer, True, "plain float32, with whose losses all trials must agree")
@@ -135,11 +149,18 @@ class Search:
             return error
         return RunError(f"bench.minutes={self._bench.minutes:g} was too short for the first trials; raise it")
 
-    @staticmethod
-    def _gain(answer: Answer, over: Answer) -> float | None:
-        """Return how much faster a trial trains than another, if that is more than chance."""
-        gain = answer.size["samples_per_second"] / over.size["samples_per_second"] - 1
-        return gain if gain > max(_LEAST_GAIN, difference_noise(answer.size, over.size)) else None
+    def _time_best_again(self) -> None:
+        """Give the best settings their better rates of two trials, since a busy machine may have slowed the first."""
+        best = self._best
+        if self._seconds_left() < 2.5 * best.wall_seconds:
+            return
+        with contextlib.suppress(MlhpcError):
+            again = self._measure(best.changes, 2 * best.wall_seconds, "-again").answer.size
+            size = max(again, best.answer.size, key=lambda size: size["samples_per_second"])
+            size = size | {_VALIDATION_RATE: max(again[_VALIDATION_RATE], best.answer.size[_VALIDATION_RATE])}
+            self._best = dataclasses.replace(best, answer=dataclasses.replace(best.answer, size=size))
+            if not best.changes:
+                self._given_rate = size["samples_per_second"]
 
     def _judge(self, step: Changes, trial: Winner) -> tuple[bool, str]:
         """Return whether a trial counts, and why. It becomes the best if it is the fastest by more than chance."""
@@ -149,15 +170,15 @@ class Search:
             return False, f"it changes the rate by {change:+.0%}, but is not written, since it narrows the shuffle"
         if fault := parity.disagreement(answer, self._plain):
             return False, fault
-        gain, what = self._gain(answer, best), "trains"
-        if "eval_batch_size" in step:
-            now, before = (one.size["validation_samples_per_second"] for one in (answer, best))
-            gain, what = now / before - 1 if now / before - 1 > _LEAST_VALIDATION_GAIN else None, "validates"
-            # Its training is the same as before, so the rate that won stays.
-            kept = {key: answer.size[key] for key in ("settings", "validation_samples_per_second")}
-            trial = dataclasses.replace(trial, answer=dataclasses.replace(best, size=best.size | kept))
-        if gain is None:
+        gain_of, what = (_validation_gain, "validates") if "eval_batch_size" in step else (_gain, "trains")
+        if gain_of(answer, best):
+            self._time_best_again()
+            best = self._best.answer
+        if (gain := gain_of(answer, best)) is None:
             return True, f"its losses agree, but it {what} no faster, beyond the noise"
+        if "eval_batch_size" in step:  # its training is the same as before, so the rate that won stays
+            kept = {key: answer.size[key] for key in ("settings", _VALIDATION_RATE)}
+            trial = dataclasses.replace(trial, answer=dataclasses.replace(best, size=best.size | kept))
         self._best = trial
         return True, f"its losses agree, and it {what} {percent(gain)} faster"
 

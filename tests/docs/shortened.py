@@ -9,7 +9,7 @@ from pathlib import Path
 from mlhpc.cli.main import main
 from mlhpc.cli.output import Output
 
-TRAINING = ("train", "launch", "assess")
+TRAINING = ("train", "launch", "assess", "bench")
 SHORTER = {"data.generate.train": 8, "data.generate.validation": 4, "precision": "fp32", "warmup_batches": 0}
 
 
@@ -18,7 +18,9 @@ def shortened(words):
         return words
     given = {word.partition("=")[0] for word in words}
     added = {**SHORTER, "max_epochs": 2, **json.loads(os.environ["PAGE_SETTINGS"])}
-    if words[0] == "launch" and "--dry-run" not in words:
+    if words[0] == "bench":
+        added |= {"data.generate.side": 16, "hparams.n_conv_layers": 2, "bench.steps": 2}
+    if (words[0] == "launch" or "--tune" in words) and "--dry-run" not in words:
         added |= json.loads(os.environ["FORKED_RANKS"])
     return [*words, *(f"{key}={value}" for key, value in added.items() if key not in given)]
 

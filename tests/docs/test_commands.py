@@ -66,6 +66,16 @@ PAGES = {
             r"(mlhpc check \S+)": r"\1 || [ $? = 1 ]",
         },
     ),
+    # ReFrame's run is tested in tests/diagnose/test_bench.py, and so is Slurm's. A busy machine may fail the baseline.
+    "bench.md": Page(
+        changes={
+            r"^reframe .*": "",
+            r"bench deepcam(.*) data.dir=\S+": r"bench cosmoflow\1",
+            r"site=slurm(.*) launch.ranks=\S+": r"\1 launch.ranks=1,2 --dry-run",
+            r"(--tolerance \S+)": r"\1 || [ $? = 1 ]",
+            r"bench.minutes=5": "bench.keep=compile,precision,threads,data.workers,batch_size,data.on_device",
+        }
+    ),
     "benchmarks.md": Page(
         'mkdir -p RAW/train && cp -r "$SHARED/parity/oc20/data/raw/val" RAW\n'
         "for n in 0 1 2; do for kind in extxyz txt; do cp RAW/val/0.$kind.xz RAW/train/$n.$kind.xz; done; done\n",

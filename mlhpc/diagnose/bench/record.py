@@ -5,7 +5,6 @@ import math
 import os
 import platform
 import re
-from typing import Any
 
 import torch
 
@@ -18,11 +17,11 @@ from mlhpc.core.training.setup import Setup
 from mlhpc.diagnose.bench.task import sample_size
 from mlhpc.formats import reasons, versions
 from mlhpc.formats.reasons import Deviation
+from mlhpc.formats.redaction import Redactor
 from mlhpc.formats.timing import Timing
 from mlhpc.formats.usage import Usage
 from mlhpc.formats.versions import Document
 from mlhpc.launch.modes import estimate
-from mlhpc.utils.credentials import SECRET_NAME, redact
 
 # Settings that have no bearing on the rate.
 _UNRECORDED = re.compile(r"(out|resume|target|max_epochs|max_steps|log_every)$|(submission|checkpoint|timeout)\.")
@@ -86,12 +85,6 @@ def projection(setup: Setup, sampler: Sampler, work: Document, figures: Document
     return found | {"projected_minutes": minutes, "projected_from": f"{epochs:.3g} epochs, {grounds}"}
 
 
-def _recorded(key: str, value: Any) -> Any:
-    if isinstance(value, str):
-        return "WITHHELD" if SECRET_NAME.search(key) else redact(value)
-    return value
-
-
 def surroundings(world: World, settings: Document) -> Document:
     """Return the settings, the software and the nodes. Collective: all ranks must call it."""
     own = {
@@ -107,9 +100,10 @@ def surroundings(world: World, settings: Document) -> Document:
     facts = {key: " and ".join(sorted({rank[key] for rank in everyone if rank[key]})) or None for key in own}
     libraries = node.versions("mpi4py", "triton", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
     variables = {name: value for name, value in sorted(os.environ.items()) if _TUNING.fullmatch(name)}
+    cleaned = Redactor().settings  # the file is meant to be passed around
     return {
-        "settings": {key: _recorded(key, value) for key, value in settings.items() if not _UNRECORDED.match(key)},
-        "variables": {name: _recorded(name, value) for name, value in variables.items()},
+        "settings": {key: cleaned(value, key) for key, value in settings.items() if not _UNRECORDED.match(key)},
+        "variables": cleaned(variables, "env"),
         "versions": provenance.versions() | libraries | {"cudnn": torch.backends.cudnn.version()},
         "hardware": facts | {"ranks_per_node": world.ranks_per_node, "cores_per_rank": world.cores},
     }

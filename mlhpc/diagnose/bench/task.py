@@ -18,7 +18,7 @@ class Task:
     epochs: int | None = None
     warmup_steps: int | None = None
     seconds: float = 20.0  # with neither `steps` nor `epochs`, the timed steps last this long
-    fewest_steps: int = 6
+    fewest_steps: int = 5
     is_trial: bool = False  # of tuning: without dropout, and validating on samples that all trials share
 
 

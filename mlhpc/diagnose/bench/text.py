@@ -92,21 +92,21 @@ def _comparison(baseline: Document) -> Iterator[str]:
         yield f"  {change['key']}: {_shown(change['before'])} -> {_shown(change['now'])}{where}"
 
 
-def _words(changes: Document) -> str:
+def changes_text(changes: Document) -> str:
     return " ".join(overrides.words(changes)) or "the given settings"
 
 
 def _tuning(trials: list[Document], tuned: Document) -> Iterator[str]:
     rows = (
-        [_words(trial["settings"]), _figure("samples_per_second")(trial), "yes" if trial["accepted"] else "no"]
+        [changes_text(trial["settings"]), _figure("samples_per_second")(trial), "yes" if trial["accepted"] else "no"]
         for trial in trials
     )
     with_reasons = ([*row, trial["reason"]] for row, trial in zip(rows, trials, strict=True))
     yield from table(["trial", "samples/s", "counts", "reason"], with_reasons).splitlines()
     if tuned["untried"]:
-        yield f"bench.minutes left no time for: {'; '.join(map(_words, tuned['untried']))}"
+        yield f"bench.minutes left no time for: {'; '.join(map(changes_text, tuned['untried']))}"
     gain = f", {tuned['speed_up']:.2f} times as fast as the given settings" if tuned["speed_up"] else ""
-    yield f"The fastest: {_words(tuned['settings'])}{gain if tuned['settings'] else ''}."
+    yield f"The fastest: {changes_text(tuned['settings'])}{gain if tuned['settings'] else ''}."
     yield f"Give `--config {tuned['file']}` to train, launch or bench."
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlhpc.core.config import loader, overrides, schema, yaml_text
-from mlhpc.diagnose.bench import candidates, parity
+from mlhpc.core.config import loader, schema, yaml_text
+from mlhpc.diagnose.bench import candidates, parity, text
 from mlhpc.diagnose.bench.baseline import difference_noise
 from mlhpc.diagnose.bench.candidates import Changes
 from mlhpc.diagnose.bench.task import Answer, Task
@@ -61,9 +61,9 @@ def write_config(file: Path, request: Request, winner: Winner) -> None:
     size, hardware = winner.answer.size, winner.answer.size["hardware"]
     found = f"{size['samples_per_second']:.4g} samples/s with launch.ranks={size['ranks']}"
     found += f" and a global batch of {size['global_batch_size']}"
-    text = yaml_text.dump(loader.document(request.description.name, schema.nested(values)))
+    body = yaml_text.dump(loader.document(request.description.name, schema.nested(values)))
     file.parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(file, f"{_HEADER} on {hardware['accelerator'] or hardware['processor']}:\n# {found}.\n{text}")
+    files.write_text(file, f"{_HEADER} on {hardware['accelerator'] or hardware['processor']}:\n# {found}.\n{body}")
 
 
 def _gain(answer: Answer, over: Answer) -> float | None:
@@ -103,8 +103,8 @@ class Search:
     def _record(self, changes: Changes, answer: Answer | None, accepted: bool, reason: str) -> None:
         rate = answer and answer.size["samples_per_second"]
         self._trials.append({"settings": changes, "samples_per_second": rate, "accepted": accepted, "reason": reason})
-        shown = " ".join(overrides.words(changes)) or "the given settings"
-        self._say(f"trial {len(self._trials)}, {shown}: {f'{rate:.4g} samples/s; ' if rate else ''}{reason}")
+        outcome = f"{rate:.4g} samples/s; {reason}" if rate else reason
+        self._say(f"trial {len(self._trials)}, {text.changes_text(changes)}: {outcome}")
 
     def _seconds_left(self) -> float:
         return self._deadline - time.monotonic()

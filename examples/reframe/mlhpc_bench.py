@@ -30,8 +30,8 @@ class MlhpcBench(rfm.RunOnlyRegressionTest):
     keep_files = ["bench/bench.json"]
     tags = {"acceptance", "ml"}
 
-    # By system and partition: the benchmark's accepted samples/s per device, from a run on a sound machine.
-    accepted_rates = variable(dict, value={"example:gpu": {"cosmoflow": 100.0}})
+    # Samples/s per device by benchmark, from a run on a sound machine: -S accepted_rates=cosmoflow:100,oc20:150
+    accepted_rates = variable(typ.Dict[str, float], value={})
 
     @run_before("run")
     def set_command(self):
@@ -39,9 +39,8 @@ class MlhpcBench(rfm.RunOnlyRegressionTest):
 
     @run_before("performance")
     def set_reference(self):
-        partition = self.current_partition.fullname
-        if rate := self.accepted_rates.get(partition, {}).get(self.benchmark):
-            self.reference = {partition: {"rate_per_device": (rate, -0.05, None, "samples/s")}}
+        if rate := self.accepted_rates.get(self.benchmark):
+            self.reference = {"*": {"rate_per_device": (rate, -0.05, None, "samples/s")}}
 
     def size(self):
         (size,) = json.loads(Path(self.stagedir, "bench", "bench.json").read_text())["sizes"]

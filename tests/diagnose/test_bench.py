@@ -144,7 +144,7 @@ def test_the_projection_takes_the_references_epochs_where_a_convergence_point_ap
     assert found["published_h100_samples_per_second"] == 224 and "batch of 64" in found["projected_from"]
     assert projected("cosmoflow", 2**20)["projected_minutes"] is None
     assert projected("cosmoflow", 64, "hparams.conv_size=8")["projected_minutes"] is None
-    assert 1e5 < projected("openfold", 128)["projected_minutes"] * 60 * 1000 < 2e5  # its points count samples
+    assert 8e4 < projected("openfold", 128)["projected_minutes"] * 60 * 1000 < 1e5  # its points count samples
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_a_damaged_or_newer_baseline_is_named(content, message, tmp_path):
     ("words", "message"),
     [
         (["bench", "cosmoflow", "bench.steps=2", "bench.epochs=2"], "give one of them"),
-        (["bench", "cosmoflow", "bench.step=2"], "did you mean bench.steps"),
+        (["bench", "cosmoflow", "bench.step=2"], "or bench.steps?"),
         (["bench", "cosmoflow", "--tolerance=0.1"], "add --baseline"),
         (["bench", "cosmoflow", "--tune=t.yaml", "launch.ranks=1,2"], "one size"),
         (["bench", "cosmoflow", "--tune=t.yaml", "bench.keep=presicion"], "did you mean precision"),
@@ -346,9 +346,9 @@ def test_a_size_that_fails_costs_only_itself(tmp_path):
 @pytest.mark.parametrize("accepted", [1e-3, pytest.param(1e9, marks=pytest.mark.exhaustive)])
 def test_the_example_runs_under_reframe(accepted, tmp_path):
     pytest.importorskip("reframe", reason="needs ReFrame (pip install reframe-hpc)")
-    programs, rates = Path(sys.executable).parent, {"generic:default": {"cosmoflow": accepted}}
+    programs = Path(sys.executable).parent
     words = [programs / "reframe", "-c", REPOSITORY / "examples/reframe/mlhpc_bench.py", "-n", "%benchmark=cosmoflow"]
-    words += ["-S", f"settings={','.join([*SMALL, 'bench.steps=4'])}", "-S", f"accepted_rates={json.dumps(rates)}"]
+    words += ["-S", f"settings={','.join([*SMALL, 'bench.steps=4'])}", "-S", f"accepted_rates=cosmoflow:{accepted}"]
     words += ["-r", "--report-file=report.json", "--performance-report"]
     environment = {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}", "HOME": str(tmp_path)}
     done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)

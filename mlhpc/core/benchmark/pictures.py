@@ -19,10 +19,11 @@ def drawing(path: Path, columns: int, panel_inches: tuple[float, float], title: 
     from matplotlib.figure import Figure
 
     figure = Figure((columns * panel_inches[0], panel_inches[1]), dpi=130, layout="constrained")
-    figure.suptitle(title, parse_math=False, usetex=False)  # it may hold a user's file name
+    if title:
+        figure.suptitle(title, parse_math=False, usetex=False)  # it may hold a user's file name
     yield figure.subplots(1, columns, squeeze=False)[0]
     with replacing(path) as aside:
-        figure.savefig(aside, format="png")
+        figure.savefig(aside, format="png", bbox_inches="tight")  # square panels can push their labels off the page
 
 
 def parity_plot(axes: Any, true: np.ndarray, predicted: np.ndarray, name: str, unit: str = "") -> None:

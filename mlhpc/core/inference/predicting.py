@@ -21,6 +21,7 @@ from mlhpc.core.inference import loading
 from mlhpc.errors import InputError, RunError
 from mlhpc.utils.files import check_exists, check_writable
 from mlhpc.utils.progress import Progress
+from mlhpc.utils.text import counted
 
 Input = tuple[Path, Iterator[Any]]  # a file, and its samples
 _COMPRESSIONS = (".xz", ".gz", ".bz2")
@@ -92,7 +93,8 @@ class _Predictions:
                         name = input_name if len(first_two) == 1 else f"{input_name}.{number:05}"
                         yield Predicted(input_name, name, sample, self._predict(path, sample))
                         self.count += 1
-                        progress.count("inputs", done, len(self._paths), f"{self.count:,} samples")
+                        progress.bar("inputs", done, len(self._paths), counted(self.count, "sample"))
+                        progress.remind(f"predicted {counted(self.count, 'sample')} so far; now in {path}")
 
 
 def predict(description: Description, settings: Settings, inputs: Sequence[Path], out: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Every value of parity/deepcam/golden.json."""
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -9,6 +10,7 @@ from mlhpc import api
 from mlhpc.benchmarks.deepcam.benchmark import DeepCam, iou
 from mlhpc.benchmarks.deepcam.model import DeepLab
 from mlhpc.benchmarks.deepcam.optimizer import learning_rate, make_optimizer
+from mlhpc.cli.main import main
 from mlhpc.core.config.settings import Batching
 from mlhpc.core.data.sampler import validation_share
 from mlhpc.core.kernels import convolution
@@ -213,7 +215,7 @@ def test_fresh_weights_have_the_references_statistics(gold):
 
 
 @pytest.mark.slow
-def test_the_references_checkpoint_needs_the_statistics_and_its_predictions_give_the_evaluation(given):
+def test_the_references_checkpoint_needs_the_statistics_and_its_predictions_give_the_evaluation(given, tmp_path):
     weights, root = (word.partition("=")[2] for word in given)
     figures = api.evaluate("deepcam", {"weights": weights, "data.dir": root}, precision="fp32")
     model = api.load(weights, {"data.dir": root})
@@ -221,3 +223,12 @@ def test_the_references_checkpoint_needs_the_statistics_and_its_predictions_give
     assert [metric, *further] == approx([figures["eval_metric"], *figures["further_metrics"].values()], rel=1e-3)
     with pytest.raises(InputError, match=r"does not say how its input was scaled; give data\.dir"):
         api.load(weights)
+    with pytest.raises(InputError, match=r"shape \(16, 32, 32\), and this model takes \(rows, columns, 16\)"):
+        model.predict(np.zeros((16, 32, 32)))
+
+    path = min(shared("parity/deepcam/data/validation").iterdir())
+    assert main(["predict", weights, str(path), "--out", str(tmp_path)]) == 0  # with the statistics beside the input
+    with h5py.File(tmp_path / f"{path.stem}.mask.h5") as written, h5py.File(path) as stored:
+        fields = stored["climate/data"][()]
+        assert np.array_equal(written["climate/labels_0"], model.predict(fields)["mask"])
+        assert np.array_equal(fields, stored["climate/data"]) and (tmp_path / f"{path.stem}.png").exists()

@@ -1,6 +1,7 @@
 """torch-geometric's classes for users' models, and the energy's share of the loss."""
 
 import dataclasses
+import functools
 import runpy
 import sys
 
@@ -10,13 +11,13 @@ import torch
 from pytest import approx
 
 import mlhpc
-from mlhpc.benchmarks.oc20 import pyg, synthetic
+from mlhpc.benchmarks.oc20 import graph, pyg, synthetic
 from mlhpc.benchmarks.oc20.benchmark import OpenCatalyst
 from mlhpc.benchmarks.oc20.data import Frames, to_sample
-from mlhpc.benchmarks.oc20.graph import find_edges
 from mlhpc.core.config.settings import Batching
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.distributed.device import Hardware
+from mlhpc.core.kernels.tracing import Trace
 from tests.support import commands
 from tests.support.training import settings_of
 
@@ -70,7 +71,7 @@ def test_the_examples_forces_are_the_slope_of_its_energy_across_the_cells_bounda
         moved = frame["pos"].astype(np.float64)
         moved[-1] += step
         moved %= np.diag(frame["cell"])  # a step back takes it to the cell's far side, where it has other edges
-        edges, offsets = find_edges(moved, frame["cell"], most=200)
+        edges, offsets = graph.find_edges(moved, frame["cell"], most=200)
         (piece,) = benchmark.pieces(
             benchmark.collate([{**frame, "pos": moved, "edge_index": edges, "cell_offsets": offsets}])
         )
@@ -137,3 +138,17 @@ def test_help_scoring_and_the_built_in_model_import_no_pyg(tmp_path):
         assert "torch_geometric" not in sys.modules and "matplotlib" not in sys.modules
     """
     commands.mlhpc("-c", program, launcher=[sys.executable], cwd=tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_the_trace_that_is_compiled_gives_the_energys_gradients_at_another_size():
+    benchmark = built(OpenCatalyst, "hparams.energy_coefficient=3")
+    model, axes = benchmark.model(), {**graph.DYNAMIC_AXES, **graph.ENERGY_AXES, "factor": 0}
+    torch.nn.init.normal_(model.output_blocks[1].lin.weight, std=0.1)
+    pieces = (benchmark.pieces(benchmark.collate(some))[0] for some in (frames(4, 9), frames(5, 6, 7)))
+    example, other = ({name: {**piece, "factor": torch.ones(())}[name] for name in axes} for piece in pieces)
+    gradients = functools.partial(benchmark.traceable_gradients, model)
+    trace = Trace(gradients, model, example, axes)
+    with torch.no_grad():
+        found = list(trace.graph(*trace.state, *other.values()))
+    torch.testing.assert_close(found, gradients(other), rtol=1e-3, atol=1e-3)

@@ -5,7 +5,6 @@ import json
 import shutil
 
 import ase.io
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -19,7 +18,7 @@ from mlhpc.cli.main import main
 from tests.support.commands import REPOSITORY
 from tests.support.training import TINY, predicted_figures
 
-EACH = ["cosmoflow", "oc20", pytest.param("deepcam", marks=pytest.mark.slow)]
+EACH = ["cosmoflow", "oc20", pytest.param("deepcam", marks=pytest.mark.exhaustive)]
 OWN = {
     "cosmoflow": {"optim.average_decay": 0.5},
     "oc20": {"hparams.energy_coefficient": 1, "hparams.num_blocks": 1, "hparams.lr_initial": 0.01},
@@ -86,19 +85,6 @@ def test_cosmoflows_table_has_a_row_for_each_cube_and_is_never_overwritten(run_o
     assert len(rows) == 6 and (rows[5]["sample"], rows[5]["h_0"], rows[5]["true_h_0"]) == ("a=b, c", rows[0]["h_0"], "")
     assert float(rows[1]["true_sigma_8"]) == approx(cubes[1]["y"][1].item()) and picture.endswith("parameters.png")
     assert "never overwritten" in predict(run, unlabelled, status=2)
-
-
-@pytest.mark.slow
-def test_deepcams_masks_are_in_the_data_sets_layout(run_of, predict):
-    run = run_of("deepcam")
-    path = min((run / "generated-data/validation").iterdir())
-    mask, picture = predict(run, path)["files"]
-    with h5py.File(mask) as written, h5py.File(path) as given:
-        fields, model = given["climate/data"][()], mlhpc.load(run)
-        assert np.array_equal(written["climate/labels_0"], model.predict(fields)["mask"]) and picture.endswith(".png")
-        assert np.array_equal(fields, given["climate/data"])
-    with pytest.raises(mlhpc.InputError, match=r"shape \(16, 32, 32\), and this model takes \(rows, columns, 16\)"):
-        model.predict(fields.transpose(2, 0, 1))
 
 
 def test_ase_reads_the_predicted_frames_from_official_packed_and_other_files(run_of, predict, tmp_path):

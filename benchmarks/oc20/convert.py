@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from mlhpc.benchmarks.oc20 import raw
 from mlhpc.benchmarks.oc20.data import RAW_SUFFIXES, write_database
-from mlhpc.benchmarks.oc20.files import raw
 from mlhpc.core.data.conversion import Conversion, Converter, files_under
 from mlhpc.core.data.jobs import MAKING, Job, Stages
 from mlhpc.core.data.source import GENERATED_MARK

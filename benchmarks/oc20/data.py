@@ -12,7 +12,7 @@ from typing import Any
 import lmdb
 import numpy as np
 
-from mlhpc.benchmarks.oc20.files import records
+from mlhpc.benchmarks.oc20 import records
 from mlhpc.benchmarks.oc20.graph import MAX_OFFSET, find_edges
 from mlhpc.benchmarks.oc20.settings import CUTOFF, Oc20Data
 from mlhpc.core.data.source import (

@@ -12,10 +12,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 from torch import nn
 
-from mlhpc.benchmarks.oc20 import data, graph
+from mlhpc.benchmarks.oc20 import data, graph, raw
 from mlhpc.benchmarks.oc20.benchmark import OpenCatalyst, stored_normalizer
 from mlhpc.benchmarks.oc20.calculator import ModelCalculator
-from mlhpc.benchmarks.oc20.files import raw
 from mlhpc.core.benchmark import pictures
 from mlhpc.core.benchmark.predictor import Predicted, Predictor, as_array, by_input
 from mlhpc.core.benchmark.weights import read_torch_file, unwrapped_state

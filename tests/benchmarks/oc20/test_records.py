@@ -10,9 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlhpc.benchmarks.oc20 import synthetic
+from mlhpc.benchmarks.oc20 import records, synthetic
 from mlhpc.benchmarks.oc20.data import to_sample
-from mlhpc.benchmarks.oc20.files import records
 
 FIELDS = synthetic.frame(np.random.RandomState(0), 3)
 RECORD = records.write_graph(FIELDS)

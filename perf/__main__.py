@@ -18,6 +18,7 @@ MEASUREMENTS = {
         "what a sample costs from a packed file to the training process, beside torch's DataLoader",
     ),
     "data-scale": ("loading", "start-up on half a million files, and a conversion's memory"),
+    "chains": ("loading", "OpenFold's features beside the reference's way, and its start-up with the official tables"),
     "flush": ("loading", "how many data files are opened before the clock, on up to 512 nodes"),
     "tfrecords": ("loading", "our TFRecords in TensorFlow, and the reverse"),
     "convergence": ("compute", "the default runs over several seeds"),

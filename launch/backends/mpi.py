@@ -22,7 +22,7 @@ _VERSIONS = {"openmpi": r"Open ?(MPI|RTE)|open-mpi", "pals": r"(?i)\bpals\b|mpie
 def find_mpiexec(name: str, path: str) -> str | None:
     """Find the program, beside the interpreter first: an environment that has its own MPI also loads its library."""
     found = shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), path]))
-    # Open MPI takes the folder above for its installation, and fails where that is the / of a link /bin.
+    # Open MPI takes the parent folder as its prefix, which fails if /bin is a link and the parent is /.
     return found and str(Path(found).parent.resolve() / Path(found).name)
 
 
@@ -51,7 +51,7 @@ class MpiBackend(Backend):
         if self._kind == "openmpi":
             words += ["--host", ",".join(f"{host}:{tasks_per_node}" for host in hosts)]
             words += ["--bind-to", "none", "--map-by", "slot"]
-            # It passes on no variable unasked.
+            # It passes on only the variables that it is given.
             forwarded = dict.fromkeys([*filter(_FORWARDED.fullmatch, os.environ), *self.site_variables()])
             words += [word for variable in forwarded for word in ("-x", variable)]
         elif self._kind == "pals":

@@ -25,7 +25,7 @@ _JOB_SHAPE = re.compile(
 
 
 def gpu_options(site: Site, count: int, shared: bool = False) -> dict[str, str | int]:
-    """Return the option that asks for so many GPUs on each node. If they are `shared`, every task must see all."""
+    """Return the option that asks for this many GPUs on each node. If they are `shared`, every task must see all."""
     if site.gpu_request == "none":
         return {}
     if site.gpu_request == "gres":

@@ -160,7 +160,7 @@ class _Attempt:
             plug_in_rules = None if setup.description.name in OFFICIAL else setup.description.rules
             log.eligibility(self.recorder.deviations, plug_in_rules, setup.description.base)
             self._wait_for_instances(barrier.READY, untimed_since)
-            # A run that starts its clock stays in a time to solution for good, so one that must stop does not.
+            # A run stays in a time to solution once its clock has started, so a stopped run must not start it.
             if self.supervision.in_launch and (signal := self._stop_signal()):
                 return self.recorder.write_result(StopReason.SIGNAL, signal=signal)
 

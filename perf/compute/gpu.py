@@ -45,24 +45,25 @@ def tuned(benchmark: str, seconds: float, out: Path) -> dict[str, Any]:
     (size,) = document["sizes"]
     kept = ("samples_per_second", "published_h100_samples_per_second", "peak_device_memory_bytes")
     trials = {f"trial {number}": trial for number, trial in enumerate(document["trials"], 1)}
-    return {**{key: size[key] for key in kept}, **document["tuned"], **trials}
+    winner = {key: document["tuned"][key] for key in ("settings", "speed_up", "untried")}
+    return {key: size[key] for key in kept} | winner | trials
 
 
 def main(argv: Sequence[str]) -> int:
     parser = harness.parser(__doc__)
     parser.add_argument("--minutes", type=float, default=8)
-    parser.add_argument("--out", type=Path, default=Path("gpu-check"), help="a folder for the results")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     args = parser.parse_args(argv)
     deadline = time.monotonic() + 60 * args.minutes
     card = harness.in_fresh_process(_card)
     if card is None:
         parser.error("no GPU is visible")
     document: dict[str, Any] = {"gpu": card, "tests": _tests(30 * args.minutes), "tuned": {}}
-    args.out.mkdir(parents=True, exist_ok=True)
     for done, benchmark in enumerate(args.only):
         share = (deadline - time.monotonic()) / (len(args.only) - done)
-        document["tuned"][benchmark] = tuned(benchmark, share, args.out)
-        write_json(args.out / "gpu-check.json", document)
+        with harness.scratch() as folder:
+            document["tuned"][benchmark] = tuned(benchmark, share, folder)
+        write_json(args.out, document)
     harness.report(document, args.json)
     has_failed = any("error" in found for found in document["tuned"].values())
     return 0 if document["tests"] == "passed" and not has_failed else 1

@@ -226,6 +226,7 @@ def test_against_a_faster_baseline_it_fails_and_shows_the_setting(tmp_path):
     words = [*SMALL, "threads=1", f"out={tmp_path / 'out'}", "--baseline", saved(before, tmp_path)]
     done = mlhpc("bench", "cosmoflow", *words, "cache.command=drop-caches hunter2", status=1)
     assert "hunter2" not in done.stdout + (tmp_path / "out-2/bench.json").read_text()
+    assert "decay_schedule" not in done.stdout  # a table, whose keys JSON has turned into text
     assert "threads: 2 -> 1" in done.stdout and "SLOWER" in done.stdout and "Storage was not measured" in done.stdout
     (size,) = bench_record.read(tmp_path / "out-2/bench.json")["sizes"]
     assert (size["ranks"], size["steps"], size["projected_minutes"]) == (1, 120, None)

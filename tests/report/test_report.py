@@ -295,7 +295,9 @@ def test_assessments_feeds_energy_and_memory_appear_where_present(tmp_path, show
 def test_a_bench_shows_its_sizes_its_slow_node_and_its_verdict(show):
     page = show(FORMATS / "bench-1", width=PHONE)
     assert column(page, "Sizes", 3) == ["4", "8", "12"] and page.locator("#bench figure").count() == 3
-    assert all(part in text(page, "#bench") for part in ("Scaling efficiency", "Storage was not measured"))
+    assert all(
+        part in text(page, "#bench") for part in ("the node n3 takes", "passed against the baseline", "Storage was not")
+    )
 
 
 @pytest.mark.parametrize("most", [0, 100])

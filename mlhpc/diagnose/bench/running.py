@@ -148,7 +148,10 @@ class BenchRun:
             scratch = world.from_root(move_in)
             task = self._task(scratch, world.size)
             answer = rank.measure(request.description, request.settings, task, world, RunFolder(scratch))
-            return self._write([answer], [], {}) if world.is_root else None
+            if not world.is_root:
+                return None
+            # As a baseline has been through JSON, which turns a table's keys into text.
+            return self._write([Answer(**json.loads(json.dumps(vars(answer))))], [], {})
 
     def _plans(self) -> list[Plan]:
         """Plan every size, the smallest first. A rank has the same cores at each: those that it has at the largest."""
@@ -226,7 +229,10 @@ class BenchRun:
         search = tuning.Search(plan, str(scratch / "data"), self._began, start, stop, self.say)
         winner = search.run()
         tuning.write_config(file, self.request, winner)
-        return self._write([winner.answer], [], search.document(file))
+        document = self._write([winner.answer], [], search.document(file))
+        if stop.cause:
+            raise RunError(f"{stop.cause}; {file} has the fastest settings of the trials until then")
+        return document
 
     def script(self) -> str:
         """Make every check, and return the batch script or else what would be timed. No file is changed."""

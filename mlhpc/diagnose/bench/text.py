@@ -104,7 +104,7 @@ def _tuning(trials: list[Document], tuned: Document) -> Iterator[str]:
     with_reasons = ([*row, trial["reason"]] for row, trial in zip(rows, trials, strict=True))
     yield from table(["trial", "samples/s", "counts", "reason"], with_reasons).splitlines()
     if tuned["untried"]:
-        yield f"bench.minutes left no time for: {'; '.join(map(changes_text, tuned['untried']))}"
+        yield f"There was no time left for: {'; '.join(map(changes_text, tuned['untried']))}"
     gain = f", {tuned['speed_up']:.2f} times as fast as the given settings" if tuned["speed_up"] else ""
     yield f"The fastest: {changes_text(tuned['settings'])}{gain if tuned['settings'] else ''}."
     yield f"Give `--config {tuned['file']}` to train, launch or bench."

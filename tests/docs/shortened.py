@@ -31,6 +31,7 @@ def answer(self, document, text, original=Output.answer):
     modes = ("--dry-run", "--rehearse", "--template", "--metadata", "--from-log", "--clean", "--watch", "--apply")
     kind = " ".join([*command, *(mode for mode in modes if mode in words)])
     kind += " BENCH" * (command == ["list"] and len(words) > 1)
+    kind += " --cfg" * ("--cfg" in words)
     kind += " RUN" * (command == ["status"] and Path(words[1], "mllog.txt").exists())
     Path(os.environ["ANSWERS"], f"answer-{uuid.uuid4()}.json").write_text(json.dumps([kind, document]))
     original(self, document, text)

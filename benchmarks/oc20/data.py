@@ -142,7 +142,7 @@ def to_sample(fields: Mapping[str, Any]) -> Sample:
     }
 
 
-class Frames(SourceInParts):
+class FrameSource(SourceInParts):
     """The frames of one database, or of all in a folder."""
 
     def __init__(self, place: Path, complain: Complain = refuse) -> None:
@@ -195,7 +195,7 @@ def _refuse_raw(folder: Path) -> None:
         )
 
 
-def split(settings: Oc20Data, name: str, complain: Complain) -> Frames:
+def split(settings: Oc20Data, name: str, complain: Complain) -> FrameSource:
     key, choices = ("train_dir", TRAIN_FOLDERS) if name == "train" else ("val_dir", VALIDATION_FOLDERS)
     folder = getattr(settings, key)
     if folder is not None and not folder.is_dir():
@@ -209,7 +209,7 @@ def split(settings: Oc20Data, name: str, complain: Complain) -> Frames:
             if not any(settings.dir.glob("*/*/*.lmdb")):
                 _refuse_raw(settings.dir)
             raise
-    return Frames(folder, complain)
+    return FrameSource(folder, complain)
 
 
 def probe(settings: Oc20Data, sources: Sequence[Source]) -> Traits:

@@ -143,7 +143,7 @@ class Oc20Predictor(Predictor[OpenCatalyst]):
 
     def read(self, path: Path) -> Iterator[Any]:
         if path.suffix == ".lmdb":
-            frames = data.Frames(path)
+            frames = data.FrameSource(path)
             yield from map(frames.read, range(frames.count))
             return
         if not path.name.endswith(data.RAW_SUFFIXES) and raw.first_frame(path) is None:

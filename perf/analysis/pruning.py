@@ -12,7 +12,7 @@ from pathlib import Path
 from mlhpc.errors import InputError
 from mlhpc.submission.reading import discover, folders
 from mlhpc.submission.scoring import prune
-from mlhpc.submission.scoring.subset import Candidate, best_subset
+from mlhpc.submission.scoring.subset import PrunableRun, best_subset
 
 
 def gain(folder: folders.Folder) -> str:
@@ -29,7 +29,7 @@ def search_seconds(size: int, limit: float) -> float:
     """Time the search on runs that start within a minute and take ten minutes an epoch, for about 18 epochs."""
     chance = random.Random(0)
     runs = [(chance.uniform(0, 1), round(chance.gauss(18, 1))) for _ in range(size)]
-    candidates = [Candidate(start, start + epochs * chance.gauss(10, 0.2), epochs) for start, epochs in runs]
+    candidates = [PrunableRun(start, start + epochs * chance.gauss(10, 0.2), epochs) for start, epochs in runs]
     began = time.process_time()
     best_subset(candidates, 10, limit)
     return time.process_time() - began

@@ -86,7 +86,7 @@ def test_frames_convert_from_whatever_ase_reads_without_a_list(name, tmp_path, c
         (source / stray).write_text("random7,-1.0\n")
     before = contents(source)
     convert("oc20", source, tmp_path / "made")
-    made = oc20.Frames(tmp_path / "made")
+    made = oc20.FrameSource(tmp_path / "made")
     assert made.count == 2 and contents(source) == before
     assert "passing over 2 files in which ASE finds no forces" in capfd.readouterr().err
     np.testing.assert_equal(made.read(1)["force"], FORCES)  # that of the fixed atom too
@@ -99,7 +99,7 @@ def test_a_molecule_gets_no_edges_to_its_images_and_only_fixed_atoms_count_as_fi
     molecule.constraints = [FixBondLength(1, 2)]
     ase.io.write(tmp_path / "raw" / "molecule.traj", molecule)
     convert("oc20", tmp_path / "raw", tmp_path / "made")
-    sample = oc20.Frames(tmp_path / "made").read(0)
+    sample = oc20.FrameSource(tmp_path / "made").read(0)
     assert sample["edge_index"].shape == (2, 6) and not sample["cell_offsets"].any() and not sample["fixed"].any()
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from pytest import approx
 
-from mlhpc.benchmarks.oc20.data import Frames
+from mlhpc.benchmarks.oc20.data import FrameSource
 from mlhpc.benchmarks.openfold.network.stacks import Kept, Masks
 from perf.baselines import deepcam, oc20, openfold
 from tests.support.commands import shared
@@ -31,7 +31,11 @@ def test_deepcam():
 
 
 def test_oc20():
-    gold, frames, network = golden("oc20"), Frames(shared("parity/oc20/data/train")), oc20.PlainDimeNet(tensors("oc20"))
+    gold, frames, network = (
+        golden("oc20"),
+        FrameSource(shared("parity/oc20/data/train")),
+        oc20.PlainDimeNet(tensors("oc20")),
+    )
     loss = network.loss(oc20.join([frames.read(index) for index in range(frames.count)]))
     check(network, loss, gold["initial"]["train_loss"], gold["initial"]["gradient_norms"], gold["tolerances"])
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from mlhpc.submission import check, score
 from mlhpc.submission.scoring import moving
-from mlhpc.submission.scoring.subset import Candidate, best_subset
+from mlhpc.submission.scoring.subset import PrunableRun, best_subset
 from tests.support.commands import REPOSITORY
 from tests.support.logs import snapshot, write_launch, write_log
 
 RUNS = st.lists(
-    st.builds(lambda start, length, epochs: Candidate(start, start + length, epochs), *[st.integers(1, 12)] * 3),
+    st.builds(lambda start, length, epochs: PrunableRun(start, start + length, epochs), *[st.integers(1, 12)] * 3),
     min_size=3,
     max_size=9,
 )

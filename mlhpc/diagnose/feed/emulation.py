@@ -26,7 +26,7 @@ _PARTING_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Window:
+class CountedWindow:
     """The part of a pass that counts."""
 
     steps: int
@@ -111,7 +111,7 @@ def wave(accelerator: Accelerator) -> int:
 
 def run_pass(
     own: Accelerators, samples: Sequence[list[int]], accelerator: Accelerator, seconds: float, world: World
-) -> Window:
+) -> CountedWindow:
     """Step all ranks' accelerators together, for `seconds` or until the batches run out.
 
     A step starts when the one before has ended and every accelerator has its batch. The next batch is fetched during
@@ -139,4 +139,4 @@ def run_pass(
         time.sleep(start - now)
         own.tell([True] * len(samples))
     busy, total = (after - earlier for after, earlier in zip(_processor_times(), before, strict=True))
-    return Window(counted, start - began, busy / total if total > 0 else 0.0)
+    return CountedWindow(counted, start - began, busy / total if total > 0 else 0.0)

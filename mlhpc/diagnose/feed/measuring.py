@@ -27,7 +27,7 @@ from mlhpc.core.distributed.device import Hardware
 from mlhpc.core.distributed.world import RUNS, World, join
 from mlhpc.core.training.setup import find_data
 from mlhpc.diagnose.feed import search
-from mlhpc.diagnose.feed.emulation import Accelerators, Window, run_pass, wave
+from mlhpc.diagnose.feed.emulation import Accelerators, CountedWindow, run_pass, wave
 from mlhpc.diagnose.feed.settings import Accelerator, Feed
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
@@ -102,7 +102,7 @@ class _Measurement:
             raise world.agreed(InputError(problem))
         return {"search": asked // world.size, **bounds} if asked else bounds
 
-    def _pass(self, each: int, seconds: float) -> Window:
+    def _pass(self, each: int, seconds: float) -> CountedWindow:
         """Run one pass, in which no sample is read twice and none is cached at the start."""
         world, emulated, source, cache = self._world, self._emulated, self._source, self._settings.cache
         count, size = each * world.size, emulated.batch_size

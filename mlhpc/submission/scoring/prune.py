@@ -11,7 +11,7 @@ from mlhpc.submission.reading.folders import FAILED, PRUNED, Folder
 from mlhpc.submission.reading.run import Run
 from mlhpc.submission.scoring import arithmetic, score
 from mlhpc.submission.scoring.result import Result
-from mlhpc.submission.scoring.subset import Candidate, best_subset
+from mlhpc.submission.scoring.subset import PrunableRun, best_subset
 
 
 class Option(NamedTuple):
@@ -127,7 +127,7 @@ def plan(path: Path, rule_set: str | None = None, at_least: int = 0, rcp_bypass:
         )
 
     limit = None if rcp_bypass else _least_epochs(result, eligible)
-    candidates = [Candidate(*run.span, run.epochs or 0) for run in eligible]
+    candidates = [PrunableRun(*run.span, run.epochs or 0) for run in eligible]
     chosen = best_subset(candidates, needed, limit or 0)
     if chosen is None:
         raise InputError(

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Candidate(NamedTuple):
+class PrunableRun(NamedTuple):
     start: float
     stop: float
     epochs: float
 
 
-def _growing(runs: Sequence[Candidate], limit: float) -> Iterator[int]:
+def _growing(runs: Sequence[PrunableRun], limit: float) -> Iterator[int]:
     """Add the runs one by one, and yield each time the most of them that pass the test together."""
     kept: list[int] = []  # a heap of epochs, in thousandths as the test rounds them, so that sums are exact
     spare: list[int] = []  # a heap of the others, negated
@@ -38,7 +38,7 @@ def _growing(runs: Sequence[Candidate], limit: float) -> Iterator[int]:
         yield len(kept)
 
 
-def best_subset(runs: Sequence[Candidate], at_least: int, limit: float = 0) -> list[int] | None:
+def best_subset(runs: Sequence[PrunableRun], at_least: int, limit: float = 0) -> list[int] | None:
     """Return the indices of the best subset with `at_least` runs and `limit` mean epochs. A tie goes to the larger."""
     by_stop = sorted(range(len(runs)), key=lambda index: runs[index].stop)
     starts, stops = (np.array([runs[index][side] for index in by_stop]) for side in (0, 1))

@@ -9,7 +9,7 @@ from pytest import approx
 
 from mlhpc import api
 from mlhpc.benchmarks.oc20.benchmark import learning_rate
-from mlhpc.benchmarks.oc20.data import Frames
+from mlhpc.benchmarks.oc20.data import FrameSource
 from mlhpc.benchmarks.oc20.layers.basis import Bases
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
 from tests.support.commands import mlhpc, shared
@@ -48,7 +48,7 @@ def given(tmp_path_factory):
 def test_databases_hold_the_references_frames(gold):
     tolerances = gold["tolerances"]
     for folder, split, count in (("train", "train", 4), ("val", "val", 3), ("val_new", "val", 2)):
-        frames = Frames(shared(f"parity/oc20/data/{folder}"))
+        frames = FrameSource(shared(f"parity/oc20/data/{folder}"))
         assert frames.count == len(gold["samples"][split])
         for index, wanted in enumerate(gold["samples"][split][:count]):
             fields, sample = frames.fields(index), frames.read(index)
@@ -89,7 +89,7 @@ def assert_same_frame(ours, theirs):
 
 
 def test_a_frame_stored_without_edges_gets_them():
-    new, old = (Frames(shared(f"parity/oc20/data/{folder}")) for folder in ("val_new", "val"))
+    new, old = (FrameSource(shared(f"parity/oc20/data/{folder}")) for folder in ("val_new", "val"))
     assert "edge_index" not in new.fields(2)
     assert_same_frame(new.read(2), old.read(2))
 
@@ -98,7 +98,7 @@ def test_converting_the_raw_frames_gives_the_references(gold, tmp_path):
     mlhpc("data", "convert", "oc20", shared("parity/oc20/data/raw"), tmp_path)
     for split in ("train", "val"):
         folders = tmp_path / split, shared(f"parity/oc20/data/{split}")
-        ours, theirs = map(Frames, folders)
+        ours, theirs = map(FrameSource, folders)
         assert ours.count == theirs.count
         assert len({(folder / "data_log.0000.txt").read_text().strip() for folder in folders}) == 1
         for index in range(ours.count):

@@ -13,7 +13,7 @@ from pytest import approx
 import mlhpc
 from mlhpc.benchmarks.oc20 import graph, pyg, synthetic
 from mlhpc.benchmarks.oc20.benchmark import OpenCatalyst
-from mlhpc.benchmarks.oc20.data import Frames, to_sample
+from mlhpc.benchmarks.oc20.data import FrameSource, to_sample
 from mlhpc.core.config.settings import Batching
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.distributed.device import Hardware
@@ -44,7 +44,7 @@ def test_the_official_records_come_as_data_and_go_through_pygs_loader():
     from torch_geometric.loader import DataLoader
 
     root = commands.shared("parity/oc20/data")
-    dataset, records = mlhpc.dataset("oc20", root, "train"), Frames(root / "train")
+    dataset, records = mlhpc.dataset("oc20", root, "train"), FrameSource(root / "train")
     for name in ("pos", "atomic_numbers", "cell", "edge_index", "cell_offsets", "force", "fixed", "tags", "y"):
         assert np.array_equal(dataset[-1][name], records.fields(3)[name]), name
     (batch,) = DataLoader(dataset, batch_size=4, num_workers=1)

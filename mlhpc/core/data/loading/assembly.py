@@ -34,7 +34,7 @@ class Batcher(Protocol):
     def made_up(self, random: np.random.RandomState) -> Sample: ...
 
 
-class Task(NamedTuple):
+class WorkerTask(NamedTuple):
     """What a worker is sent, as a plain tuple. The draws are in a shared table, so a task never fills a pipe."""
 
     source: int
@@ -119,7 +119,7 @@ class Assembler:
         if request is None:  # the first
             self._ring.touch()
             return None
-        task = Task(*request)
+        task = WorkerTask(*request)
         source, positions = self._sources[task.source], range(task.start, task.stop)
         block = self._ring.block(range(task.first_slot, task.first_slot + task.slots))
         draws = self.draws[task.row, task.start : task.stop]

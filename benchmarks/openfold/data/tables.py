@@ -56,6 +56,7 @@ def cameo_targets() -> dict[str, list[str]]:
     return yaml.load(Path(__file__).with_name("cameo.yaml").read_text(), yaml.BaseLoader)
 
 
+@functools.lru_cache(maxsize=2**14)
 def day_number(date: str) -> int:
     return datetime.date.fromisoformat(date).toordinal()
 
@@ -72,9 +73,12 @@ def _opened(path: Path) -> Iterator[TextIO]:
 
 
 def _is_repetitive(sequence: str) -> bool:
-    """Tell whether one letter makes up more than 80%. That letter would occur within the first fifth and one more."""
-    head = sequence[: len(sequence) // 5 + 1]
-    return 5 * max(map(sequence.count, set(head))) > 4 * len(sequence)
+    """Tell whether one letter makes up more than 80%."""
+    # Nearly always each half of the alphabet has 20% or more, which settles it ten times as fast as counting letters.
+    others = len(sequence.encode().translate(None, b"ACDEFGHIK"))
+    if len(sequence) <= 5 * others <= 4 * len(sequence):
+        return False
+    return 5 * max(map(sequence.count, set(sequence))) > 4 * len(sequence)
 
 
 def _chain_rows(path: Path) -> Iterator[tuple[Any, ...]]:

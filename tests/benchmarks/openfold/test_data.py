@@ -230,6 +230,15 @@ def test_verify_misses_the_initial_checkpoint_and_names_one_with_another_checksu
     assert verify(OPENFOLD, root, quick=False, official=False, workers=1)["bad_files"] == [str(checkpoint)]
 
 
+@pytest.mark.parametrize(
+    ("sequence", "kept"), [("A" * 8 + "WW", True), ("WW" + "A" * 9, False), ("AC" * 5, True), ("Y" + "W" * 5, False)]
+)
+def test_training_leaves_out_a_chain_that_is_over_four_fifths_one_letter(paths, sequence, kept):
+    row = f"1e10_NA,1e10,NA,A,2001-01-01,,3,{len(sequence)},{sequence}"
+    paths.chains_file.write_text(f"{','.join(tables.COLUMNS)}\n{row}\n")
+    assert len(tables.ChainTable(paths).training_rows("2001-01-01")) == kept
+
+
 def test_a_table_saved_by_a_spreadsheet_is_read_and_settings_narrow_the_splits(root, paths):
     paths.chains_file.write_bytes(b"\xef\xbb\xbf" + paths.chains_file.read_bytes().replace(b"\n", b"\r\n"))
     edit_index(paths, lambda index: index.pop("000a_1"))

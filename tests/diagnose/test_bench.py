@@ -303,6 +303,12 @@ def test_parity_allows_rounding_but_no_other_gradient_and_no_other_validation():
     assert "validation" in parity.disagreement(dataclasses.replace(plain, validation_loss=1.01), plain)
     assert "not finite" in parity.disagreement(dataclasses.replace(plain, losses=[]), plain)
 
+    wild = dataclasses.replace(plain, losses=[2.225596, 4.07737, 1.117574], validation_loss=475_224)  # DeepCAM's
+    assert parity.disagreement(dataclasses.replace(wild, losses=[2.225593, 4.06546, 1.096862]), wild) is None
+    assert "update 2" in parity.disagreement(dataclasses.replace(wild, losses=[2.225596] * 3), wild)
+    half = answer_of(plain.size["settings"] | {"precision": "fp16"}, 1).size
+    assert parity.disagreement(dataclasses.replace(wild, size=half, validation_loss=None), wild) is None
+
 
 @pytest.mark.slow
 def test_tuning_rejects_a_wrong_a_crashing_and_a_hanging_path_and_leaves_no_process(planted):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mlhpc.core.benchmark.base import Batch, Benchmark, Loss
+from mlhpc.core.distributed.device import Hardware
 from mlhpc.core.kernels import float16
 from mlhpc.core.step import recipe
 from mlhpc.core.step.averaging import WeightAverage
@@ -33,7 +34,11 @@ class Report(NamedTuple):
 # samples: those in the summed loss, and those in the gradients, which can outlast an epoch.
 _TOTAL, _COUNT, _PENDING_COUNT, _STOP, _SAVE, _SKIP = range(6)
 _SCALARS = 6
-_GPU_LAG = 2  # updates; reading a report this late never drains the GPU's queue
+
+
+def report_lag(hardware: Hardware) -> int:
+    """Return how many updates later a report is read. Reading it this late never drains a GPU's queue."""
+    return 2 if hardware.on_gpu else 0
 
 
 class TrainStep:
@@ -133,7 +138,7 @@ class TrainStep:
     def reports(self, all_of_them: bool = False) -> list[Report]:
         """Return the reports not yet collected. On a GPU the newest are left for later, unless all are asked for."""
         ready = []
-        while len(self._reports) > (_GPU_LAG if self._hardware.on_gpu and not all_of_them else 0):
+        while len(self._reports) > (0 if all_of_them else report_lag(self._hardware)):
             scalars, steps, arrived = self._reports.popleft()
             if arrived is not None:
                 with self._group.waiting():

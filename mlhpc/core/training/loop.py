@@ -157,10 +157,13 @@ class Loop:
             if stopped := any(report.stop for report in reports):
                 break
         train_step.park()
-        self._add_losses(train_step.reports(all_of_them=True))
+        late = self._add_losses(train_step.reports(all_of_them=True))  # on a GPU, those of the last updates
         meters.seconds = time.perf_counter() - began
         meters.wait_seconds += self.pipeline.loader.wait_seconds
         meters.load_balance = balance.load_balance(loads, self._batching.accumulation, self._world.group)
+        stopped = stopped or any(report.stop for report in late)
+        if not stopped and any(report.save for report in late):
+            self.save()
         return not stopped
 
     def _next_rate(self) -> float:

@@ -246,6 +246,13 @@ def test_under_a_launcher_it_times_whole_epochs_of_given_data(tmp_path):
     assert size["samples_per_second"] * size["epoch_seconds"] == approx(10)  # the last step has only two samples
 
 
+def test_an_epoch_of_generated_samples_fills_every_batch(tmp_path):
+    words = ["hparams.hidden_channels=8", "hparams.num_blocks=1", "data.generate={train: 2, validation: 2}"]
+    done = here("bench", "oc20", *words, "batch_size=3", "bench.epochs=2", f"out={tmp_path}", "--json")
+    (size,) = json.loads(done.stdout)["sizes"]
+    assert size["samples_per_second"] == approx(3 / size["step_seconds"]) and "very short" in done.stdout
+
+
 def answer_of(settings, rate, loss=1.0, has_batch_norm=False):
     size = {**stored()["sizes"][0], "settings": settings, "samples_per_second": rate, "noise": 0.01}
     size |= {"batch_size": settings["batch_size"], "accumulation": settings["hparams.gradient_accumulation_frequency"]}

@@ -28,6 +28,7 @@ class Window:
     seconds: float = math.inf
     stride: int = 1  # if the time ends it, the steps are a multiple of this
     period: int = 1  # updates that differ in their work by design, which is no noise
+    overrun: int = 0  # steps that still follow a request to stop, since a GPU's ranks learn of it late
 
 
 class Untimed:
@@ -97,7 +98,7 @@ class StepTimer(Untimed):
 
     def has_enough(self) -> bool:
         window, timed = self._window, self._steps + 1 - self._window.warmup
-        if self._warm_since is None or timed < window.fewest or timed % window.stride:
+        if self._warm_since is None or timed < window.fewest or (timed + window.overrun) % window.stride:
             return False
         return time.perf_counter() - self._warm_since >= window.seconds
 

@@ -91,18 +91,20 @@ class TimedTraining:
         self._reading: meters.Reading | None = None
 
     def validate(self) -> tuple[float, float]:
-        """Return the seconds of the pipeline's validation, from its first batch on, and the loss."""
-        setup, hardware, began = self._setup, self._world.hardware, time.perf_counter()
+        """Return the seconds of the pipeline's validation, from its first batch on, and the loss.
+
+        Every rank must have a batch to validate.
+        """
+        setup, began = self._setup, time.perf_counter()
 
         def batches() -> Iterator[Batch]:
             nonlocal began
             for number, batch in enumerate(self._pipeline.validation()):
-                if number == 0:  # in a run, it would have been read ahead
-                    hardware.synchronize()
+                if number == 0:  # in a run, every rank would have read it ahead
+                    self._world.group.barrier()  # which also waits for the device
                     began = time.perf_counter()
                 yield batch
 
-        self._world.group.barrier()
         quality = validate(setup.benchmark, setup.model, batches(), self._world)
         assert quality is not None
         return time.perf_counter() - began, quality.loss

@@ -17,6 +17,7 @@ from mlhpc.core.data.loading.pipeline import Pipeline
 from mlhpc.core.data.sampler import WeightedSampler, validation_share
 from mlhpc.core.distributed.world import World
 from mlhpc.core.metrics.step_timer import Window
+from mlhpc.core.step.train_step import report_lag
 from mlhpc.core.step.warmup import warmed_up_step
 from mlhpc.core.training.measure import Cycling, TimedTraining, stage_part
 from mlhpc.core.training.setup import Setup, build, find_data, settle
@@ -30,7 +31,7 @@ from mlhpc.utils.text import counted
 
 # By whether the rank is on a GPU.
 _WARMUP_STEPS, _MOST_STEPS, _VALIDATION_BATCHES = {False: 2, True: 10}, {False: 200, True: 2000}, {False: 1, True: 16}
-_CYCLE_UPDATES = 256  # in an epoch of repeated samples
+_CYCLE_DRAWS, _CYCLE_UPDATES = 2**22, (256, 2560)  # an epoch of repeated samples has about so many, within these
 _STAGED_STEPS = 256
 
 
@@ -55,7 +56,19 @@ def _window(task: Task, setup: Setup) -> Window:
         return Window(warmup, _rounded_up(task.steps, batching.accumulation), period=sampler.period)
     fewest = max(_rounded_up(task.fewest_steps, unit), 2 * unit)
     most = max(fewest, _rounded_up(_MOST_STEPS[hardware.on_gpu], unit))
-    return Window(warmup, most, fewest, task.seconds, _rounded_up(workers, unit), sampler.period)
+    overrun = report_lag(hardware) * batching.accumulation
+    return Window(warmup, most, fewest, task.seconds, _rounded_up(workers, unit), sampler.period, overrun)
+
+
+def _cycle_length(settings: Settings, batching: Batching, task: Task) -> int | None:
+    """Return the draws in an epoch that goes round the generated samples, or None if each is drawn once."""
+    if settings.data.given:
+        return None
+    if task.epochs is not None:  # with less than an update, some ranks would have no work
+        return batching.effective if settings.data.generate.train < batching.effective else None
+    # Each epoch begins with nothing read ahead, so the timed steps should fit into one.
+    fewest, most = _CYCLE_UPDATES
+    return min(max(_CYCLE_DRAWS // batching.effective, fewest), most) * batching.effective
 
 
 def _validated(task: Task, setup: Setup) -> list[int] | None:
@@ -78,8 +91,7 @@ def _switch_off_dropout(settings: Settings) -> None:
 
 
 def _set_up(description: Description, settings: Settings, batching: Batching, task: Task, world: World) -> Setup:
-    is_cycled = not settings.data.given and task.epochs is None
-    filled = Batching(1, 1, 1) if is_cycled else batching
+    filled = Batching(1, 1, 1) if _cycle_length(settings, batching, task) else batching
     data = world.from_root(lambda: find_data(description, settings, filled, Path(task.scratch), world))
     if task.is_trial:
         _switch_off_dropout(settings)
@@ -104,8 +116,8 @@ def measure(description: Description, asked: Settings, task: Task, world: World,
     setup = _set_up(description, settings, batching, task, world)
     work |= world.from_root(lambda: record.opened_work(setup))
     real_sampler = setup.benchmark.sampler
-    if not settings.data.given and task.epochs is None and not isinstance(real_sampler, WeightedSampler):
-        setup.benchmark.sampler = Cycling(length=_CYCLE_UPDATES * batching.effective)
+    if (length := _cycle_length(settings, batching, task)) and not isinstance(real_sampler, WeightedSampler):
+        setup.benchmark.sampler = Cycling(length=length)
     window, cached_because = _window(task, setup), None
 
     with contextlib.ExitStack() as cleanup:

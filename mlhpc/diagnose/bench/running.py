@@ -59,6 +59,8 @@ def _notes(request: Request, answers: list[Answer]) -> list[str]:
         notes.append("Storage was not measured: a few generated samples came from memory. Give data.dir to include it.")
     elif cause := next(filter(None, (answer.cached_because for answer in answers)), None):
         notes.append(f"Storage was not measured: the data may have come from memory ({cause}).")
+    if not request.settings.data.given and any(answer.size["epochs"] for answer in answers):
+        notes.append("An epoch of generated samples is very short, so its start weighs on the rate. Give data.dir.")
     if len({answer.size["global_batch_size"] for answer in answers}) > 1:
         notes.append("The global batch grows with the ranks (weak scaling). Set global_batch_size to hold it.")
     return notes

@@ -134,7 +134,8 @@ class Search:
         try:
             plain = self._measure(plain_changes, self._seconds_left())
         except MlhpcError as error:
-            raise self._without_a_start(error) from None
+            context = "every trial is checked against plain float32, and that did not run"
+            raise self._without_a_start(RunError(f"{context}: {error}") if given else error) from None
         self._plain, self._best = plain.answer, plain
         if given:
             fault = parity.disagreement(given.answer, plain.answer)

@@ -53,7 +53,9 @@ class Norm(nn.LayerNorm):
 
 def stacked(*layers: nn.Linear) -> tuple[Tensor, Tensor]:
     """Return the weight and bias that apply several layers to one input in a single product."""
-    biases = [layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+    biases: list[Tensor] = [
+        layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers
+    ]
     return torch.cat(tuple(layer.weight for layer in layers)), torch.cat(biases)
 
 
@@ -71,7 +73,8 @@ def chunk_rows(values: Tensor) -> list[int]:
     if not values.is_cpu or torch.compiler.is_compiling():
         return [left]
     fitting = _VALUES_PER_THREAD * torch.get_num_threads() * left // values.numel()
-    size, sizes = max(fitting, math.isqrt(2 * left) + 1), []
+    size = max(fitting, math.isqrt(2 * left) + 1)
+    sizes: list[int] = []
     while left:
         sizes.append(min(size - len(sizes), left))
         left -= sizes[-1]

@@ -3,7 +3,7 @@
 import datetime
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from mlhpc.core.config import schema, settings
 from mlhpc.core.config.schema import setting
@@ -123,10 +123,13 @@ class OpenFoldData(settings.DataSettings):
     use_only_pdb_chain_ids: list[str] = setting([], "narrow both splits to these chains, such as 1abc_A")
     filter_by_alignments: bool = setting(False, "leave out the chains that the alignments' index lacks")
     # Not a setting: the run's hyperparameters, since a data format is given only this section.
-    hparams: InitVar[OpenFoldHparams] = None
+    if TYPE_CHECKING:  # which does not let an InitVar be kept as an attribute
+        hparams: OpenFoldHparams = field(default_factory=OpenFoldHparams)
+    else:
+        hparams: InitVar[OpenFoldHparams] = None
 
-    def __post_init__(self, hparams: OpenFoldHparams | None) -> None:
-        self.hparams = hparams or OpenFoldHparams()
+        def __post_init__(self, hparams: OpenFoldHparams | None) -> None:
+            self.hparams = hparams or OpenFoldHparams()
 
     @property
     def given(self) -> bool:

@@ -20,7 +20,9 @@ _TORSION_FLIP = 1 - 2 * np.pad(chemistry.CHI_IS_SYMMETRIC, [(0, 0), (3, 0)])
 _GROUP_ATOMS = np.zeros((_TOKENS, 8, 3), np.int64)
 _GROUP_ATOMS[:, 0], _GROUP_ATOMS[:, 3] = (C, CA, N), (CA, C, OXYGEN)
 _GROUP_ATOMS[:, 4:] = chemistry.CHI_ATOMS[..., 1:]
-_GROUP_EXISTS = np.concatenate([np.tile(np.float32([1, 0, 0, 1]), (_TOKENS, 1)), chemistry.CHI_EXISTS], axis=1)
+_GROUP_EXISTS = np.concatenate(
+    [np.tile(np.array([1, 0, 0, 1], np.float32), (_TOKENS, 1)), chemistry.CHI_EXISTS], axis=1
+)
 _GROUP_IS_AMBIGUOUS = np.pad(chemistry.CHI_IS_SYMMETRIC, [(0, 0), (4, 0)])
 
 ATOM37_EXISTS, _ATOM37_TO_ATOM14 = np.zeros((_TOKENS, _ATOMS), np.float32), np.zeros((_TOKENS, _ATOMS), np.int64)

@@ -152,7 +152,7 @@ def _selected_rows(data: ProcessedData, settings: OpenFoldData, name: str) -> np
         wanted = {chain: chains.find(chain) for chain in settings.use_only_pdb_chain_ids}
         if unknown := [chain for chain, row in wanted.items() if row is None]:
             raise InputError(f"data.use_only_pdb_chain_ids has {unknown[0]}, which {chains.path} does not list")
-        rows = rows[np.isin(rows, list(wanted.values()))]
+        rows = rows[np.isin(rows, np.array(list(wanted.values())))]
     return rows
 
 

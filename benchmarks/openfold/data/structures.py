@@ -117,7 +117,8 @@ class StructureFiles:
         return entry.sequences[chain]
 
     def atoms(self, name: str, chain: str) -> Atoms:
-        path, length, arrays = self.path(name), len(self.sequence(name, chain)), []
+        path, length = self.path(name), len(self.sequence(name, chain))
+        arrays: list[np.ndarray] = []
         try:
             with path.open("rb", buffering=0) as file:
                 for (kind, shape), (offset, size) in zip(_ARRAYS.values(), self.entry(name).spans[chain], strict=True):

@@ -171,7 +171,8 @@ def _write_part(
 
 
 def _write_tables(index: Path, paths: tables.DataPaths, databases: Sequence[Path]) -> None:
-    table, entries = io.StringIO(), {}
+    table = io.StringIO()
+    entries: dict[str, Any] = {}
     writer = csv.writer(table, lineterminator="\n")
     writer.writerow(tables.COLUMNS)
     for database in databases:

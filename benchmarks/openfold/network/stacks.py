@@ -25,7 +25,7 @@ class Masks(NamedTuple):
     residues: Tensor  # [B, N]
     cells: Tensor  # [B, S, N]
     template_cells: Tensor | None  # [B, T, N], the last rows of `cells`
-    shared_rows: Tensor  # [B, N, N, 1], how many rows are unmasked at both residues
+    shared_rows: Tensor  # [B, N, N, 1], how many rows are unmasked at both residues; 1 for padding
 
     @classmethod
     def of(cls, residues: Tensor, cells: Tensor, template_cells: Tensor | None = None) -> "Masks":
@@ -33,6 +33,8 @@ class Masks(NamedTuple):
         if template_cells is not None:
             counts = counts + (template_cells[..., None] * template_cells[:, :, None]).sum(1)
             cells = torch.cat([cells, template_cells], 1)
+        # Padded pairs would gain 1,000 times a bias in every block. float16 overflows, and the NaN reaches real pairs.
+        counts = counts + (1 - residues[:, :, None] * residues[:, None])
         return cls(residues, cells, template_cells, counts[..., None])
 
 

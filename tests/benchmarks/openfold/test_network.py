@@ -261,3 +261,15 @@ def test_only_as_many_blocks_are_computed_anew_as_memory_demands():
     sizes, shape = OpenFoldHparams(), memory.BatchShape(1, 256, 124, 1024, 4)
     shares = [memory.share_to_recompute(sizes, shape, values) for values in (-1, 1e9, 1e10, 2e10, 1e11)]
     assert 1 == shares[0] == shares[1] > shares[2] > shares[3] > shares[4] == 0
+
+
+def test_padded_pairs_do_not_overflow_float16_into_the_real_ones():
+    """The official network has 52 outer products, whose biases add up to what this one has."""
+    torch.manual_seed(0)
+    block = EvoformerBlock(OpenFoldHparams(c_m=8, c_z=8, msa_heads=1, pair_heads=1, outer_dim=2))
+    torch.nn.init.constant_(block.core.outer_product_mean.linear_out.bias, 70)
+    residues = torch.tensor([[1.0, 1, 1, 0]])
+    m, z = torch.randn(1, 2, 4, 8).half(), torch.randn(1, 4, 4, 8).half()
+    with torch.no_grad(), Hardware(torch.device("cpu"), "fp16").autocast():
+        _, z = block(m, z, Masks.of(residues, residues[:, None].expand(1, 2, 4)), Kept())
+    assert z[:, :3, :3].isfinite().all()

@@ -152,6 +152,14 @@ class OpenFoldSettings(settings.Settings):
     def __post_init__(self) -> None:
         self.data.hparams = self.hparams
 
+    def review(self, batching: settings.Batching) -> list[str]:
+        if self.weights is None and self.data.given and not self.model_deviations():
+            return [
+                "the network starts from fresh weights, but the official target presumes the published checkpoint; "
+                "name that file with weights="
+            ]
+        return []
+
     def model_deviations(self) -> list[str]:
         changed = [name for name, _ in schema.changed_model(self.hparams)]
         if len(changed) > 3:

@@ -340,3 +340,13 @@ def test_the_references_other_checkpoints_load_and_damaged_state_is_refused(tmp_
     for stored in ({0: entry}, {2: entry}, {1: {"step": 7}}, {1: None}, [entry]):
         with pytest.raises(InputError, match=r"file\.pt: .*optimizer_state_dict"):
             read(stored)
+
+
+def test_the_official_network_warns_if_it_starts_from_fresh_weights_on_given_data(tmp_path):
+    def warnings(*words):
+        settings = loader.load(OPENFOLD, words=[f"data.dir={tmp_path}", "submission.division=open", *words])
+        return settings.review(Batching(1, 1, 1))
+
+    assert "fresh weights" in warnings("preset=rcp-128")[0]
+    assert not warnings("preset=rcp-128", f"weights={tmp_path / 'given.pt'}")
+    assert not warnings("preset=mini")

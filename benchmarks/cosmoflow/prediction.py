@@ -62,10 +62,10 @@ class CosmoFlowPredictor(Predictor[CosmoFlow]):
         return {"x": counts.astype(np.float32, order="C")}
 
     def read(self, path: Path) -> Iterator[Sample]:
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             yield {"x": read_array(path)}
             return
-        if path.suffix != data.SUFFIX:
+        if path.suffix.lower() != data.SUFFIX:
             raise self.foreign_input(path)
         (counts, targets), shape = data.read_file(path), tuple(self.benchmark.facts["shape"])
         if counts.size != math.prod(shape):

@@ -69,10 +69,10 @@ class DeepCamPredictor(Predictor[DeepCam]):
         return {"data": fields.astype(np.float32, order="C")}  # a copy, which is then normalised in place
 
     def read(self, path: Path) -> Iterator[Sample]:
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             yield {"data": read_array(path)}
             return
-        if path.suffix not in (data.SUFFIX, ".hdf5"):
+        if path.suffix.lower() not in (data.SUFFIX, ".hdf5"):
             raise self.foreign_input(path)
         shape = data.stored_shape(path)
         with data.reading(path) as climate:

@@ -9,6 +9,7 @@ from mlhpc.benchmarks.openfold.network.memory import BatchShape
 from mlhpc.benchmarks.openfold.settings import OpenFoldHparams
 from mlhpc.core.benchmark.base import Batch
 from mlhpc.core.data.source import Sample
+from mlhpc.errors import InputError
 
 _GPU_MULTIPLE = 8  # of every length that attention or a product runs over
 # The features that the network, the loss and the metric read, by their leading axes.
@@ -29,6 +30,24 @@ _FEATURES = {
     ("passes", "centres", "residues"): ("msa_feat", "msa_mask", "true_msa", "bert_mask"),
     ("passes", "extra_rows", "residues"): ("extra_msa", "extra_msa_mask", "extra_has_deletion", "extra_deletion_value"),
 }
+
+
+def conformed(sample: Sample, like: Sample) -> Sample:
+    """Return a user's features in the types of `like`. Refuse shapes that `stack` would silently pad or cut."""
+    lengths: dict[str, int] = {}
+    arrays = {}
+    for axes, names in _FEATURES.items():
+        for name in names:
+            if name not in sample:
+                raise InputError(f"the sample has no array {name!r}")
+            shape, trailing = sample[name].shape, like[name].shape[len(axes) :]
+            if len(shape) == like[name].ndim:
+                lengths = dict(zip(axes, shape, strict=False)) | lengths
+            wanted = (*(lengths.get(axis, axis) for axis in axes), *trailing)
+            if shape != wanted:
+                raise InputError(f"the sample's {name} has the shape {shape}, not ({', '.join(map(str, wanted))})")
+            arrays[name] = sample[name].astype(like[name].dtype)
+    return arrays
 
 
 def shape_of(batch: Mapping[str, torch.Tensor]) -> BatchShape:

@@ -1,37 +1,34 @@
 """OpenFold's predictions: a PDB file for each chain, with the confidence in the place of the B-factors."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlhpc.benchmarks.openfold import chemistry, reference_checkpoint
+from mlhpc.benchmarks.openfold import batching, chemistry, reference_checkpoint
 from mlhpc.benchmarks.openfold.benchmark import OpenFold
-from mlhpc.benchmarks.openfold.data import a3m, features, geometry
+from mlhpc.benchmarks.openfold.data import features, geometry, queries
 from mlhpc.benchmarks.openfold.data.source import Chains
 from mlhpc.benchmarks.openfold.data.structures import Atoms
 from mlhpc.core.benchmark import pictures
-from mlhpc.core.benchmark.predictor import Predicted, Predictor
+from mlhpc.core.benchmark.predictor import Predicted, Predictor, as_array
 from mlhpc.core.data.source import Sample, Source
 from mlhpc.errors import InputError, RunError
 from mlhpc.utils.files import write_text
-from mlhpc.utils.text import byte_size
 
-_LONGEST_CHAIN = 2048  # memory grows with the square, and in attention with the cube
-_MAX_FILE_BYTES = 2**30
-_ALIGNMENT_SUFFIX = ".a3m"
+_QUERY_KEYS = ("sequence", "alignment", "name")
 
 
-def pdb_text(prediction: Sample) -> str:
+def pdb_text(prediction: Sample, title: str = "") -> str:
     """Return a chain in the PDB format. An unknown residue has no atoms, and leaves a gap in the numbers."""
     aatype, positions = prediction["aatype"], prediction["positions"]
     if positions.min() < -999.999 or positions.max() > 9999.999:
         raise RunError("the predicted atoms lie too far apart for the PDB format; the weights may be damaged")
     names = [chemistry.RESIDUE_NAMES[token] for token in aatype]
-    lines = [f"REMARK   1 PREDICTED BY MLHPC. THE B-FACTOR IS PLDDT, WITH MEAN {prediction['plddt'].mean():.2f}"]
+    lines = [f"TITLE     {title.encode('unicode_escape').decode():.70}"] if title else []
+    lines.append(f"REMARK   1 PREDICTED BY MLHPC. THE B-FACTOR IS PLDDT, WITH MEAN {prediction['plddt'].mean():.2f}")
     for row, start in enumerate(range(0, len(names), 13), 1):
         lines.append(f"SEQRES {row:3} A {len(names):4}  {' '.join(names[start : start + 13])}")
     serial, residue = 0, ""
@@ -64,6 +61,8 @@ def _draw(path: Path, result: Predicted) -> None:
         for axes, (name, distances) in zip(panels, maps.items(), strict=True):
             image = axes.imshow(distances, vmin=0, vmax=30, extent=(0.5, length + 0.5, length + 0.5, 0.5))
             axes.set(title=name, xlabel="residue")
+        for axes in (confidence, *panels):
+            axes.locator_params(integer=True)
         confidence.figure.colorbar(image, ax=panels, shrink=0.8, label="distance of the alpha carbons (Å)")
 
 
@@ -73,7 +72,7 @@ class OpenFoldPredictor(Predictor[OpenFold]):
     It gives the tokens as `aatype`, the `positions` [residue, 37, 3] in angstroms, their `atom_mask`, and `plddt`.
     """
 
-    suffixes = (_ALIGNMENT_SUFFIX, ".fasta", ".fa", ".faa")
+    suffixes = queries.SUFFIXES
 
     @classmethod
     def recognises(cls, path: Path) -> bool:
@@ -85,55 +84,32 @@ class OpenFoldPredictor(Predictor[OpenFold]):
 
     def prepared(self, sample: Any) -> Sample:
         if isinstance(sample, Mapping) and "msa_feat" in sample:
-            return {name: np.asarray(array) for name, array in sample.items()}
+            arrays = {name: as_array(array, name) for name, array in sample.items() if name != "resolution"}
+            return batching.conformed({**arrays, "resolution": np.array(math.nan)}, like=self.prepared("A"))
         given = sample if isinstance(sample, Mapping) else {"sequence": sample}
-        sequence, text = given.get("sequence"), given.get("alignment", "")
+        sequence, text = given.get("sequence"), given.get("alignment") or ""
         if not isinstance(sequence, str) or not isinstance(text, str | bytes):
             raise InputError(
                 "a sample of openfold is a sequence, or a dictionary with the texts sequence and alignment"
             )
-        sequence = "".join(sequence.split()).removesuffix("*")
-        if odd := re.search("[^A-Za-z]", sequence):
-            raise InputError(f"the sequence has {odd[0]!r} at place {odd.start() + 1}, which is not an amino acid")
-        if not 0 < len(sequence) <= _LONGEST_CHAIN:
-            raise InputError(f"the sequence has {len(sequence):,} residues; give 1 to {_LONGEST_CHAIN:,}")
-        sequence = sequence.upper()
-        try:
-            msa = a3m.read_msa([f">\n{sequence}".encode(), text.encode() if isinstance(text, str) else text], sequence)
-        except ValueError as error:
-            raise InputError(f"the alignment is not in the A3M format ({error})") from None
+        if unknown := [key for key in given if key not in _QUERY_KEYS]:
+            raise InputError(f"the sample has the unknown key {unknown[0]!r}; its A3M text belongs under 'alignment'")
+        sequence = queries.checked_sequence(sequence)
+        msa = queries.alignment(sequence, text.encode() if isinstance(text, str) else text)
         chain = features.Chain(sequence, sequence, Atoms.absent(len(sequence)), math.nan, msa)
         return features.for_validation(chain, self.benchmark.settings.hparams)
 
     def predict(self, sample: Any) -> Sample:
         prepared = self.prepared(sample)
-        try:
-            outputs = self.outputs(prepared)
-        except KeyError as error:
-            raise InputError(f"the sample has no array {error}") from None
+        outputs = self.outputs(prepared)
         aatype = prepared["aatype"]
         unpadded = {name: values[0, : len(aatype)] for name, values in outputs.items()}
         return {**unpadded, "aatype": aatype, "atom_mask": geometry.ATOM37_EXISTS[aatype] > 0}
 
     def read(self, path: Path) -> Iterator[dict[str, Any]]:
-        """An A3M file is one chain, which is its first record. Each record of a FASTA file is a chain."""
-        if path.suffix.lower() not in self.suffixes:
+        if not path.name.lower().endswith(self.suffixes):
             raise self.foreign_input(path)
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of {byte_size(_MAX_FILE_BYTES)}")
-        content = path.read_bytes()
-        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        text = content.decode(encoding, "replace").replace("\r", "\n").replace("\0", "").encode()  # MMseqs2 adds NULs
-        try:
-            sequences = [record.decode() for record in a3m.records(text)]
-        except ValueError as error:
-            raise InputError(f"{path} is not in the FASTA or A3M format ({error})") from None
-        if not sequences:
-            raise InputError(f"{path} holds no sequence")
-        if path.suffix.lower() == _ALIGNMENT_SUFFIX:
-            yield {"sequence": sequences[0], "alignment": text}
-        else:
-            yield from ({"sequence": sequence} for sequence in sequences)
+        yield from queries.read(path)
 
     def read_split(self, source: Source) -> Iterator[tuple[Path, Iterator[Sample]]]:
         assert isinstance(source, Chains)
@@ -143,7 +119,7 @@ class OpenFoldPredictor(Predictor[OpenFold]):
     def write(self, results: Iterable[Predicted], folder: Path) -> Iterator[Path]:
         for number, result in enumerate(results):
             structure, picture = folder / f"{result.name}.pdb", folder / f"{result.name}.png"
-            write_text(structure, pdb_text(result.prediction))
+            write_text(structure, pdb_text(result.prediction, result.sample.get("name", "")))
             yield structure
             if number < pictures.MOST_PICTURES:
                 _draw(picture, result)

@@ -36,8 +36,9 @@ def _packed_samples(description: Description, path: Path) -> Iterator[Any]:
 def _files_in(predictor: Predictor[Any], folder: Path) -> list[Path]:
     data_format = predictor.description.data_format()
     suffixes = (*(predictor.suffixes or data_format.suffixes), packed.SUFFIX)
-    names = [name for name in os.listdir(folder) if name.endswith(suffixes) and name not in data_format.companions]
-    return [folder / name for name in sorted(names) if not name.startswith(".")]
+    names = sorted(name for name in os.listdir(folder) if name not in data_format.companions)
+    endings = tuple(suffix.lower() for suffix in suffixes)
+    return [folder / name for name in names if name.lower().endswith(endings) and not name.startswith(".")]
 
 
 def _inputs(predictor: Predictor[Any], path: Path) -> Iterator[Input]:

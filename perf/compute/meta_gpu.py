@@ -127,11 +127,15 @@ def imitating() -> Iterator[None]:
     """Let the meta device pass for one that has autocast and fused optimisers."""
 
     def as_cpu(function: Any) -> Any:
-        return lambda kind, *args, **kwargs: function("cpu" if kind == "meta" else kind, *args, **kwargs)
+        def patched(device_type: str, *args: Any, **kwargs: Any) -> Any:
+            return function("cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+        return patched
 
     with contextlib.ExitStack() as patches:
         for owner, name in (
             (torch, "autocast"),
+            (torch.amp, "autocast"),  # as activation checkpoints call it
             (torch, "get_autocast_dtype"),
             (torch.amp, "is_autocast_available"),
         ):

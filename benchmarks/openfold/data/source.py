@@ -37,6 +37,7 @@ class ProcessedData:
     """What both splits share."""
 
     def __init__(self, paths: tables.DataPaths) -> None:
+        self.paths = paths
         self.chains = tables.ChainTable(paths)
         self.index = tables.AlignmentIndex(paths.index_file, self.chains)
         self.structures = structures.StructureFiles(paths.dicts_dir)
@@ -59,7 +60,7 @@ def _opened(settings: OpenFoldData) -> ProcessedData:
     """Read the tables, unless the other split has them and they have not changed since."""
     paths = tables.DataPaths(**{key: _locate(settings, key) for key in DATA_PARTS})
     state: tuple[object, ...] = paths
-    for path in (paths.chains_file, paths.obsolete_file, paths.index_file):
+    for path in paths.table_files:
         if not path.is_file():
             raise damaged(path, "is missing")
         state += (path.stat().st_size, path.stat().st_ctime_ns)
@@ -75,7 +76,7 @@ class Chains(Source):
         self.data, self.rows, self.count = data, rows, len(rows)
         self._hparams, self._is_training = hparams, is_training
         self.selection = packed.digest(data.chains.names[rows].tobytes().decode() + str(data.index.spans[rows].sum()))
-        self._files = [str(path) for path in data.index.databases]
+        self._files = [str(path) for path in (*data.index.databases, *data.paths.table_files)]
         with contextlib.suppress(OSError):  # `split` names the files that are missing
             self._files += sorted(entry.path for entry in os.scandir(data.structures.folder) if entry.is_file())
 
@@ -93,6 +94,9 @@ class Chains(Source):
 
     def extents(self, random: np.random.RandomState, most: int) -> list[Extent]:
         return []  # the official splits share their files, and identical chains their alignments
+
+    def reread_tables(self) -> None:
+        ProcessedData(self.data.paths)
 
     def weights(self) -> np.ndarray:
         return self.data.chains.sampling_weights(self.rows[: self.count])

@@ -41,6 +41,10 @@ class DataPaths(NamedTuple):
     dicts_dir: Path
     alignments_dir: Path
 
+    @property
+    def table_files(self) -> tuple[Path, ...]:
+        return self.chains_file, self.obsolete_file, self.index_file
+
     @classmethod
     def under(cls, root: Path) -> "DataPaths":
         return cls(**{key: root / place for key, place in DATA_PARTS.items()})

@@ -97,6 +97,9 @@ class Staged(Source):
     def sizes(self, indices: range) -> Sequence[int]:
         return self._origin.sizes(indices)
 
+    def reread_tables(self) -> None:
+        self._origin.reread_tables()
+
     def release(self) -> None:
         self._files.close()
         self._origin.release()

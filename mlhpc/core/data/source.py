@@ -82,6 +82,9 @@ class Source(ABC):
     def glance(self, index: int) -> None:  # noqa: B027
         """Raise for what is wrong with a sample's file, as far as that shows without reading the sample."""
 
+    def reread_tables(self) -> None:  # noqa: B027
+        """Read again any tables of the data set that listing the split needed. The rules put that on the clock."""
+
     def release(self) -> None:  # noqa: B027
         """Close what `read` has left open in this process."""
 

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlhpc import api
 from mlhpc.benchmarks.openfold import chemistry
 from mlhpc.benchmarks.openfold.data import a3m, geometry, realignment, synthetic, tables, templates
 from mlhpc.benchmarks.openfold.data.clustering import Clustering
@@ -25,6 +26,7 @@ from mlhpc.core.data.source import GENERATED_MARK
 from mlhpc.data_prep.verify import verify
 from mlhpc.errors import InputError
 from mlhpc.formats.reasons import Deviation
+from mlhpc.formats.run_folder import RunFolder
 from tests.support.commands import mlhpc
 from tests.support.training import final_weights, launcher, settings_of, train
 
@@ -249,6 +251,20 @@ def test_a_table_saved_by_a_spreadsheet_is_read_and_settings_narrow_the_splits(r
         opened(root, "data.use_only_pdb_chain_ids=7bly_AAAAAAAAAAAAAAAA")
     with pytest.raises(InputError, match="train_max_pdb_release_date"):
         opened(root, "hparams.train_max_pdb_release_date=1990-01-01")
+
+
+def test_the_tables_are_flushed_and_then_read_on_the_clock(root, paths, tmp_path, monkeypatch):
+    assert set(map(str, paths.table_files)) <= set(opened(root).train.files())
+    log, read_table, on_the_clock = RunFolder(tmp_path / "run").log, tables.ChainTable, []
+
+    def noting(paths):
+        on_the_clock.append(log.exists() and '"run_start"' in log.read_text())
+        return read_table(paths)
+
+    monkeypatch.setattr(tables, "ChainTable", noting)
+    settings = {"data.dir": root, "data.stage_dir": tmp_path / "disk", "data.workers": 0, "warmup_batches": 0}
+    api.train("openfold", settings, preset="mini", out=tmp_path / "run", max_steps=1, device="cpu")
+    assert on_the_clock[-1] and sum(on_the_clock) == 1
 
 
 @pytest.mark.slow

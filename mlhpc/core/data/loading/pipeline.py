@@ -104,6 +104,8 @@ class Pipeline:
 
     def start(self, stopping: Callable[[], bool] = lambda: False) -> bool:
         """Do what reads data before the first epoch. Return False if any rank was asked to stop. Collective."""
+        if self._data.train is not None:
+            self._world.from_root(self._data.train.reread_tables)
         if self._is_balanced and self._data.train is not None:
             sizes = balance.gather_sample_sizes(self._data.train, self._world.group)
             self._sampler = self._sampler.balanced(sizes)

@@ -17,7 +17,7 @@ from mlperf_logging.rcp_checker import rcp_checker
 from mlhpc.rules import OFFICIAL
 from mlhpc.submission import has_convergence_point, score
 from mlhpc.submission.reading import records
-from mlhpc.submission.scoring import arithmetic, rcp
+from mlhpc.submission.scoring import arithmetic, rcp, tables
 from tests.support.commands import mlhpc, mlhpc_json
 from tests.support.logs import errors, found, log_text, system, write_launch, write_log, write_runs, write_tree
 
@@ -288,3 +288,12 @@ def test_a_run_that_misses_its_own_target_shows_its_time_and_names_that_target(t
         assert re.search(r" 7.5 +7 +0.83 .* not converged", shown) and "IoU >= 0.9;" in shown and ">= 0.82" not in shown
     runs = cli("score", launch, "--json", status=1).json["results"][0]["runs"]
     assert [(run["minutes"], run["clock_minutes"]) for run in runs] == [(None, 7.5), (None, None)]
+
+
+def test_openfolds_logs_count_samples_and_its_figures_say_so(tmp_path):
+    logs = [write_log(tmp_path / f"{name}.txt") for name in ("one", "other")]
+    logs[1].write_text(logs[1].read_text().replace("deepcam", "openfold"))
+    printed = tables.scores_text([result for log in logs for result in score(log)])
+    header = printed.partition("Single runs\n")[2].splitlines()[0]
+    assert {"epochs", "samples"} <= set(header.split())
+    assert "88832 samples on average" in rcp.judge("openfold", "3.0.0", [128] * 10, [88832] * 10).reason

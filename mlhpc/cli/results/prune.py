@@ -7,6 +7,7 @@ from pathlib import Path
 from mlhpc.cli.output import Output
 from mlhpc.cli.results import submissions
 from mlhpc.formats import versions
+from mlhpc.rules import epoch_unit
 from mlhpc.submission.scoring import moving, prune
 from mlhpc.submission.scoring.result import UNVERIFIED
 from mlhpc.utils.text import printable, table
@@ -41,12 +42,13 @@ def run(args: argparse.Namespace, output: Output) -> int:
         moving.apply(plan.result.folder.path, plan.moves)
     document = {"format": versions.ANSWER.version, "applied": args.apply, "notice": UNVERIFIED, **plan.document()}
     gain = plan.options[-1].models_per_minute / plan.options[0].models_per_minute - 1
+    unit = epoch_unit(plan.result.benchmark)
     lines = [
-        table(["choice", "models", "TTTa min", "models/min", "mean epochs", "RCP"], plan.options),
+        table(["choice", "models", "TTTa min", "models/min", f"mean {unit}", "RCP"], plan.options),
         f"The best changes the models per minute by {gain:+.1%}.",
     ]
     if plan.min_epochs:
-        lines.append(f"The convergence test wants {plan.min_epochs:.6g} epochs on average.")
+        lines.append(f"The convergence test wants {plan.min_epochs:.6g} {unit} on average.")
     if unofficial := plan.result.unofficial_because:
         lines.append(printable(f"Unofficial: {'; '.join(unofficial)}."))
     lines += [UNVERIFIED, "", _listing(plan.moves)]

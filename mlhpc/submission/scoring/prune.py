@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from mlhpc.errors import InputError
+from mlhpc.rules import epoch_unit
 from mlhpc.submission.reading import discover, folders
 from mlhpc.submission.reading.folders import FAILED, PRUNED, Folder
 from mlhpc.submission.reading.run import Run
@@ -131,8 +132,8 @@ def plan(path: Path, rule_set: str | None = None, at_least: int = 0, rcp_bypass:
     chosen = best_subset(candidates, needed, limit or 0)
     if chosen is None:
         raise InputError(
-            f"{path}: no {needed} of the runs pass the convergence test, which wants {limit:.6g} epochs on average;"
-            " add --rcp-bypass to prune without it"
+            f"{path}: no {needed} of the runs pass the convergence test, which wants {limit:.6g} "
+            f"{epoch_unit(result.benchmark)} on average; add --rcp-bypass to prune without it"
         )
     subsets = {"as it stands": result.counted, "every valid run, one per seed": eligible}
     if limit and (fastest := best_subset(candidates, needed)) not in (None, chosen):

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlhpc.rules import LATEST_RULES, OFFICIAL
+from mlhpc.rules import LATEST_RULES, OFFICIAL, epoch_unit
 from mlhpc.submission.scoring.arithmetic import olympic_mean
 
 _CONFIDENCE = 0.95
@@ -128,7 +128,7 @@ def judge(benchmark: str, rule_set: str, batches: Sequence[int | None], epochs: 
         reason = f"{list(epochs).count(None)} runs did not converge"
         return Verdict("fail", reason, batch, point.match, None, point.mean, point.limit)
     reason = (
-        f"{mean:.6g} epochs on average at batch {batch}; the reference takes {point.mean:.6g}"
+        f"{mean:.6g} {epoch_unit(benchmark)} on average at batch {batch}; the reference takes {point.mean:.6g}"
         f" ({point.match.replace('_', ' ')}) and the least allowed is {point.limit:.6g}"
     )
     factor = max(1.0, point.mean / mean) if mean > 0 else None

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlhpc.errors import InputError
 from mlhpc.formats import versions
+from mlhpc.rules import epoch_unit
 from mlhpc.submission.reading.folders import SINGLE
 from mlhpc.submission.reading.run import NOT_CONVERGED, Run
 from mlhpc.submission.scoring.result import UNVERIFIED, Result, Throughput, TimeToSolution
@@ -27,14 +28,15 @@ _OPTIONAL = (_ESTIMATE, _POWER, "pace")  # columns that are left out where they 
 _MOST_RUNS = 50
 
 
-def _run_row(run: Run) -> dict[str, Any]:
+def _run_row(run: Run, unit: str) -> dict[str, Any]:
     epochs = run.epochs_run if run.epochs is None else run.epochs
-    return {"minutes": run.clock_minutes, "epochs": epochs, "quality": run.quality, "pace": run.pace, "seed": run.seed}
+    return {"minutes": run.clock_minutes, unit: epochs, "quality": run.quality, "pace": run.pace, "seed": run.seed}
 
 
 def _table(title: str, rows: Sequence[dict[str, Any]]) -> str:
-    header = [name for name in rows[0] if name not in _OPTIONAL or any(row[name] for row in rows)]
-    return f"{title}\n{table(header, ([row[name] for name in header] for row in rows))}"
+    names = dict.fromkeys(name for row in rows for name in row)  # one benchmark counts epochs, and another samples
+    header = [name for name in names if name not in _OPTIONAL or any(row.get(name) for row in rows)]
+    return f"{title}\n{table(header, ([row.get(name) for name in header] for row in rows))}"
 
 
 def _runs_text(result: Result) -> str:
@@ -42,7 +44,8 @@ def _runs_text(result: Result) -> str:
     runs = [run for run in result.runs if not result.has_score or run.state == NOT_CONVERGED]
     if not runs or result.folder.is_one_log:
         return ""
-    rows = [{"log": run.name, **_run_row(run), "state": run.state} for run in runs[:_MOST_RUNS]]
+    unit = epoch_unit(result.benchmark)
+    rows = [{"log": run.name, **_run_row(run, unit), "state": run.state} for run in runs[:_MOST_RUNS]]
     more = f"\n... and {len(runs) - _MOST_RUNS:,} more; --json lists them all" if len(runs) > _MOST_RUNS else ""
     return _table(printable(f"Runs in {result.folder.path}"), rows) + more
 
@@ -51,7 +54,7 @@ def _row(result: Result, estimates: bool) -> dict[str, Any]:
     figures = result.figures
     row: dict[str, Any] = {"benchmark": result.benchmark, "division": result.division}
     if result.folder.is_one_log:
-        row |= _run_row(result.runs[0])
+        row |= _run_row(result.runs[0], epoch_unit(result.benchmark))
     elif isinstance(figures, Throughput):
         row |= {"T": figures.T, "S": figures.S, "models": figures.M_scored, "TTTa min": figures.ttta_minutes}
         row |= {"models/min": figures.models_per_minute, "proven scale": figures.proven_scale}

@@ -24,6 +24,7 @@ from mlhpc.errors import InputError
 from mlhpc.utils.files import replacing
 
 _INPUTS = ("pos", "atomic_numbers", "cell", "tags", "edge_index", "cell_offsets")
+_PREDICTED = "mlhpc_predicted"  # a key of `Atoms.info`
 
 
 def _fields(sample: Any) -> Mapping[str, Any]:
@@ -52,6 +53,8 @@ def _labelled(sample: Any) -> tuple[ase.Atoms, np.ndarray | None, float]:
         atoms, energy = sample.copy(), raw.energy_of(sample)
         for name in ("forces", "force"):
             atoms.arrays.pop(name, None)
+        if atoms.info.get(_PREDICTED):  # an earlier model's output, whose `forces` and `energy` are no labels
+            return atoms, atoms.arrays.get("true_forces"), atoms.info.get("true_energy", math.nan)
         return atoms, raw.forces_of(sample), math.nan if energy is None else energy
     atoms = ase.Atoms(sample["atomic_numbers"], sample["pos"], tags=sample.get("tags"), cell=sample["cell"], pbc=True)
     atoms.set_constraint(FixAtoms(mask=sample["fixed"]))
@@ -162,6 +165,7 @@ class Oc20Predictor(Predictor[OpenCatalyst]):
                         atoms.arrays["true_forces"] = forces.astype(np.float64)
                     if not math.isnan(energy):
                         atoms.info["true_energy"] = energy
+                    atoms.info[_PREDICTED] = True
                     atoms.calc = SinglePointCalculator(atoms, **prediction)
                     ase.io.write(stream, atoms, format="extxyz", parallel=False)
             yield path

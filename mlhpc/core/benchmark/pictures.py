@@ -35,4 +35,5 @@ def parity_plot(axes: Any, true: np.ndarray, predicted: np.ndarray, name: str, u
     limits, in_unit = (min(ends), max(ends)), f" ({unit})" if unit else ""
     axes.plot(limits, limits, color="0.4", linewidth=0.8, zorder=0)
     axes.set(xlim=limits, ylim=limits, aspect="equal", xlabel=f"true{in_unit}", ylabel=f"predicted{in_unit}")
+    axes.locator_params(nbins=5)  # more labels run into each other when the values are small
     axes.set_title(f"{name}\nmean absolute error {np.abs(predicted - true).mean():.3g} {unit}".rstrip(), fontsize=10)

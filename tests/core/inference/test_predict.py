@@ -100,6 +100,9 @@ def test_ase_reads_the_predicted_frames_from_official_packed_and_other_files(run
         assert atoms.get_potential_energy() == approx(wanted["energy"]) and atoms.info["true_energy"] == frame.y
         assert atoms.arrays["true_forces"] == approx(frame.force.numpy(), abs=1e-6)
     assert written["samples"] == 11 and "true_forces" not in bare.arrays
+    again = predict(run, *written["files"][0:3:2], out=tmp_path / "again")["files"]
+    assert ase.io.read(again[0], 4).arrays["true_forces"] == approx(frame.force.numpy(), abs=1e-6)
+    assert ase.io.read(again[0], 4).info["true_energy"] == frame.y and "true_forces" not in ase.io.read(again[1]).arrays
 
 
 def test_ases_optimiser_moves_the_free_atoms_along_the_predicted_forces(run_of):

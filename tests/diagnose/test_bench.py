@@ -177,6 +177,14 @@ def test_unlike_work_is_refused_before_anything_runs(words, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_comparison_names_a_size_without_a_verdict_and_another_way_of_timing():
+    before, now = stored(), stored()
+    del before["sizes"][2]
+    now["sizes"][0]["epochs"] = 2
+    shown = text.as_text({**now, "baseline": Baseline(SAMPLE, before, 0.05).compare(now["sizes"], now["work"])})
+    assert "3 ranks: no verdict" in shown and "bench.epochs: unset -> 2 (with 1 rank(s))" in shown
+
+
 def test_data_with_samples_of_another_shape_gets_no_verdict():
     before = stored()
     work = {**before["work"], "generated": None, "shapes": {"x": [16, 16, 16, 4], "y": [4]}}

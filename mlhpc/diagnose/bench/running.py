@@ -181,7 +181,7 @@ class BenchRun:
             arguments.append(f"--tune={self.tuned_file.absolute()}")
         summary = f"a bench of {single.describe(largest)}"
         if len(sizes) > 1:
-            summary += f", after {', '.join(map(str, sizes[:-1]))}"
+            summary += f", and of the smaller sizes {', '.join(map(str, sizes[:-1]))}"
         whole = dataclasses.replace(largest, request=largest.request.with_values(launch={"ranks": sizes}))
         return whole, arguments, summary
 

@@ -1,5 +1,6 @@
 """A bench.json as text for a terminal."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,7 @@ def _shown(value: Any) -> str:
     return "unset" if value is None else overrides.shown(value)
 
 
-def _comparison(baseline: Document) -> Iterator[str]:
+def _comparison(baseline: Document, sizes: list[Document]) -> Iterator[str]:
     tolerance = baseline["tolerance"]
     yield f"Against {baseline['file']}, with a tolerance of {percent(tolerance)}:"
     for size in baseline["sizes"]:
@@ -85,6 +86,10 @@ def _comparison(baseline: Document) -> Iterator[str]:
             f"  {counted(size['ranks'], 'rank')}: {size['change']:+.1%} from {number(size['samples_per_second'])} "
             f"samples/s, with a noise of {percent(size['noise'])}: {verdict}"
         )
+    compared = {size["ranks"] for size in baseline["sizes"]}
+    for size in sizes:
+        if size["ranks"] not in compared:
+            yield f"  {counted(size['ranks'], 'rank')}: no verdict, since the baseline lacks this size"
     yield "What has changed:" if baseline["changes"] else "No version, driver, setting or node has changed."
     for change in baseline["changes"]:
         is_everywhere = len(change["ranks"]) == len(baseline["sizes"])
@@ -107,7 +112,7 @@ def _tuning(trials: list[Document], tuned: Document) -> Iterator[str]:
         yield f"There was no time left for: {'; '.join(map(changes_text, tuned['untried']))}"
     gain = f", {tuned['speed_up']:.2f} times as fast as the given settings" if tuned["speed_up"] else ""
     yield f"The fastest: {changes_text(tuned['settings'])}{gain if tuned['settings'] else ''}."
-    yield f"Give `--config {tuned['file']}` to train, launch or bench."
+    yield f"Give `--config {shlex.quote(tuned['file'])}` to train, launch or bench."
 
 
 def as_text(document: Document) -> str:
@@ -119,5 +124,5 @@ def as_text(document: Document) -> str:
     if document["tuned"]:
         lines += ["", *_tuning(document["trials"], document["tuned"])]
     if document["baseline"] and not document["baseline"]["refused"]:
-        lines += ["", *_comparison(document["baseline"])]
+        lines += ["", *_comparison(document["baseline"], document["sizes"])]
     return "\n".join(map(printable, [*lines, "", f"Written to {Path(document['out'], BENCH_FILE)}"]))

@@ -29,7 +29,7 @@ def test_broken_plug_ins_are_named_and_leave_the_others_alone(tmp_path, monkeypa
         (folder / "entry_points.txt").write_text("\n".join([f"[{registry.GROUP}]", *lines]))
 
     listed = mlhpc_json("list", cwd=tmp_path)
-    assert [entry["name"] for entry in listed["benchmarks"]] == ["cosmoflow", "deepcam", "oc20", "sound"]
+    assert [entry["name"] for entry in listed["benchmarks"]] == ["cosmoflow", "deepcam", "oc20", "openfold", "sound"]
     wanted = {
         "garbled": "SyntaxError",
         "lacking": "plug_lacking.py, line 2: No module named 'absent'",

@@ -47,6 +47,19 @@ class RunFolder:
         """Return the file that `weights=FOLDER` means: the last checkpoint, or the best weights if it has none."""
         return self.best if self.best.exists() and not self.checkpoint.exists() else self.checkpoint
 
+    def check_weights(self) -> None:
+        """Refuse a folder without weights, such as a sweep that kept none, and say what to give in its place."""
+        if self.weights.is_file():
+            return
+        name = self.checkpoint.name
+        runs = sorted(self.path.glob(f"*/{name}")) or sorted(self.path.glob(f"*/*/{name}"))
+        if runs:
+            raise InputError(f"{self.path} holds no checkpoint; name one run, such as {runs[0].parent}")
+        raise InputError(
+            f"{self.path} holds no checkpoint; give a run's folder or a checkpoint. "
+            "Runs keep their weights only with checkpoint.every or checkpoint.best"
+        )
+
     def claim(self, resume: bool) -> None:
         """Take the folder for one run, until `release`. Nothing else may be written to it before."""
         files.check_writable(self.path, "out")

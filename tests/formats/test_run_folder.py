@@ -73,3 +73,15 @@ def test_a_users_own_file_is_never_overwritten(name, tmp_path):
     with pytest.raises(InputError, match="already holds a run"):
         mlhpc.train("cosmoflow", SMALL, out=tmp_path)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]
+
+
+def test_a_folder_without_weights_is_refused_alike_by_evaluate_and_load(tmp_path):
+    (tmp_path / "point-0").mkdir()
+    calls = (lambda: mlhpc.evaluate("cosmoflow", SMALL, weights=tmp_path), lambda: mlhpc.load(tmp_path))
+    for call in calls:
+        with pytest.raises(InputError, match=r"holds no checkpoint; .*checkpoint\.best"):
+            call()
+    (tmp_path / "point-0" / "checkpoint.pt").touch()
+    for call in calls:
+        with pytest.raises(InputError, match=r"name one run, such as .*point-0"):
+            call()

@@ -30,11 +30,11 @@ def predictor_class(description: Description) -> type[Predictor[Any]]:
 def identify(weights: Path, named: str | Description | None) -> Description:
     """Return the benchmark of a run or a checkpoint. Only a file that does not tell needs it `named`."""
     check_exists(weights, "give a run's folder or a checkpoint")
-    path = RunFolder(weights).weights if weights.is_dir() else weights
-    if not path.is_file():
-        runs = sorted(weights.glob(f"*/{path.name}")) or sorted(weights.glob(f"*/*/{path.name}"))
-        hint = f"name one run, such as {runs[0].parent}" if runs else "give a run's folder or a checkpoint"
-        raise InputError(f"{weights} holds no checkpoint; {hint}")
+    path = weights
+    if not weights.is_file():
+        folder = RunFolder(weights)
+        folder.check_weights()
+        path = folder.weights
     if named is not None:
         return registry.find(named) if isinstance(named, str) else named
     if header := checkpoint_header.read(path):

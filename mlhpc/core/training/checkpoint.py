@@ -16,6 +16,7 @@ from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.errors import InputError, RunError
 from mlhpc.formats import checkpoint_header, versions
+from mlhpc.formats.run_folder import RunFolder
 from mlhpc.utils.files import replacing
 
 
@@ -34,6 +35,9 @@ def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
         with path.open("rb") as stream:
             start = stream.read(4)
     except OSError as error:
+        folder = RunFolder(path.parent)
+        if isinstance(error, FileNotFoundError) and folder.path.is_dir() and path == folder.weights:
+            folder.check_weights()
         raise InputError(f"cannot read the checkpoint {path}: {error.strerror}") from None
     if not zipfile.is_zipfile(path):
         if b"PK\x03\x04".startswith(start):

@@ -22,6 +22,7 @@ from tests.support.commands import REPOSITORY
 
 NAMES, FIELDS = (Path(__file__).with_name(name) for name in ("names.txt", "fields.json"))
 
+_KEYED_BY_THE_RUN = ("settings", "variables", "versions")  # their keys differ from run to run, or by machine
 WORD = re.compile(r"-*\w+(?:-\w+)*")
 
 
@@ -94,7 +95,7 @@ def fields(document, path=""):
     """Return the path of each field in a JSON document, such as `results[].folder`."""
     if isinstance(document, list):
         return {found for item in document for found in fields(item, f"{path}[]")}
-    if not isinstance(document, dict):
+    if not isinstance(document, dict) or path.rpartition(".")[2] in _KEYED_BY_THE_RUN:
         return set()
     inner = {f"{path}.{key}".lstrip("."): value for key, value in document.items() if key.isidentifier()}
     return {*inner, *(found for name, value in inner.items() for found in fields(value, name))}

@@ -36,6 +36,7 @@ def piping(train, validation, workers=2, rank=0, ranks=1, sampler=None, stacks=T
     )
     watchdog = SimpleNamespace(progress=lambda: None)
     world = SimpleNamespace(
+        from_root=lambda work: work(),
         rank=rank,
         size=ranks,
         node=[rank],

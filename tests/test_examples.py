@@ -30,6 +30,7 @@ def test_they_are_listed_with_their_settings_and_without_torch(site):
     assert "mlhpc.core.config.schema" in done.stderr and "torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_changed_model_meets_cosmoflows_target_on_cosmoflows_packed_data(site, tmp_path):
     mlhpc("data", "generate", "cosmoflow", tmp_path / "data", "side=16", "--workers=1")
     mlhpc("data", "convert", "cosmoflow", tmp_path / "data", tmp_path / "packed", "--workers=1")
@@ -58,11 +59,13 @@ def test_the_pyg_model_on_real_frames_and_two_ranks_equals_one_rank_with_twice_t
     torch.testing.assert_close(final_weights(two), final_weights(one), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_new_benchmark_meets_its_target(site, tmp_path):
     result = train("pendulum", tmp_path, "seed=1", cwd=site)
     assert result["status"] == "success" and result["eval_metric"] <= 0.06 and result["epochs"] > 1
 
 
+@pytest.mark.slow
 def test_the_new_benchmark_launches_scores_reports_and_packages(site, tmp_path):
     python, out = tmp_path / "python", tmp_path / "tts"
     python.write_text(f'#!/bin/sh\nexec {shlex.join(forking.python())} "$@"\n')

@@ -11,6 +11,7 @@ from tests.support.training import TINY, train
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_install_outside_the_checkout_trains(route, tmp_path):
     def run(*words):
         subprocess.run(list(map(str, words)), check=True, capture_output=True, cwd=tmp_path)

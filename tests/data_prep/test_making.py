@@ -22,6 +22,7 @@ from tests.support.training import TINY, launcher, metrics, train
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.slow
 def test_a_seed_gives_the_same_bytes_however_the_work_is_shared(name, tmp_path):
     words = [*(["train=1100", "atoms=4"] if name == "oc20" else ["train=6"]), "validation=3"]
     mlhpc("data", "generate", name, tmp_path / "one", *words, "--workers=1")
@@ -32,6 +33,7 @@ def test_a_seed_gives_the_same_bytes_however_the_work_is_shared(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.slow
 def test_official_packed_and_staged_data_give_identical_samples_and_losses(name, official, tmp_path):
     source, made = official(name), tmp_path / "packed"
     before = contents(source)

@@ -59,6 +59,7 @@ def test_instances_that_share_a_node_copy_once(places, tmp_path):
     assert sorted(staged(tmp_path / out)[1] for out in "ab") == [[0, 13, 0], [13, 0, 0]]
 
 
+@pytest.mark.slow
 def test_memory_is_timed_a_large_share_is_staged_in_part_and_a_full_disk_is_refused(places, tmp_path):
     whole = train("cosmoflow", tmp_path / "plain", *RUN, places[0])
     with mounted(tmp_path / "local", "-t", "tmpfs", "-o", "size=1500k", "none") as local:

@@ -326,6 +326,7 @@ def test_a_plug_in_is_assessed_with_the_settings_as_given_beside_an_earlier_asse
     assert document["operations"]["per_sample"] > 0 and not list((tmp_path / "stage").iterdir())
 
 
+@pytest.mark.slow
 def test_from_a_login_node_it_submits_a_job_on_two_nodes_and_waits(tmp_path):
     if obstacle := cluster.obstacle():
         pytest.skip(obstacle)

@@ -69,6 +69,7 @@ def failed(report):
     return {name for name, check in checks(report).items() if check["status"] == "fail"}
 
 
+@pytest.mark.slow
 def test_in_an_allocation_it_names_a_wrong_clock_wrong_arithmetic_and_a_slow_link(tmp_path):
     if obstacle := clusters.obstacle():
         pytest.skip(obstacle)

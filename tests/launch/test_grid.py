@@ -161,6 +161,7 @@ def test_points_that_cannot_start_do_not_end_the_others(out):
     assert [run["status"] for run in answer["instances"]] == ["failed"] * 3 + ["success"]
 
 
+@pytest.mark.slow
 def test_real_runs_are_ranked_and_an_interrupted_grid_resumes(out):
     rate = "hparams.lr_schedule.base_lr"
     words = [

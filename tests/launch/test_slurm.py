@@ -60,6 +60,7 @@ def assert_trained_together(out):
         assert accepted, complaints
 
 
+@pytest.mark.slow
 def test_a_submitted_job_trains_instances_across_nodes_on_their_own_gpus(cluster, out, tmp_path):
     note = 'echo "$(hostname) $CUDA_VISIBLE_DEVICES $LD_LIBRARY_PATH" >> "$0"; exec "$@"'
     wrapper = f"site.wrapper={json.dumps(['sh', '-c', note, str(tmp_path / 'gpus')])}"
@@ -101,6 +102,7 @@ def mpi_site(cluster, kind):
     return ["site=mpi", f"site.mpiexec={program}", f"site.mpiexec_args={json.dumps(words)}", "site.hosts=n[1-2]:4"]
 
 
+@pytest.mark.slow
 def test_mpiexec_trains_instances_across_nodes(cluster, out):
     shape = ["launch.instances=2", "launch.ranks=2", "launch.nodes_per_run=2", "launch.quorum=1", "site.cpu_bind=none"]
     launch(cluster, "throughput", out, *mpi_site(cluster, "mpich"), *CONVERGING, *shape, status=1)
@@ -120,6 +122,7 @@ def test_under_mpiexec_instances_have_their_own_gpus_and_fail_alone(cluster, out
     assert leaves_no_process(out)
 
 
+@pytest.mark.slow
 def test_jobs_survive_a_lost_node_and_broken_instances(cluster, tmp_path):
     """With a step per instance, and with a single one, side by side.
 
@@ -171,6 +174,7 @@ def test_scancel_leaves_no_process_and_whole_logs(cluster, out):
     assert logs(out) == [] and logs(out / "failed_runs") == [0, 1]
 
 
+@pytest.mark.slow
 def test_requeued_jobs_overwrite_nothing_and_only_research_resumes(cluster, tmp_path):
     """Slurm requeues a campaign and a throughput. Two long runs are warned, and requeue themselves once at most."""
     tts, throughput, long, endless = (tmp_path / name for name in ("tts", "throughput", "long", "endless"))

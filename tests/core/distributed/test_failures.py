@@ -78,6 +78,7 @@ def result_of(out):
         ("deepcam", 1, ["batch_size=4", "max_epochs=3", "hparams={optimizer:LAMB,gradient_accumulation_frequency:3}"]),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(benchmark, ranks, words, tmp_path):
     words, start = [*TINY[benchmark], *words, "target=1e-9" if benchmark != "deepcam" else "target=1"], forked()
     if ranks > 1:
@@ -99,6 +100,7 @@ def test_a_killed_run_resumes_to_the_same_weights(benchmark, ranks, words, tmp_p
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_with_a_checkpoint_that_resumes_exactly(number, tmp_path):
     out, words = (
         tmp_path / "stopped",
@@ -128,6 +130,7 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint_that_resumes_exactly(n
         (0, signal.SIGSTOP, "no sign of life for 8 s"),
     ],
 )
+@pytest.mark.slow
 def test_the_others_name_a_rank_that_dies_or_freezes(victim, number, said, tmp_path):
     with bare_ranks(tmp_path, [0, 1], 2, "timeout.silence=8") as ranks:
         wait_for(tmp_path, "epoch_stop")
@@ -180,6 +183,7 @@ def test_ranks_wait_at_a_closed_start_barrier_beyond_their_deadline_and_stop_wit
     assert result_of(out)["status"] == "aborted" and logged(out, "init_stop") and not logged(out, "run_start")
 
 
+@pytest.mark.slow
 def test_compiling_counts_as_progress_and_sleeping_does_not():
     program = """if True:
         import subprocess, sys, time

@@ -30,6 +30,7 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_count_their_node_once_trace_their_steps_and_carry_on_when_resumed(tmp_path):
     (tmp_path / "metered.py").write_text(METERED)
     out, start = tmp_path / "run", {"launcher": [*launcher("mpich", 2)[:-1], "metered", tmp_path], "cwd": tmp_path}

@@ -27,6 +27,7 @@ class Wrapped(torch.nn.Module):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_every_shape_is_met_and_compiled_before_the_clock(workers, tmp_path):
     shapes, compilations = {False: set(), True: set()}, []
 

@@ -26,6 +26,7 @@ def trivial_score(benchmark, data):
 
 
 @pytest.mark.parametrize("benchmark", BENCHMARKS)
+@pytest.mark.slow
 def test_the_default_run_meets_the_target_and_its_log_passes_the_official_checker(benchmark, tmp_path):
     words = ["checkpoint.every=never"] * (benchmark == "deepcam")  # it would write 0.7 GB in each epoch
     result, target = train(benchmark, tmp_path, "seed=1", *words), rules.OFFICIAL[benchmark].target
@@ -106,6 +107,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert "━" in os.read(reader, 2**16).decode(errors="replace")
 
 
+@pytest.mark.slow
 def test_refusals_are_short_and_leave_everything_as_it_was(run, tmp_path):
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     torch.save({"state_dict": {"weight": os.getcwd}}, tmp_path / "code.pt")

@@ -59,10 +59,14 @@ def kill_descendants(pid: int) -> None:
         return
     import psutil
 
+    killed: set[psutil.Process] = set()
     with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        # A process may start another between the listing and its death.
+        while found := set(psutil.Process(pid).children(recursive=True)) - killed:
+            killed |= found
+            for process in found:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
 
 
 def ending(status: int) -> str:

@@ -1,15 +1,18 @@
 import os
 import tarfile
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 
+from tests.support import forking
 from tests.support.commands import NEEDS_SHARED, SHARED, shared
 
 # Tests run side by side and start ranks of their own. OpenMP's threads spin, and crawl once they outnumber the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The tests start hundreds of small processes, and compiling mlhpc would be most of each.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+forking.ENVIRONMENT.update(os.environ)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -36,6 +39,13 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return fail_if_parity_was_skipped((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Undo the variables that code under test has set. Some, such as oneDNN's, keep later commands from forking."""
+    with mock.patch.dict(os.environ):
+        return (yield)
 
 
 @pytest.fixture(scope="session")

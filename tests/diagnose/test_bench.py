@@ -327,7 +327,8 @@ def test_parity_allows_rounding_but_no_other_gradient_and_no_other_validation():
 
 @pytest.mark.slow
 def test_tuning_rejects_a_wrong_a_crashing_and_a_hanging_path_and_leaves_no_process(planted):
-    words = ["--tune=tuned.yaml", "out=out", "bench.steps=8", "device=cpu", "precision=fp32", *forked_ranks()]
+    """The ranks get interpreters of their own, since a forked rank's children do not descend from its agent."""
+    words = ["--tune=tuned.yaml", "out=out", "bench.steps=8", "device=cpu", "precision=fp32"]
     words += ["threads=1", "bench.keep=threads,precision,eval_batch_size,data.on_device"]
     faults = {"PLANTED": "wrong=channels_last hang=workers fast=split crash=compile"}
     document = mlhpc_json("bench", "planted", *words, cwd=planted, env=faults, launcher=MLHPC)

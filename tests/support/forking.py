@@ -3,6 +3,8 @@
 The program that a test or a launcher starts is a small client. It hands its arguments, environment, folder and open
 files to a server, which forks the real process, and it ends as that one does. The server holds only libraries, so mlhpc
 itself is imported afresh each time. Whatever cannot be forked faithfully gets a new interpreter.
+
+A forked process descends from the server, so a test of what a launch leaves running must not fork its ranks.
 """
 
 import atexit
@@ -30,7 +32,7 @@ COMPUTING = (
 )  # the other commands have to do without torch
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "OMP_", "MKL_", "MALLOC_", "DNNL_", "ONEDNN_", "TMPDIR")
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-_ENVIRONMENT = dict(os.environ)  # before any test has changed it
+ENVIRONMENT = {}  # the server's, which conftest.py fills in before any test has changed it
 _starting, _folders = threading.Lock(), []
 
 
@@ -64,7 +66,7 @@ def _start_server():
         listener.listen(128)
         words = [sys.executable, __file__, "serve", folder, str(listener.fileno())]
         # Large pages, where the kernel grants them: faulting in small ones is half the cost of a short DeepCAM run.
-        env = {**_ENVIRONMENT, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        env = {**ENVIRONMENT, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
         server = subprocess.Popen(
             words, stdin=subprocess.PIPE, env=env, pass_fds=[listener.fileno()], start_new_session=True
         )

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -108,3 +109,23 @@ def report(document: dict[str, Any], as_json: bool) -> None:
 
     document = {"processor": processor_name(), "cores": cores(), **document}
     print(json.dumps(document, indent=2) if as_json else "\n".join(_lines(document)))
+
+
+def compare_formats(
+    text: str | None,
+    argv: Sequence[str],
+    name: str,
+    shapes: dict[str, tuple[int, int]],
+    compare: Callable[[str, Path, Path, int], dict[str, Any]],
+) -> None:
+    """Report `compare` for each benchmark's official and packed data, of `shapes`' batch size and number of batches."""
+    made = parser(text)
+    add_frames(made)
+    made.add_argument("--rounds", type=int, default=3)
+    args, results = made.parse_args(argv), {}
+    for benchmark in args.only:
+        with scratch() as folder:
+            official = full_size_data(benchmark, folder / "official", math.prod(shapes[benchmark]), args.frames)
+            mlhpc("data", "convert", benchmark, official, folder / "packed")
+            results[benchmark] = compare(benchmark, official, folder / "packed", args.rounds)
+    report({"oc20_frames": "real" if args.frames else "generated", name: results}, args.json)

@@ -73,14 +73,12 @@ def _cpu_milliseconds(case: Workload, contender: str) -> float:
     return 1000 * (time.process_time() - began) / (2 * case.size * case.batches)
 
 
-def _compare(benchmark: str, folder: Path, frames: Path | None, rounds: int) -> dict[str, Any]:
+def _compare(benchmark: str, official: Path, packed: Path, rounds: int) -> dict[str, Any]:
     size, batches = SHAPES[benchmark]
-    official = harness.full_size_data(benchmark, folder / "official", size * batches, frames)
-    harness.mlhpc("data", "convert", benchmark, official, folder / "packed")
     runs: dict[str, list[float]] = {"baseline": [], "official": [], "packed": [], "baseline_kept_memory": []}
     for _ in range(rounds):
         for name, found in runs.items():
-            case = Workload(benchmark, folder / "packed" if name == "packed" else official, size, batches, 1)
+            case = Workload(benchmark, packed if name == "packed" else official, size, batches, 1)
             found.append(harness.in_fresh_process(_cpu_milliseconds, case, name, OMP_NUM_THREADS="1"))
     times = {name: harness.spread(found) for name, found in runs.items()}
     ratios = {f"speedup_{name}": times["baseline"]["median"] / times[name]["median"] for name in ("official", "packed")}
@@ -88,11 +86,4 @@ def _compare(benchmark: str, folder: Path, frames: Path | None, rounds: int) -> 
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = harness.parser(__doc__)
-    harness.add_frames(parser)
-    parser.add_argument("--rounds", type=int, default=3)
-    args, results = parser.parse_args(argv), {}
-    for benchmark in args.only:
-        with harness.scratch() as folder:
-            results[benchmark] = _compare(benchmark, folder, args.frames, args.rounds)
-    harness.report({"oc20_frames": "real" if args.frames else "generated", "loaders": results}, args.json)
+    harness.compare_formats(__doc__, argv, "loaders", SHAPES, _compare)

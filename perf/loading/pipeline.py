@@ -102,11 +102,9 @@ def _measure(case: Workload, contender: str) -> dict[str, float]:
     }
 
 
-def _compare(benchmark: str, folder: Path, frames: Path | None, rounds: int) -> dict[str, Any]:
+def _compare(benchmark: str, official: Path, packed: Path, rounds: int) -> dict[str, Any]:
     size, batches = SHAPES[benchmark]
-    official = harness.full_size_data(benchmark, folder / "official", size * batches, frames)
-    harness.mlhpc("data", "convert", benchmark, official, folder / "packed")
-    case = Workload(benchmark, folder / "packed", size, batches, 1)
+    case = Workload(benchmark, packed, size, batches, 1)
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in CONTENDERS}
     for _ in range(rounds):
         for name, found in runs.items():
@@ -119,11 +117,4 @@ def _compare(benchmark: str, folder: Path, frames: Path | None, rounds: int) -> 
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = harness.parser(__doc__)
-    harness.add_frames(parser)
-    parser.add_argument("--rounds", type=int, default=3)
-    args, results = parser.parse_args(argv), {}
-    for benchmark in args.only:
-        with harness.scratch() as folder:
-            results[benchmark] = _compare(benchmark, folder, args.frames, args.rounds)
-    harness.report({"oc20_frames": "real" if args.frames else "generated", "pipeline": results}, args.json)
+    harness.compare_formats(__doc__, argv, "pipeline", SHAPES, _compare)

@@ -5,10 +5,12 @@ import dataclasses
 import types
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from mlhpc.core.distributed.device import Hardware
+
+_FORBIDDEN = "operation not permitted when stream is capturing"
 
 
 def _tensors(tree):
@@ -33,7 +35,7 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
-            raise RuntimeError("operation not permitted when stream is capturing")
+            raise RuntimeError(_FORBIDDEN)
         written = _written(function, args, kwargs)
         self.undo += [(tensor.data, tensor.data.clone()) for tensor in written]
         result = function(*args, **kwargs)
@@ -51,6 +53,8 @@ class Graph(TorchDispatchMode):
                 output.data.copy_(value)
 
     def reset(self):
+        if isinstance(_get_current_dispatch_mode(), Graph):
+            raise RuntimeError(_FORBIDDEN)
         self.is_reset = True
 
 

@@ -66,8 +66,12 @@ class GraphedStep(TrainStep):
         groups = [group for group in self.optimizer.param_groups if "capturable" in group]
         for group in groups:
             group["capturable"] = True  # fused Adam asks for this in a capture, and warns of it outside one
-        with self._capturing() as self._update:
+        if self._update is not None:  # here, since destroying a graph during a capture breaks that capture
+            self._update.reset()
+            self._update = None
+        with self._capturing() as graph:
             super()._optimize(self._rate)
+        self._update = graph
         for group in groups:
             group["capturable"] = False
         self.gradients.sums = pending

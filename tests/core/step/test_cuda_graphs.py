@@ -104,6 +104,13 @@ def test_a_shape_that_was_not_captured_runs_without_a_graph():
     assert all(gradient.any() for gradient in step.gradients.sums)
 
 
+def test_the_update_that_a_resumed_run_replaces_is_released_outside_a_capture():
+    hardware = GraphHardware(CPU)
+    _, step = prepared("sgd", hardware)
+    step.restore(copy.deepcopy(step.state()))
+    assert [graph.is_reset for graph in hardware.captured] == [False, False, True, False]
+
+
 def test_a_loss_that_reads_a_value_back_is_refused_with_the_setting(monkeypatch):
     loss = Net.loss
     monkeypatch.setattr(Net, "loss", lambda self, model, batch: batch["x"].sum().item() and loss(self, model, batch))

@@ -15,6 +15,7 @@ import torch
 
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data.loading.loader import Loader, Pass
+from mlhpc.core.data.loading.transfer import Transfer
 from mlhpc.core.data.sampler import Shard
 from mlhpc.core.data.source import damaged
 from mlhpc.core.distributed.device import Hardware
@@ -216,6 +217,14 @@ def test_a_gpu_pins_once_copies_on_a_side_stream_and_holds_each_slot_until_its_c
     one_batch = [("copy", True, True)] * 2 + ["wait_event"] + ["record_stream"] * 2
     assert gpu.calls == one_batch * 20 + ["unpin"]
     assert not gpu.early
+
+
+def test_a_batch_with_a_sparse_tensor_is_copied_on_the_computing_stream(monkeypatch):
+    """torch has `record_stream` only for dense tensors."""
+    batch = {"x": torch.ones(2), "adjacency": torch.eye(2).to_sparse()}
+    gpu = SlowGpu(monkeypatch)
+    assert Transfer(gpu, Settings().gpu).copy(batch)[0].keys() == batch.keys()
+    assert gpu.calls == [("copy", True, False)] * 2
 
 
 def test_the_plain_path_pins_nothing_and_waits_for_each_copy(monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import torch
 
 from mlhpc.core.config.settings import GpuSettings
 from mlhpc.core.data.loading.ring import Batch, Lease
@@ -12,6 +13,10 @@ from mlhpc.utils.text import byte_size
 
 PLAIN_PATH = "set gpu.pin_memory=false for plain, blocking copies"
 _PORTABLE = 1  # pinned for every context of the process
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 class Transfer:
@@ -36,10 +41,12 @@ class Transfer:
     def copy(self, batch: Batch) -> tuple[Batch, Lease]:
         """Return the batch on the device, and the event after which its host memory may be reused."""
         device = self._hardware.device
-        with contextlib.nullcontext() if self._stream is None else self._module.stream(self._stream):
+        # Only a dense tensor can record a second stream, so a plug-in's sparse ones keep their batch on the first.
+        is_aside = self._stream is not None and all(map(_is_dense, batch.values()))
+        with self._module.stream(self._stream) if is_aside else contextlib.nullcontext():
             moved = {name: tensor.to(device, non_blocking=not self._is_plain) for name, tensor in batch.items()}
             copied = self._hardware.record_event()
-        if self._stream is not None:
+        if is_aside:
             computing = self._module.current_stream()
             computing.wait_event(copied)
             for tensor in moved.values():

@@ -58,8 +58,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     if query.is_cuda:
         with sdpa_kernel(_CUDA_KERNELS):
             return functional.scaled_dot_product_attention(query, key, value, bias)
+    if not query.is_cpu:  # with no fused gradient for the bias, torch keeps the logits, which `memory` does not count
+        return lean(functional.scaled_dot_product_attention, query, key, value, bias)
     is_large = bias.numel() >= _LEAST_LOGITS_TO_RECOMPUTE * len(bias)
-    if query.is_cpu and bias.requires_grad and is_large and not torch.compiler.is_compiling():
+    if bias.requires_grad and is_large and not torch.compiler.is_compiling():
         return _BiasedAttention.apply(query, key, value, bias)
     return functional.scaled_dot_product_attention(query, key, value, bias)
 

@@ -257,6 +257,16 @@ def test_the_memory_that_a_block_keeps_is_estimated_closely_from_above(stack, mo
     assert 0.8 <= kept / memory.stack_costs(sizes, shape)[stack].stored <= 1.05
 
 
+def test_a_device_without_fused_attention_keeps_no_logits(monkeypatch):
+    monkeypatch.setattr(layers, "_LEAST_TO_RECOMPUTE", 0)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    rows, bias, kept = torch.ones(3, 2, 16, 4, requires_grad=True), torch.ones(1, 2, 16, 16, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved.shape) or saved, lambda saved: saved):
+        attended = attention._attend(rows, rows, rows, bias)
+    attended.sum().backward()
+    assert bias.grad is not None and (3, 2, 16, 16) not in kept
+
+
 def test_only_as_many_blocks_are_computed_anew_as_memory_demands():
     sizes, shape = OpenFoldHparams(), memory.BatchShape(1, 256, 124, 1024, 4)
     shares = [memory.share_to_recompute(sizes, shape, values) for values in (-1, 1e9, 1e10, 2e10, 1e11)]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mlhpc.core.benchmark.base import Benchmark
 from mlhpc.core.config.registry import Description
 from mlhpc.core.data.source import Sample, Source
+from mlhpc.core.distributed.device import without_tf32
 from mlhpc.errors import InputError
 from mlhpc.utils.files import replacing
 
@@ -117,7 +118,9 @@ class Predictor(Generic[BenchmarkT]):
     def outputs(self, sample: Sample) -> Sample:
         """Return what `Benchmark.predict` gives for a batch of one prepared sample."""
         hardware = self.benchmark.hardware
-        with torch_defaults(), torch.no_grad(), hardware.autocast():
+        is_exact = hardware.on_gpu and hardware.precision == "fp32" and not self.benchmark.settings.gpu.tf32
+        convolutions = without_tf32() if is_exact else contextlib.nullcontext()
+        with torch_defaults(), torch.no_grad(), hardware.autocast(), convolutions:
             batch = {name: tensor.to(hardware.device) for name, tensor in self.benchmark.collate([sample]).items()}
             (piece,) = self.benchmark.pieces(batch)
             try:

@@ -81,7 +81,8 @@ def check(benchmark: Benchmark[Any], model: nn.Module, data: Data) -> None:
         return
     buffers = {name: value.clone() for name, value in model.named_buffers() if not nn.parameter.is_lazy(value)}
     modes = [(module, module.training) for module in model.modules()]
-    with torch.random.fork_rng(devices=[benchmark.hardware.device] if benchmark.hardware.on_gpu else []):
+    device = benchmark.hardware.device
+    with torch.random.fork_rng([device] if benchmark.hardware.on_gpu else [], device_type=device.type):
         for trial in trials:
             _try(benchmark, model, *trial)
     with torch.no_grad():

@@ -22,6 +22,8 @@ from mlhpc.errors import InputError
 
 Reduction = Literal["sum", "max"]
 _ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+# With these on, torch aborts a rank after an error of its GPU, and one that waits 8 minutes inside a blocked driver.
+_OTHER_ABORTS = ("TORCH_NCCL_RETHROW_CUDA_ERRORS", "TORCH_NCCL_ENABLE_MONITORING")
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # torch has renamed it
 
 
@@ -272,6 +274,8 @@ def open_torch(
     # By default, and under torchrun, an error in NCCL aborts the process before it can write the verdict and result.
     if _ASYNC_ERRORS not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         os.environ[_ASYNC_ERRORS] = "0"
+    for name in _OTHER_ABORTS:
+        os.environ.setdefault(name, "0")
     watchdog.waiting = True
     try:
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)

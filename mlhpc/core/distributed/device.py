@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from mlhpc.errors import InputError
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Moment = Any  # seconds by the host's clock, or an event on a GPU's stream
 Span = tuple[Moment, Moment]
+_capture_lock = threading.Lock()
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -43,6 +45,12 @@ def moment(device: torch.device) -> Moment:
     event = device_module(device).Event(enable_timing=True)
     event.record()
     return event
+
+
+def has_completed(event: Any) -> bool:
+    """Query an event from another thread. This waits out a capture, which ROCm would abandon over such a query."""
+    with _capture_lock:
+        return event.query()
 
 
 def seconds_in(spans: Iterable[Span]) -> float:
@@ -101,10 +109,12 @@ class Hardware:
     def new_graph(self) -> Any:
         return getattr(self.module, f"{self.device.type.upper()}Graph")()
 
-    def capturing(self, graph: Any, pool: Any = None) -> contextlib.AbstractContextManager[object]:
-        """Record the enclosed work into `graph`. Other threads may go on using the device meanwhile."""
+    @contextlib.contextmanager
+    def capturing(self, graph: Any, pool: Any = None) -> Iterator[None]:
+        """Record the enclosed work into `graph`. NCCL's threads may go on using the device meanwhile."""
         options = {"capture_error_mode": "thread_local"} if self.device.type == "cuda" else {}
-        return self.module.graph(graph, pool, **options)
+        with _capture_lock, self.module.graph(graph, pool, **options):
+            yield
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.precision not in _AUTOCAST:
@@ -120,6 +130,22 @@ def autocast_type(device: torch.device) -> torch.dtype | None:
 
 def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if autocast_type(device) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keep float32 convolutions from cuDNN's default of TensorFloat-32, in a process whose flags are its user's."""
+    cudnn: Any = torch.backends.cudnn
+    # Where torch has the newer flag, reading the older one fails once a user has set the newer.
+    flags, name, off = (
+        (cudnn.conv, "fp32_precision", "ieee") if hasattr(cudnn, "conv") else (cudnn, "allow_tf32", False)
+    )
+    before = getattr(flags, name)
+    setattr(flags, name, off)
+    try:
+        yield
+    finally:
+        setattr(flags, name, before)
 
 
 def cpu_precision(flags: str) -> str:
@@ -159,6 +185,8 @@ def device_type(settings: Settings) -> str:
         )
     if settings.gpu.graphs and kind != "cpu" and settings.backend not in ("auto", usual):
         raise InputError(f"gpu.graphs needs backend={usual}, as no graph can hold a copy through the host")
+    if settings.gpu.graphs and kind != "cpu" and not hasattr(getattr(torch, kind), "graph"):
+        raise InputError(f"torch {torch.__version__} has no graphs for device={kind}; set gpu.graphs=false")
     return kind
 
 

@@ -12,8 +12,9 @@ import torch
 
 from mlhpc.cluster import gpus
 from mlhpc.cluster.rank_env import Placement
-from mlhpc.core.config.settings import Settings, Timeouts
+from mlhpc.core.config.settings import GpuSettings, Settings, Timeouts
 from mlhpc.core.distributed import affinity, collectives, world
+from mlhpc.core.distributed import device as devices
 from mlhpc.core.distributed.roster import Member
 from mlhpc.core.metrics.meters import Meters
 from mlhpc.errors import InputError
@@ -60,6 +61,12 @@ def test_every_kind_of_gpu_is_set_up_and_closed_through_its_own_module(gpu, kind
         pass
 
 
+def test_graphs_are_refused_where_torch_has_none_for_the_gpu(gpu):
+    del gpu("xpu").graph
+    with pytest.raises(InputError, match=r"no graphs for device=xpu; set gpu\.graphs=false"):
+        devices.device_type(Settings(device="xpu", gpu=GpuSettings(graphs=True)))
+
+
 def test_miopen_is_offered_channels_last(gpu, monkeypatch):
     gpu("cuda")
     monkeypatch.setattr(torch.version, "hip", "6.4")
@@ -98,6 +105,13 @@ def test_nccl_leaves_its_errors_to_the_watchdog_unless_the_user_says_otherwise(g
     monkeypatch.setattr(torch.distributed, "init_process_group", fail)
     with mock.patch.dict(os.environ, given), pytest.raises(collectives.LostContact, match=f"error: handling {wanted}"):
         collectives.open_torch("nccl", Placement(), None, mock.Mock(), torch.device("cpu"), Timeouts())
+
+
+def test_torch_aborts_no_rank_for_its_gpus_error_or_a_blocked_driver(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "init_process_group", mock.Mock(side_effect=RuntimeError))
+    with pytest.raises(collectives.LostContact):
+        collectives.open_torch("nccl", Placement(), None, mock.Mock(), torch.device("cpu"), Timeouts())
+    assert os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] == os.environ["TORCH_NCCL_ENABLE_MONITORING"] == "0"
 
 
 def test_mpi_passes_a_gpus_tensors_through_one_pinned_buffer(monkeypatch):

@@ -64,6 +64,18 @@ def test_predictions_reproduce_the_evaluation_and_the_run(run_of, name):
     assert torch.equal(random, torch.get_rng_state())
 
 
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs torch's newer flags")
+def test_a_gpu_predicts_in_float32_and_leaves_the_users_tf32_alone(run_of, monkeypatch):
+    model, flags, seen = mlhpc.load(run_of("cosmoflow")), torch.backends.cudnn.conv, []
+    monkeypatch.setattr(flags, "fp32_precision", "tf32")  # torch's default
+    monkeypatch.setattr(type(model.benchmark.hardware), "on_gpu", True)
+    model.network.register_forward_hook(lambda *_: seen.append(flags.fp32_precision))
+    for allowed in (True, False):
+        model.benchmark.settings.gpu.tf32 = allowed
+        model.predict(np.ones(model.benchmark.facts["shape"]))
+    assert (seen, flags.fp32_precision) == (["tf32", "ieee"], "tf32")
+
+
 def test_a_lone_checkpoint_needs_no_data_and_the_first_releases_still_loads(run_of, tmp_path):
     cube = mlhpc.dataset("cosmoflow", run_of("cosmoflow") / "generated-data")[0]["x"]
     alone = shutil.copy(run_of("cosmoflow") / "checkpoint.pt", tmp_path / "best model.pt")

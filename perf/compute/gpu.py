@@ -1,9 +1,11 @@
 """The GPU check, for one card: the tests marked `gpu`, then `mlhpc bench --tune` on each benchmark.
 
-All of it ends within --minutes. The tests may take half, and the benchmarks share what they leave.
+All of it ends within --minutes. The tests may take half, and the benchmarks share what they leave. The tests cover
+OpenFold too, but tuning it takes minutes for each trial, so ask for that with --only openfold --minutes 30.
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -16,17 +18,23 @@ from mlhpc.utils.files import write_json
 from perf import harness
 
 _START_SECONDS = 5  # of a command, before its own bench.minutes begin
+_MOST_TESTS_AT_ONCE = 12  # each takes a few GB of the card
 
 
 def _card() -> str | None:
     import torch
 
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    from mlhpc.core.distributed.device import Hardware, visible_gpu_type
+
+    return Hardware(torch.device(visible_gpu_type("auto") or "cpu")).gpu_name
 
 
 def _tests(seconds: float) -> str:
-    words = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", str(min(4, harness.cores()))]
-    with subprocess.Popen(words, cwd=Path(__file__).parents[2], stdout=sys.stderr) as tests:
+    """Run the tests, and show each verdict as it comes. They spend their time starting and compiling, on the host."""
+    words = [sys.executable, "-m", "pytest", "-v", "-m", "gpu and not exhaustive"]
+    words += ["-n", str(min(_MOST_TESTS_AT_ONCE, harness.cores()))]
+    environment = {**os.environ, "MLHPC_TEST_NO_FORK": "1"}  # no GPU's driver survives a fork
+    with subprocess.Popen(words, cwd=Path(__file__).parents[2], env=environment, stdout=sys.stderr) as tests:
         if process.ended_within(tests, seconds):
             return "failed" if tests.returncode else "passed"
         process.kill_descendants(tests.pid)
@@ -50,7 +58,8 @@ def tuned(benchmark: str, seconds: float, out: Path) -> dict[str, Any]:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = harness.parser(__doc__)
+    parser = harness.parser(__doc__, names=(*harness.BENCHMARKS, "openfold"))
+    parser.set_defaults(only=harness.BENCHMARKS)
     parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     args = parser.parse_args(argv)

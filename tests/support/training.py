@@ -27,9 +27,11 @@ TINY = {
     "deepcam": ["data.generate.width=32"],
     "oc20": ["hparams.hidden_channels=16"],
 }
-_SMALL = ["data.generate.train=8", "data.generate.validation=5", "precision=fp32", "seed=7", "warmup_batches=0"]
-TINY = {name: [*words, *_SMALL] for name, words in TINY.items()}
+SMALL = ["data.generate.train=8", "data.generate.validation=5", "precision=fp32", "seed=7", "warmup_batches=0"]
+TINY = {name: [*words, *SMALL] for name, words in TINY.items()}
 
+# NCCL refuses two ranks on one GPU, and Gloo knows no Intel GPU.
+TWO_RANK_BACKEND = "backend=gloo" if torch.cuda.device_count() == 1 else "backend=auto"
 COMPILING_SECONDS = 3600  # DeepCAM takes many minutes on a small machine
 # Gives a test `extra`, the settings of each way in which the reference's numbers must come out.
 each_way = pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from mlhpc.core.kernels import convolution
 from mlhpc.errors import InputError
 from tests.support.commands import shared
 from tests.support.training import (
+    TWO_RANK_BACKEND,
     Built,
     each_way,
     evaluate,
@@ -151,7 +152,7 @@ def test_training_run(gold, given, extra, initial, name, tmp_path):
     words = [*given, *hparams(values), f"batch_size={size}", f"max_epochs={epochs}", "log_every=1", "precision=fp32"]
     words += [f"checkpoint.every={epochs}", f"warmup_batches={ranks - 1}"]  # one run shows that it leaves no trace
     words += [f"data.workers={accumulation % 2}"]  # some runs with loader workers, and some without
-    words += ["backend=gloo"]  # NCCL refuses two ranks on one GPU
+    words += [TWO_RANK_BACKEND]
     train("deepcam", tmp_path, *words, *extra, launcher=launcher("torchrun", ranks) if ranks > 1 else None)
     rates = [record for record in records(tmp_path) if record["key"] == "learning_rate"]
     rates = [record["value"] for record in rates if record["metadata"]["step_num"] % accumulation == 0]

@@ -62,6 +62,7 @@ class Oc20Hparams(settings.Hyperparameters):
 @dataclass
 class Oc20Settings(settings.Settings):
     GPU_DEFAULTS: ClassVar[settings.GpuDefaults] = settings.GpuDefaults("fp16", batch_size=16, eval_batch_size=128)
+    WITH_WEIGHTS: ClassVar[tuple[str, ...]] = ("target_mean", "grad_target_std")
 
     data: Oc20Data = field(default_factory=Oc20Data)
     hparams: Oc20Hparams = field(default_factory=Oc20Hparams)

@@ -139,6 +139,10 @@ class OpenFoldData(settings.DataSettings):
 @dataclass
 class OpenFoldSettings(settings.Settings):
     GPU_DEFAULTS: ClassVar[settings.GpuDefaults] = settings.GpuDefaults("bf16", batch_size=1, eval_batch_size=1)
+    WITH_WEIGHTS: ClassVar[tuple[str, ...]] = (
+        *("train_sequence_crop_size", "max_msa_clusters", "max_extra_msa", "max_templates", "num_recycling_iters"),
+        *(f"masked_msa_{name}" for name in ("replace_fraction", "uniform_prob", "profile_prob", "same_prob")),
+    )
 
     recompute: float | None = setting(
         None,

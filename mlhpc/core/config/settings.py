@@ -211,6 +211,8 @@ class GpuDefaults:
 @dataclass
 class Settings:
     GPU_DEFAULTS: ClassVar[GpuDefaults] = GpuDefaults()
+    # Names under `hparams` that `weights=` brings along, although another value is still the same model.
+    WITH_WEIGHTS: ClassVar[tuple[str, ...]] = ()
 
     preset: str = setting("mini", "the starting point for all other settings")
     out: Path | None = setting(None, "the run's folder; by default a new one under runs/")

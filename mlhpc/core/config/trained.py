@@ -12,7 +12,10 @@ from mlhpc.errors import InputError
 from mlhpc.formats import checkpoint_header
 from mlhpc.formats.run_folder import CONFIG_FILE
 
-_OF_THE_MACHINE = ("data.stage_", "data.workers", "data.balance", "hparams.gradient_accumulation_frequency")
+_OF_THE_MACHINE = (
+    *("data.stage_", "data.workers", "data.prefetch_bytes", "data.on_device", "data.balance"),
+    "hparams.gradient_accumulation_frequency",
+)
 
 
 def _is_kept(key: str) -> bool:
@@ -57,7 +60,7 @@ def _model_keys(description: Description) -> list[str]:
 
 def for_training(description: Description, path: Path) -> Values:
     """Return the model's settings, and the size of generated samples, which a model may depend on."""
-    keys = _model_keys(description)
+    keys = _model_keys(description) + [f"hparams.{name}" for name in description.settings.WITH_WEIGHTS]
     keys += [f"data.generate.{name}" for name in description.settings().data.generate.OFFICIAL_SIZE]
     stored = read(description, path) or {}
     return schema.nested({key: value for key, value in stored.items() if key in keys})

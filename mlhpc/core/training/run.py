@@ -188,6 +188,9 @@ class _Attempt:
         )
         for warning in self._world.from_root(self._warnings):
             say(f"warning: {warning}")
+        asked = settings.data.generate.train
+        if not settings.data.given and (count := setup.benchmark.sampler.fitting(asked, batching)) != asked:
+            say(f"generated {count} training samples, not {asked}, to fill whole batches")
         say(f"writing to {self.folder.path}")
         if self.position.steps:
             say(f"resuming after step {self.position.steps}")

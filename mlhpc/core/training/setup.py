@@ -26,7 +26,6 @@ from mlhpc.core.training import checkpoint, fingerprint
 from mlhpc.errors import InputError
 from mlhpc.formats.run_folder import RunFolder
 from mlhpc.rules import Target
-from mlhpc.utils.progress import Progress
 
 
 @dataclass
@@ -77,10 +76,6 @@ def find_data(
 
     if not wanted.given:
         count = sampler.fitting(wanted.generate.train, batching) if batching else wanted.generate.train
-        if count != wanted.generate.train:
-            Progress(True).say(
-                f"generating {count} training samples, not {wanted.generate.train}, to fill whole batches"
-            )
         recipe = dataclasses.replace(wanted.generate, train=count)
         edited = not (description.official or description.base or settings.resume)  # a plug-in's code may have been
         generated.provide(description, scratch, recipe, not edited, world.watchdog.progress)

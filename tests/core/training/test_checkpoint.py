@@ -64,6 +64,27 @@ def test_weights_bring_the_model_but_not_the_recipe(run, tmp_path, capsys):
     assert "conv_size: 2\n" in subprocess.run(words, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.parametrize(
+    ("name", "trained"),
+    [
+        ("oc20", {"target_mean": -80.0, "grad_target_std": 1.0}),
+        ("openfold", {"num_recycling_iters": 1, "max_templates": 0, "masked_msa_replace_fraction": 0.5}),
+    ],
+)
+def test_weights_bring_the_units_and_the_inputs_which_a_run_may_still_change(name, trained, tmp_path):
+    stored = {f"hparams.{key}": value for key, value in trained.items()}
+    checkpoint.save(path := tmp_path / "model.pt", name, {"settings": stored})
+    assert trained.items() <= vars(settings_of(name, f"weights={path}").hparams).items()
+    changed = settings_of(name, f"weights={path}", f"{next(iter(stored))}=2")
+    assert not checkpoint.review_settings(path, mlhpc.find(name), changed, strict=True)
+
+
+def test_the_preset_is_in_the_first_line_even_if_more_samples_are_generated(tmp_path, capsys):
+    mlhpc.train("cosmoflow", {**CUBES, **RUN}, batch_size=3, out=tmp_path)
+    first_line, second, *_ = capsys.readouterr().err.splitlines()
+    assert "preset mini" in first_line and "generated 9 training samples, not 8" in second
+
+
 def test_a_checkpoint_of_the_first_release_goes_by_the_config_beside_it(tmp_path):
     old = REPOSITORY / "tests" / "formats" / "run-1"
     figures = evaluated(COSMOFLOW, f"weights={old}", f"data.dir={old / 'generated-data'}")

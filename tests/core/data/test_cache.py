@@ -206,3 +206,13 @@ def test_a_node_that_keeps_to_its_share_looks_at_that_share(nodes):
     list(map(nodes.train.read, placement[3::8]))
     assert {path for path in nodes.flush(3, Sampler().confined(placement, [3])) if "/train/" in path} == share
     assert not any(map(cached_pages, nodes.train.files()))
+
+
+def test_one_large_file_in_memory_outweighs_many_small_ones_that_are_not(path):
+    small = [path.with_name(f"small-{number}") for number in range(120)]
+    for file in small:
+        file.write_bytes(b"a structure")
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        assert mapped[:]
+        obstacle = flushing.flush(Settings(), [FileGroup(list(map(str, [path, *small])))], lambda: None)
+    assert f"have {path} mapped" in obstacle

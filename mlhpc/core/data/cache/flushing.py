@@ -3,13 +3,13 @@
 import contextlib
 import os
 import random
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from mlhpc.cluster.mounts import IN_MEMORY, file_systems
 from mlhpc.core.config.settings import CacheSettings, Settings
 from mlhpc.core.data.cache import command, residency
+from mlhpc.core.data.extents import for_each_file
 from mlhpc.utils.parallel import in_parallel
 from mlhpc.utils.text import percent
 
@@ -75,13 +75,17 @@ class _Dropper:
         self.drop(group.read_before)
         size = min(len(group.paths), group.allowance or _SAMPLE, _SAMPLE)
         sample = random.SystemRandom().sample(group.paths, size)
-        shares = {path: self.examine(path, _SAMPLE // size) for path in sample}
+        # Files count by their size: OpenFold has ten large ones among a thousand small ones.
+        lengths = [length or 1 for length in for_each_file(os.path.getsize, sample)]
+        total = sum(lengths)
+        weights = {path: length / total for path, length in zip(sample, lengths, strict=True)}
+        shares = {path: self.examine(path, max(1, round(_SAMPLE * weights[path]))) for path in sample}
         if group.allowance is None or any(before for before, _ in shares.values()):
             self.drop([path for path in group.paths if path not in shares])
-        left = statistics.fmean(after for _, after in shares.values())
-        if left <= _TOLERATED:
+        cached = {path: weights[path] * after for path, (_, after) in shares.items()}
+        if (left := sum(cached.values())) <= _TOLERATED:
             return None
-        worst = max(shares, key=lambda path: shares[path][1])
+        worst = max(cached, key=cached.__getitem__)
         return f"{percent(left)} of {os.path.dirname(worst)} stays in memory; does another process have {worst} mapped?"
 
 

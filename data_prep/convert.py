@@ -60,7 +60,8 @@ def _from_raw(converter: Converter, source: Path, paths: list[Path], root: Path,
     recipe |= {name: getattr(options, name) for name in converter.options}
     sampled = paths[:: max(1, len(paths) // 100)]
     size = sum(converter.growth(path) * path.stat().st_size for path in sampled) * len(paths) / len(sampled)
-    return Preparation(recipe, stages, int(size), {"source_state": _state(source, paths, root)})
+    read = [*paths, *filter(None, map(converter.beside, paths))]
+    return Preparation(recipe, stages, int(size), {"source_state": _state(source, read, root)})
 
 
 def _to_packed(description: Description, source: Path, root: Path, options: Conversion) -> Preparation:

@@ -66,4 +66,4 @@ def growth(path: Path) -> float:
     return 54 if path.suffix in (".xz", ".gz", ".bz2") else 10
 
 
-CONVERTER = Converter(find, plan, growth)
+CONVERTER = Converter(find, plan, growth, beside=raw.list_beside)

@@ -40,7 +40,7 @@ def _lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def _list_beside(path: Path) -> Path | None:
+def list_beside(path: Path) -> Path | None:
     if not unpacked_name(path).endswith(".extxyz"):
         return None
     stem = unpacked_name(path).removesuffix(".extxyz")
@@ -165,7 +165,7 @@ def structures(path: Path) -> Iterator[Any]:
 
 def _converted(path: Path, convert: Callable[[Any, int, int], T]) -> Iterator[T]:
     """Yield `convert(atoms, sid, fid)` for each frame. Only energies need the list, so it may be absent."""
-    listing, count = _list_beside(path), 0
+    listing, count = list_beside(path), 0
     listed = _identities(listing) if listing else []
     system = int(match[1]) if (match := re.match(r"random(\d{1,18})\.", path.name)) else 0
     try:

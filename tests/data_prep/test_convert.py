@@ -144,3 +144,13 @@ def test_a_refusal_says_what_the_folder_does_hold(name, files, said, tmp_path):
         (tmp_path / file).write_bytes(b"x")
     with pytest.raises(InputError, match=said):
         opened(name, tmp_path)
+
+
+def test_a_list_of_frames_that_comes_after_the_conversion_counts_as_a_change(tmp_path):
+    source, made = tmp_path / "raw", tmp_path / "made"
+    source.mkdir()
+    ase.io.write(source / "0.extxyz", frames())
+    convert("oc20", source, made)
+    (source / "0.txt").write_text("random1,frame0,-1.5\nrandom1,frame1,-1.5\n")
+    with pytest.raises(InputError, match="so it holds old samples"):
+        convert("oc20", source, made)

@@ -27,6 +27,7 @@ class Converter:
     plan: Callable[[Path, list[Path], Path, Conversion], Stages]  # from the source, those files, and the new root
     growth: Callable[[Path], float]  # roughly, the size of a raw file's output over its own
     options: tuple[str, ...] = ()  # the fields of `Conversion` that change the output
+    beside: Callable[[Path], Path | None] = lambda path: None  # a further file that is read with a raw one
 
 
 def files_under(source: Path, endings: tuple[str, ...]) -> Iterator[Path]:

@@ -1,10 +1,9 @@
 """Doing a data set's jobs over the cores of every rank, and resuming after a kill."""
 
 import contextlib
-import fcntl
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,9 @@ from mlhpc.core.config.settings import Settings
 from mlhpc.core.data import jobs
 from mlhpc.core.data.jobs import SCRATCH, Job, Stages
 from mlhpc.core.distributed.world import World, join
-from mlhpc.errors import InputError
 from mlhpc.utils import files
 from mlhpc.utils.parallel import in_parallel
 from mlhpc.utils.progress import Progress
-
-_LOCK = ".mlhpc-making.lock"
 
 
 @dataclass(frozen=True)
@@ -30,18 +26,6 @@ class Preparation:
     prepare: Callable[[Path], object] = id  # is given the root before anything is written into it
 
 
-@contextlib.contextmanager
-def _locked(root: Path) -> Iterator[None]:
-    root.mkdir(parents=True, exist_ok=True)
-    with (root / _LOCK).open("ab") as lock:
-        if not files.try_lock(lock, fcntl.LOCK_EX):
-            raise InputError(f"another command is writing the data in {root}; wait for it, or stop it")
-        try:
-            yield
-        finally:
-            (root / _LOCK).unlink(missing_ok=True)
-
-
 def _claim(root: Path, plan: Preparation, held: contextlib.ExitStack) -> bool:
     """Start in an empty folder, or continue the same plan. Return False if nothing is left to do."""
     kept = jobs.lasting(root, plan.stages)
@@ -49,7 +33,8 @@ def _claim(root: Path, plan: Preparation, held: contextlib.ExitStack) -> bool:
     if jobs.find_making(root, plan.recipe) and not left:
         return False
     files.check_room(root, plan.size * len(left) / max(len(kept), 1), "the data set")
-    held.enter_context(_locked(root))
+    refusal = f"another command is writing the data in {root}; wait for it, or stop it"
+    held.enter_context(files.working_in(root, refusal))
     jobs.find_making(root, plan.recipe)  # another command may have begun here meanwhile
     for folder in {root, *(job.output.parent for job in kept)}:
         files.remove_leftovers(folder)

@@ -132,7 +132,7 @@ class ScalingMode(Mode):
                 if self._requeue(stop):
                     return Ending(request.out, ok=True)
                 results.append(conclude(size.request.out))
-        ok = len(results) == len(self.sizes) and all(result.has_score for result in results)
+        ok = stop.cause is None and all(result.has_score for result in results)
         return Ending(request.out, ok, results, wants_report=True)
 
     @staticmethod

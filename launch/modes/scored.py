@@ -98,7 +98,7 @@ class ScoredMode(Stage):
             record = launch_record.read(out)
             mine = {entry.name for entry in record.supervisors if entry.job == slurm.job_id()}
             ok = any(run.status == SUCCESS and run.supervisor in mine for run in record.instances)
-        return Ending(out, ok, [result], wants_report=True)
+        return Ending(out, ok and stop.cause is None, [result], wants_report=True)  # a stopped run may count as invalid
 
     @staticmethod
     def holds(out: Path) -> bool:

@@ -25,7 +25,7 @@ from mlhpc.launch.config.request import Request
 from mlhpc.launch.config.settings import Say
 from mlhpc.launch.modes import preflight
 from mlhpc.launch.modes.plan import Plan, check_site, warner
-from mlhpc.launch.supervisor import outcome
+from mlhpc.launch.supervisor import campaign, outcome
 from mlhpc.launch.supervisor.loop import Stop
 from mlhpc.launch.supervisor.monitor import Watch
 from mlhpc.launch.supervisor.output import quotes
@@ -159,26 +159,36 @@ def describe(plan: Plan) -> str:
     return f"{plan.request.description.name} with {counted(layout.ranks, 'rank')} on {counted(layout.width, 'node')}"
 
 
+def _clear_false_start(folder: RunFolder) -> None:
+    """Refuse a folder that holds a run, and remove what an attempt that failed before its clock started has left."""
+    with contextlib.ExitStack() as claimed:
+        claimed.callback(folder.release)
+        folder.claim(resume=False)
+        folder.result.unlink(missing_ok=True)
+        if (ranks := RunFiles(folder.path)).done.exists():  # otherwise that output is the user's own
+            ranks.output.unlink(missing_ok=True)
+
+
 def train(request: Request, say: Say) -> RunResult:
     """Train one model as `mlhpc train` does, with the site's launcher, binding, container and variables."""
     name, folder = request.description.name, RunFolder(request.out)
     if request.settings.seed is None:
         request = request.with_values(seed=1 + secrets.randbelow(2**31 - 1))
     planned = plan(request, say)
-    with contextlib.ExitStack() as claimed:
-        claimed.callback(folder.release)
-        folder.claim(resume=False)
-        for left in (folder.result, RunFiles(folder.path).output):  # by an attempt that failed before its clock started
-            left.unlink(missing_ok=True)
+    still_going = f"the run in {folder.path} is still going; stop it first, or choose another out"
+    with files.working_in(folder.path, still_going):
+        _clear_false_start(folder)
+        if not request.site.needs_job:
+            say(f"a run of {describe(planned)}; its output goes to {RunFiles(folder.path).output}")
+            run(
+                planned,
+                lambda backend, file: backend.rank_command("mlhpc", "train", name, "--config", str(file)),
+                folder.result,
+            )
     if request.site.needs_job:
+        if jobs := campaign.active_jobs(request):
+            raise InputError(f"job {jobs[0]} will write to {folder.path}; cancel it first, or choose another out")
         submit_and_wait(planned, ["launch", "run", name], f"a run of {describe(planned)}", folder.result, say)
-    else:
-        say(f"a run of {describe(planned)}; its output goes to {RunFiles(folder.path).output}")
-        run(
-            planned,
-            lambda backend, file: backend.rank_command("mlhpc", "train", name, "--config", str(file)),
-            folder.result,
-        )
     result = folder.read_result()
     if result is None or result.stop_reason is StopReason.ERROR:
         raise RunError(result.reason if result else f"{folder.result} is damaged")

@@ -17,6 +17,7 @@ from mlhpc.errors import InputError
 from mlhpc.formats import launch_record, notes
 from mlhpc.formats.control import notice_file, run_files
 from mlhpc.formats.launch_record import SETTINGS_FILE, Instance, LaunchRecord, SupervisorEntry
+from mlhpc.formats.run_folder import RunFolder
 from mlhpc.launch.config.layout import Layout
 from mlhpc.launch.config.request import Request
 from mlhpc.launch.config.settings import THROUGHPUT, TTS
@@ -34,6 +35,8 @@ def refuse_other_results(out: Path) -> None:
     taken = [*out.glob(LOG_PATTERN), *(out / name for name in ("runs", "mllog.txt", SWEEP_FILE))]
     if (found := next(filter(os.path.lexists, taken), None)) and not launch_record.exists(out):
         raise InputError(f"{out} already holds other results ({found.name}); choose another out")
+    if RunFolder(out).is_claimed and not RunFolder(out).was_killed():
+        raise InputError(f"a run of `mlhpc train` has claimed {out}; choose another out")
 
 
 def earlier(request: Request, layout: Layout) -> LaunchRecord | None:
@@ -155,7 +158,7 @@ def refuse_rivals(request: Request) -> None:
 def exclusively(request: Request) -> Iterator[None]:
     """Lock `out` against other launches until this one has registered its supervisor."""
     _root(request).mkdir(parents=True, exist_ok=True)
-    with launch_record.locked(_root(request), ".claim"):
+    with launch_record.locked(_root(request), ".joining"):
         refuse_rivals(request)
         yield
 

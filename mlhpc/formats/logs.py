@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,6 +93,13 @@ def _within_limits(path: Path) -> bytes:
     return content
 
 
+def lines_of(path: Path) -> Iterator[bytes]:
+    """Yield the lines of a log of any size. One that is too long for a record comes in pieces."""
+    with path.open("rb") as stream:
+        while line := stream.readline(LARGEST_RECORD):
+            yield line
+
+
 def read(path: Path, only: bytes | None = None) -> tuple[list[Record], list[Damage]]:
     """Return the whole records in file order, and what is wrong with the others. A log past the limits is refused.
 
@@ -103,8 +111,7 @@ def read(path: Path, only: bytes | None = None) -> tuple[list[Record], list[Dama
         if only is None:
             records, faults = _parse(_within_limits(path))
         else:
-            with path.open("rb") as lines:
-                records, faults = _parse(b"".join(line for line in lines if only in line))
+            records, faults = _parse(b"".join(line for line in lines_of(path) if only in line))
     except OSError as error:
         return [], [Damage("unreadable", f"cannot read the log: {error.strerror}")]
     if not records and not faults:

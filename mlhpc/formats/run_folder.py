@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mlhpc.errors import InputError
-from mlhpc.formats import versions
+from mlhpc.formats import logs, versions
 from mlhpc.formats.run_progress import RunProgress
 from mlhpc.formats.run_result import RunResult
 from mlhpc.utils import files
@@ -63,6 +63,8 @@ class RunFolder:
     def claim(self, resume: bool) -> None:
         """Take the folder for one run, until `release`. Nothing else may be written to it before."""
         files.check_writable(self.path, "out")
+        if any(os.path.lexists(self.path / name) for name in (LAUNCH_FILE, versions.SWEEP.name)) and not resume:
+            raise InputError(f"{self.path} holds a launch, whose runs have folders of their own; choose another out")
         self._made_folder = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -100,8 +102,8 @@ class RunFolder:
     def _earlier_run(self) -> Path | None:
         """Return a file that a new run must not overwrite. An attempt whose clock never started leaves none."""
         kept = [self.log, self.result, self.checkpoint, self.best, self.metrics, self.config]
-        with contextlib.suppress(OSError), self.log.open("rb") as lines:
-            if all(line.startswith(b":::MLLOG ") and b'"run_start"' not in line for line in lines):
+        with contextlib.suppress(OSError):
+            if all(line.startswith(logs.MARKER) and b'"run_start"' not in line for line in logs.lines_of(self.log)):
                 kept = [self.checkpoint, self.best]
         return next(filter(os.path.lexists, kept), None)
 

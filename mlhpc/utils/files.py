@@ -16,6 +16,7 @@ from mlhpc.errors import InputError, nearest
 from mlhpc.utils.text import byte_size
 
 _MAX_JSON_BYTES, _MAX_JSON_VALUES = 100_000_000, 5_000_000
+_LOCK = ".mlhpc.lock"
 
 LEFTOVER = ".*.mlhpc-????????.part"  # the pattern of the names that `replacing` writes to
 
@@ -111,6 +112,33 @@ def try_lock(stream: IO[Any], kind: int) -> bool:
     except OSError:
         pass
     return True
+
+
+@contextlib.contextmanager
+def working_in(folder: Path, refusal: str) -> Iterator[None]:
+    """Keep other commands that ask the same out of a folder. One that is made for this, and stays empty, is removed."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _LOCK).open("ab") as lock:
+        if not try_lock(lock, fcntl.LOCK_EX):
+            raise InputError(refusal)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                (folder / _LOCK).unlink()
+                if is_new:
+                    folder.rmdir()
+
+
+@contextlib.contextmanager
+def answering(answer: Path) -> Iterator[None]:
+    """Claim the folder of a measurement that will write this file, so that no other runs beside it or replaces it."""
+    out = answer.parent
+    with working_in(out, f"another command is running in {out}; wait for it to end, or choose another out"):
+        if os.path.lexists(answer):
+            raise InputError(f"{out} already holds a measurement ({answer.name}); choose another out")
+        yield
 
 
 def check_writable(folder: Path, content: str) -> None:

@@ -12,6 +12,9 @@ import pytest
 import mlhpc
 from mlhpc.errors import InputError, RunError
 from mlhpc.formats.run_folder import RunFolder
+from mlhpc.utils import files
+from tests.support.commands import mlhpc as mlhpc_command
+from tests.support.launches import here
 
 SMALL = {"data.generate": {"train": 4, "validation": 2, "side": 4}, "hparams": {"n_conv_layers": 1, "conv_size": 2}}
 HOLDER = """if True:
@@ -73,6 +76,28 @@ def test_a_users_own_file_is_never_overwritten(name, tmp_path):
     with pytest.raises(InputError, match="already holds a run"):
         mlhpc.train("cosmoflow", SMALL, out=tmp_path)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]
+
+
+@pytest.mark.parametrize("name", ["launch.json", "sweep.json"])
+def test_a_run_keeps_out_of_a_launchs_folder(name, tmp_path):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match="holds a launch"):
+        mlhpc.train("cosmoflow", SMALL, out=tmp_path)
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_a_launch_keeps_out_of_a_folder_that_a_run_has_claimed(tmp_path):
+    (tmp_path / ".claim").write_text("another-node")
+    assert "has claimed" in here("launch", "tts", "cosmoflow", f"out={tmp_path}", status=2).stderr
+    assert os.listdir(tmp_path) == [".claim"]
+
+
+@pytest.mark.parametrize("command", [["launch", "run"], ["assess"], ["feed"]], ids=" ".join)
+def test_a_second_command_does_not_run_beside_the_first_in_one_out(command, tmp_path):
+    with files.working_in(tmp_path, ""):
+        before = os.listdir(tmp_path)
+        assert "choose another out" in mlhpc_command(*command, "cosmoflow", f"out={tmp_path}", status=2).stderr
+        assert os.listdir(tmp_path) == before
 
 
 def test_a_folder_without_weights_is_refused_alike_by_evaluate_and_load(tmp_path):

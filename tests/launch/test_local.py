@@ -100,6 +100,12 @@ def test_a_campaign_keeps_every_run_that_started_its_clock_and_grows_when_repeat
     assert result["scored_logs"] == 10 and len(times) == 9
     assert result["tts_raw_minutes"] == approx(sum(times[1:]) / 8 / 60)  # the failed run counts as the slowest
 
+    with launched("tts", out, *STAND_IN, *faults(absent=11)) as supervisor:
+        eventually((out / "runs/11/rank-0.json").exists)
+        supervisor.send_signal(signal.SIGTERM)
+        assert supervisor.wait(120) == 1  # a stopped launch is not a finished one, even with a score
+    assert ledger(out)["score"]["has_score"]
+
 
 def test_a_campaign_gives_up_on_a_lasting_fault(out):
     done = here("launch", "tts", "cosmoflow", f"out={out}", "site.wrapper=/no/such/program", status=1)

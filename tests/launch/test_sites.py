@@ -208,6 +208,12 @@ def test_a_single_run_gets_a_folder_of_its_own_and_never_overwrites_one(tmp_path
     assert "already holds a run" in here(*words, "out=one", status=2).stderr
 
 
+def test_a_single_run_keeps_the_users_own_output_file(tmp_path):
+    (tmp_path / "output.txt").write_text("mine\n")
+    here("launch", "run", "cosmoflow", *STAND_IN, "device=cpu", f"out={tmp_path}")
+    assert (tmp_path / "output.txt").read_text().startswith("mine\n")
+
+
 def test_open_mpi_passes_the_job_scripts_library_settings_to_the_other_nodes(out):
     words = ["site=mpi", f"site.mpiexec={sys.executable}", "site.mpiexec_kind=openmpi", *ONE, "--dry-run"]
     environment = {"NCCL_SOCKET_IFNAME": "hsn", "FI_PROVIDER": "cxi", "CUDA_VISIBLE_DEVICES": "1"}

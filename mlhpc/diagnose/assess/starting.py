@@ -29,7 +29,6 @@ def _probe(backend: Backend, config: Path) -> list[str]:
 def _measure(plan: Plan) -> Measurements:
     """Run the experiments. Of what the ranks write, only their output is kept."""
     out = plan.request.out
-    out.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".experiments-", dir=out))
     try:
         single.run(plan, _probe, scratch / measurements.FILE)
@@ -37,7 +36,8 @@ def _measure(plan: Plan) -> Measurements:
     finally:
         with contextlib.suppress(OSError):
             if (output := RunFiles(scratch).output).stat().st_size:
-                output.replace(out / output.name)
+                with output.open("rb") as own, RunFiles(out).output.open("ab") as kept:  # `out` may have one already
+                    shutil.copyfileobj(own, kept)
         shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -48,9 +48,10 @@ def assess(request: Request, say: Say) -> verdict.Document:
     if request.site.needs_job:
         single.submit_and_wait(plan, ["assess", name], summary, out / verdict.FILE, say)
         return versions.ASSESSMENT.read(out / verdict.FILE)
-    say(summary)
-    found = _measure(plan)
-    found.write(out / measurements.FILE)
-    document = verdict.assess(found, out)
-    files.write_json(out / verdict.FILE, document)
+    with files.answering(out / verdict.FILE):
+        say(summary)
+        found = _measure(plan)
+        found.write(out / measurements.FILE)
+        document = verdict.assess(found, out)
+        files.write_json(out / verdict.FILE, document)
     return document

@@ -216,10 +216,9 @@ class _Measurement:
         }
 
 
-def _claim(out: Path) -> None:
-    if os.path.lexists(out / FILE):
-        raise InputError(f"{out} already holds a measurement ({FILE}); choose another out")
+def _claim(out: Path, held: contextlib.ExitStack) -> None:
     files.check_writable(out, "out")
+    held.enter_context(files.answering(out / FILE))
 
 
 def measure(description: Description, asked: Settings, feed: Feed, emulated: Accelerator) -> Document | None:
@@ -230,7 +229,7 @@ def measure(description: Description, asked: Settings, feed: Feed, emulated: Acc
     settings = dataclasses.replace(asked, device="cpu", backend=backend, threads=1)
     with join(settings) as world, contextlib.ExitStack() as stack:
         out = settings.out or world.from_root(lambda: RUNS.absolute() / fresh_name(f"{description.name}-feed"))
-        world.from_root(lambda: _claim(out))
+        world.from_root(lambda: _claim(out, stack))
         settings.out, scratch = out, out / f"feed-data-{world.from_root(lambda: secrets.token_hex(4))}"
         if world.is_root:
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -240,6 +239,5 @@ def measure(description: Description, asked: Settings, feed: Feed, emulated: Acc
         document = _Measurement(description, settings, feed, emulated, data, world).run()
         if not world.is_root:
             return None
-        out.mkdir(parents=True, exist_ok=True)
         files.write_json(out / FILE, document)
         return document

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from mlhpc.core.config.layers import Layer
 from mlhpc.core.config.merging import Values
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
-from mlhpc.errors import InputError
+from mlhpc.errors import InputError, suggest
 from mlhpc.formats import reasons, versions
 from mlhpc.formats.reasons import Deviation
 from mlhpc.formats.run_folder import CONFIG_FILE, RunFolder
@@ -49,12 +50,22 @@ def extended(description: Description, **sections: type) -> Any:
     return dataclasses.make_dataclass("ExtendedSettings", fields, bases=(description.settings,))
 
 
-def _chooses_file(kind: Any, word: str, beside: Path) -> bool:
-    """Tell whether a word such as `hparams=fast` or `+experiment=big` names a file of a config group."""
-    group, name = overrides.key_of(word), word.partition("=")[2]
+def _chooses_for(kind: Any, word: str, files: Sequence[Path]) -> Path | None:
+    """Return the file whose config group a word such as `hparams=fast`, `+experiment=big` or `~optim` is about."""
+    group, name, removes = overrides.key_of(word.removeprefix("~")), word.partition("=")[2], word.startswith("~")
     settings = [key for key, own, _ in schema.walk(kind) if not dataclasses.is_dataclass(own)]
-    files = (beside.parent / group / f"{name}{suffix}" for suffix in (".yaml", ".yml"))
-    return group not in (*settings, "site") and any(map(os.path.isfile, files))
+    if group in (*settings, "site", "") or not (removes or re.match(r"[^${][^:]*$", name)):
+        return None
+    beside = [file for file in files if os.path.isdir(file.parent / group)]
+    naming = [file for file in beside if group in str(yaml_text.read_mapping(file).get("defaults"))]
+    for file in (*naming, *beside):  # several files may lie beside one group
+        if removes or any(os.path.isfile(file.parent / group / f"{name}{end}") for end in (".yaml", ".yml")):
+            return file
+    for folder in (file.parent / group for file in beside):
+        if options := sorted(path.stem for path in folder.glob("*.y*ml")):
+            hint = "a sweep varies settings, not files" if re.search("[,(]", name) else suggest(name, options)
+            raise InputError(f"{word} names no file in {folder}; {f'write ~{group}' if name == 'null' else hint}")
+    return None
 
 
 def read_layers(
@@ -65,14 +76,13 @@ def read_layers(
     value_of: overrides.ParseValue = overrides.parse_value,
 ) -> list[Layer]:
     """Return the files, each with its `defaults`, and then the `KEY=VALUE` words."""
-    found = []
-    for file in [files] if isinstance(files, Path) else files or ():
+    found, paths = [], [files] if isinstance(files, Path) else files or ()
+    owners = {word: _chooses_for(kind, word, paths) for word in words}
+    for file in paths:
         if os.path.isfile(file) and not os.path.getsize(file):  # as a failed `translate > FILE` leaves it
             raise InputError(f"{file} is empty; make it again, or leave it out for the default settings")
-        choices = [word for word in words if _chooses_file(kind, word, file)]
-        words = [word for word in words if word not in choices]
-        found += layers.read_file(description, kind, file, choices)
-    return [*found, Layer(overrides.parse(kind, words, value_of))]
+        found += layers.read_file(description, kind, file, [word for word in words if owners[word] == file])
+    return [*found, Layer(overrides.parse(kind, [word for word in words if not owners[word]], value_of))]
 
 
 def read_pairs(kind: Any, words: Sequence[str]) -> Values:

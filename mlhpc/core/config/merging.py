@@ -125,7 +125,8 @@ def from_program(value: Any, key: str = "") -> Any:
     if not OmegaConf.is_config(value):
         if isinstance(value, Mapping):
             return {name: from_program(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-        return value
+        is_sequence = isinstance(value, range) or getattr(value, "ndim", 0)  # as from NumPy
+        return list(value) if is_sequence else value
     try:
         if OmegaConf.is_dict(value) and "format" in value:  # stored by a run
             return OmegaConf.to_container(value)
@@ -216,6 +217,8 @@ def resolved(kind: Any, values: Mapping[str, Any], *beneath: Mapping[str, Any], 
     wanted = expressions_in(values)
     if not wanted:
         return dict(values)
+    if missing := [dotted(place) for place, expression in wanted.items() if expression == schema.MANDATORY]:
+        raise InputError(f"{missing[0]} is {schema.MANDATORY}, so it needs a value; give {missing[0]}=VALUE")
     from omegaconf import MISSING, OmegaConf
 
     def boxed(place: Place, leaf: Any) -> Any:

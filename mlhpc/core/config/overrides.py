@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from mlhpc.core.config import merging, schema, yaml_text
 from mlhpc.errors import InputError
 
 ParseValue = Callable[[Any, str, str], Any]
+_QUOTED = re.compile(r"""(["'])((?:(?!\1).)+)\1""")
 
 
 def key_of(word: str) -> str:
@@ -28,6 +30,8 @@ def parse_value(kind: Any, key: str, text: str) -> Any:
         return yaml_text.parse_value(text, key, colons_are_text=get_args(takes)[0] in (str, Path))
     if is_table and key != "site" and not text.startswith("${"):  # a site is given by its name or its file
         return yaml_text.parse_value(text, key)
+    if takes is Path and (quoted := _QUOTED.fullmatch(text)):  # as Hydra wants it if it has a comma or an =
+        return quoted[2]
     return text
 
 
@@ -35,6 +39,8 @@ def parse(kind: Any, words: Sequence[str], value_of: ParseValue = parse_value) -
     """Return unchecked values by dotted key. Of two words for one key, the later counts."""
     values: dict[str, Any] = {}
     for word in words:
+        if re.match(r"~[\w.]+(=|$)", word):
+            raise InputError(f"{word} cannot remove a setting; to unset a value, write KEY=null")
         if "=" not in word:
             hint = "write KEY=VALUE, with no space around the ="
             if word.endswith((".yaml", ".yml")):

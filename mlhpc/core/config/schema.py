@@ -19,11 +19,15 @@ from mlhpc.utils import variables
 T = TypeVar("T")
 _MAX_DEPTH, _MAX_ITEMS = 20, 50_000
 _RATE = re.compile(r"((base|start|initial)_)?(lr|learning_?rate)(_initial)?")
+_SEVERAL = re.compile(r"(range|choice)\(|[-+.\deE]+,[-+.\d]")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 class Expression(str):
-    """Text with `${...}` that is still to be resolved, and only then checked."""
+    """Text with `${...}` that is still to be resolved, and only then checked, or `MANDATORY`."""
+
+
+MANDATORY = "???"  # as in OmegaConf, a later file or word must give the value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +106,9 @@ def kind_of(schema: Any, key: str) -> Any:
         if get_origin(kind) is dict and key.startswith(f"{name}."):
             return get_args(kind)[1]
     hint = "`mlhpc list BENCH` shows the settings of a run, and `mlhpc launch tts --help` those of a launch"
-    if meant := _meant(key, kinds):
+    if re.match(r"hydra($|[./])", key):
+        hint = "Hydra's own settings do not apply here; `out` names the folder, and `site` the launcher"
+    elif meant := _meant(key, kinds):
         hint = f"did you mean {' or '.join(meant)}?"
     raise InputError(f"unknown setting {key!r}; {hint}")
 
@@ -116,7 +122,8 @@ def _number(kind: type, value: Any, key: str, limits: Limits) -> int | float:
         if not math.isfinite(number) or (kind is int and number != int(number)):
             raise ValueError
     except (TypeError, ValueError, OverflowError):
-        raise InputError(f"{key} must be {wanted}, not {value!r}") from None
+        hint = "; `mlhpc train -m` tries several values" if _SEVERAL.match(str(value)) else ""
+        raise InputError(f"{key} must be {wanted}, not {value!r}{hint}") from None
     if not limits.admit(number):
         raise InputError(f"{key} must be {limits}, not {value}")
     return kind(number)
@@ -139,6 +146,8 @@ def _convert(hint: Any, value: Any, key: str, limits: Limits, root: Any) -> Any:
     origin = get_origin(kind)
     if isinstance(value, Expression) and not dataclasses.is_dataclass(kind):
         return value
+    if isinstance(value, str) and value == MANDATORY and not dataclasses.is_dataclass(kind):
+        return value if kind is str and not limits.choices else Expression(value)  # free text stays text
     if optional and kind not in (str, Path) and isinstance(value, str) and value.lower() in ("auto", "none"):
         return None
     if value is None:

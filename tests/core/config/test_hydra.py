@@ -107,6 +107,33 @@ def test_several_files_merge_in_order_and_plus_signs_change_nothing():
         load({}, "+max_epoch=2")
 
 
+def test_a_groups_file_is_chosen_for_the_config_that_names_the_group():
+    write({"optim/adam.yaml": "name: Adam", "optim/sgd.yaml": "name: SGD"})
+    files = [write({"site.yaml": "seed: 1"}), write({"run.yaml": "defaults: [optim: adam]"})]
+    assert [loader.load(COSMOFLOW, order, ["optim=sgd"]).optim.name for order in (files, files[::-1])] == ["SGD"] * 2
+    assert loader.load(COSMOFLOW, files, ["optim={name:AdamW}"]).optim.name == "AdamW"
+    assert loader.load(COSMOFLOW, files, ["~optim"]).optim.name is None
+    for word, said in (("optim=sdg", "did you mean sgd"), ("optim=adam,sgd", "varies settings, not files")):
+        with pytest.raises(InputError, match=said):
+            loader.load(COSMOFLOW, files, [word])
+
+
+def test_a_mandatory_value_must_be_given_later():
+    files = {"run.yaml": "seed: ???\nout: ???\noptim.name: ???"}
+    assert load(files, "seed=1", "optim.name=SGD", 'out="a,b=${seed}"').out == Path("a,b=1").absolute()
+    assert sweep("seed=1,2", "optim.name=SGD,Adam", "out=a", files=files).count == 4
+    with pytest.raises(InputError, match="give out=VALUE"):
+        load(files, "seed=1", "optim.name=SGD")
+
+
+@pytest.mark.parametrize(
+    ("word", "said"), [("~seed", "KEY=null"), ("hydra.run.dir=a", "`out` names"), ("seed=1,2", "train -m")]
+)
+def test_a_habit_that_does_not_apply_is_told_what_does(word, said):
+    with pytest.raises(InputError, match=said):
+        load({}, word)
+
+
 def test_interpolation_sees_the_final_settings_and_the_environment():
     text = """
         preset: ${oc.env:UNSET,rcp-64}

@@ -1,8 +1,9 @@
 """OpenCatalyst's loss, metric, optimiser and schedule."""
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +131,24 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
             pieces.setdefault(number, {})[name] = tensor
         return list(pieces.values())
 
+    def training_batches(self, batches: Iterator[Batch], pending: int) -> Iterator[Batch]:
+        return self._with_frame_weights(batches, pending) if self._trains_energy else batches
+
+    def _with_frame_weights(self, batches: Iterator[Batch], pending: int) -> Iterator[Batch]:
+        """Set each piece's `frame_weight` to the free atoms per frame of its whole update, over all ranks and steps.
+
+        The update's loss is divided by its free atoms, so that turns the sum of the energy errors into their mean.
+        """
+        while update := list(itertools.islice(batches, self.batching.accumulation - pending)):
+            counts, pending = torch.zeros(2, device=self.hardware.device), 0
+            for batch in filter(None, update):
+                for piece in self.pieces(batch):
+                    counts += torch.stack([(~piece["fixed"]).sum(), piece["leads_frame"].sum()])
+            atoms, frames = self.group.all_reduce(counts).clamp(min=1)
+            weight = atoms / frames
+            for batch in update:
+                yield batch | {key: weight for key in batch if key.endswith("frame_weight")}
+
     def _unit(self, model: nn.Module) -> Tensor | float:
         """Return the loss's unit of force in eV/Angstrom, which is also its unit of energy in eV."""
         return self.settings.hparams.grad_target_std if self.pyg_batches else model.get_buffer("force_std")
@@ -140,7 +159,7 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
             energies, forces = pyg.energies_and_forces(model, batch)
             return energies, forces / self._unit(model)
         try:
-            energies, forces = model(batch)
+            energies, forces = pyg.called(model, batch)
         except (KeyError, AttributeError) as error:
             if not any(f"'{name}'" in str(error) for name in _PYG_FIELDS):
                 raise
@@ -158,20 +177,27 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
         return unit * sums.index_select(0, batch["first_atom"]) + self.settings.hparams.target_mean
 
     def _errors(self, model: nn.Module, batch: Batch) -> tuple[Loss, Tensor, Tensor | None]:
-        """Return the loss, the free atoms' summed error in its unit, and for each atom its frame's error in eV."""
+        """Return the forces' loss, the free atoms' summed error in its unit, and the frames' summed error in eV."""
         hparams, (energies, forces) = self.settings.hparams, self._outputs(model, batch)
         free, unit = ~batch["fixed"], self._unit(model)
         force_error = ((forces - batch["force"] / unit).abs().sum(1) * free).sum()
-        total, energy_errors = hparams.force_coefficient * force_error, None
+        energy_error = None
         if self._trains_energy:
-            # A frame counts once for each of its free atoms. Both terms then have one divisor, so the loss is the same
-            # however an update is divided among ranks and steps.
             energy_errors = (self._frame_energies(energies, batch, unit) - batch["energy"]).abs()
-            total = total + hparams.energy_coefficient * (energy_errors * free).sum() / unit
-        return Loss(total, free.sum()), force_error, energy_errors
+            energy_error = (energy_errors * batch["leads_frame"]).sum()
+        return Loss(hparams.force_coefficient * force_error, free.sum()), force_error, energy_error
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
-        return self._errors(model, batch)[0]
+        loss, _, energy_error = self._errors(model, batch)
+        if energy_error is None:
+            return loss
+        factor = self.settings.hparams.energy_coefficient * batch["frame_weight"] / self._unit(model)
+        return Loss(loss.total + factor * energy_error, loss.weight)
+
+    def further_loss(self, model: nn.Module, further: Mapping[str, float]) -> float:
+        if "energy_mae" not in further:
+            return 0.0
+        return self.settings.hparams.energy_coefficient * further["energy_mae"] / float(self._unit(model))
 
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """Return the energy in eV and the forces in eV/Angstrom, for a batch of one frame."""
@@ -209,10 +235,10 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
 
     def _score(self, model: nn.Module, batch: Batch) -> list[Any]:
         """Return the sums of `Totals`. If the energy is trained, its summed error and the number of frames follow."""
-        loss, force_error, energy_errors = self._errors(model, batch)
+        loss, force_error, energy_error = self._errors(model, batch)
         sums = [loss.total, self._unit(model) * force_error / 3, loss.weight]
-        if energy_errors is not None:
-            sums += [(energy_errors * batch["leads_frame"]).sum(), batch["leads_frame"].sum()]
+        if energy_error is not None:
+            sums += [energy_error, batch["leads_frame"].sum()]
         return sums
 
     def reference_weights(self, path: Path, model: nn.Module) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ DYNAMIC_AXES = {
     **dict.fromkeys(("source", "target", "offsets", "vectors", "incoming_slot", "outgoing_slot"), 1),
     **dict.fromkeys(("incoming", "outgoing"), 2),
 }
-ENERGY_AXES = dict.fromkeys(("energy", "first_atom", "leads_frame"), 1)  # the same for `energy_labels`
+ENERGY_AXES = {"energy": 1, "first_atom": 1, "leads_frame": 1, "frame_weight": 0}  # the same for `energy_labels`
 
 
 def find_edges(
@@ -85,13 +85,20 @@ def energy_of(frame: Sample) -> float:
 def energy_labels(frames: Sequence[Sample]) -> Sample:
     """Return each atom's frame as its `energy` and its `first_atom`, so that padding to a bucket fixes their shapes.
 
-    `leads_frame` marks the first atom of each frame but the padding, which has no energy.
+    `leads_frame` marks the first atom of each frame but the padding, which has no energy. `frame_weight` is the number
+    of free atoms per frame, as it would be if these frames were a whole update.
     """
     sizes = [len(frame["pos"]) for frame in frames]
     first_atom = np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
     energy = np.repeat([energy_of(frame) for frame in frames], sizes)
     leads_frame = (first_atom == np.arange(len(first_atom))) & ~np.isnan(energy)
-    return {"energy": np.nan_to_num(energy).astype(np.float32), "first_atom": first_atom, "leads_frame": leads_frame}
+    free = sum(np.count_nonzero(~frame["fixed"]) for frame in frames)
+    return {
+        "energy": np.nan_to_num(energy).astype(np.float32),
+        "first_atom": first_atom,
+        "leads_frame": leads_frame,
+        "frame_weight": np.array(max(free, 1) / max(leads_frame.sum(), 1), np.float32),
+    }
 
 
 def join_frames(

@@ -3,6 +3,7 @@
 The library takes seconds to import, so only the functions that return its classes import it.
 """
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -73,6 +74,30 @@ def to_batch(joined: Batch) -> Any:
     return batch
 
 
+def called(model: nn.Module, batch: Any) -> Any:
+    """Return `model(batch)`. PyG's own molecular models take other arguments, so say how to adapt them."""
+    try:
+        return model(batch)
+    except ImportError as error:
+        if "radius" not in str(error):
+            raise
+        raise InputError(
+            f"{type(model).__name__} builds its own graph, which would miss the edges that cross the cell, and fails "
+            f"here ({error}); take the periodic batch.edge_index and batch.edge_vectors instead"
+        ) from None
+    except TypeError:
+        signature = inspect.signature(model.forward)
+        try:
+            signature.bind(batch)
+        except TypeError:
+            raise InputError(
+                f"{type(model).__name__}.forward takes ({', '.join(signature.parameters)}), but it gets one batch; "
+                "write a forward(batch) that takes PyG's Batch with its periodic edge_index and edge_vectors, and set "
+                "`pyg_batches = True` in the benchmark's class"
+            ) from None
+        raise
+
+
 def _checked(value: Any, model: nn.Module, what: str, *shapes: tuple[int, ...]) -> Tensor:
     if not isinstance(value, Tensor) or value.shape not in shapes:
         found = f"the shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
@@ -86,7 +111,7 @@ def energies_and_forces(model: nn.Module, joined: Batch) -> tuple[Tensor, Tensor
     with torch.enable_grad():
         batch = to_batch(joined)
         positions = batch.pos  # the model may replace the attribute
-        output = model(batch)
+        output = called(model, batch)
         energies, *others = output if isinstance(output, tuple | list) else [output]
         energies = _checked(energies, model, "an energy for each frame", (frames,), (frames, 1))
         if others:

@@ -243,10 +243,7 @@ def _review_energy(translation: Translation) -> None:
         for name in (*names, "optim.loss_energy"):
             translation.ignore(name, "the energy is not trained")
         return
-    translation.warnings.append(
-        "the energy is trained, which only the open division allows. Its error is weighted by each frame's free atoms, "
-        "where the reference weights all frames alike"
-    )
+    translation.warnings.append("the energy is trained, which only the open division allows")
     if is_among(translation.value("dataset.train.normalize_labels"), False):
         for name in names:
             translation.ignore(name, "the labels are not normalised")

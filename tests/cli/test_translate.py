@@ -291,7 +291,7 @@ def test_a_trained_energy_is_translated_for_the_open_division(translate):
     energy = ["--dataset.train.target_mean=-1.5", "--dataset.train.target_std=2.5"]
     settings, notes = translate("oc20", *oc20_file(energy_coefficient=2, loss_energy="mae"), *energy)
     assert (settings.hparams.energy_coefficient, settings.hparams.target_mean) == (2, -1.5)
-    assert "free atoms" in notes and "fixes hparams.energy_coefficient at 0.0" in settings.closed_deviations()
+    assert "open division" in notes and "fixes hparams.energy_coefficient at 0.0" in settings.closed_deviations()
 
 
 def test_oc20s_further_keys_are_known(translate, refusal):

@@ -1,7 +1,7 @@
 """The interface between a benchmark and the training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -77,6 +77,10 @@ class Benchmark(ABC, Generic[SettingsT]):
     @abstractmethod
     def score(self, model: nn.Module, batch: Batch) -> Totals: ...
 
+    def further_loss(self, model: nn.Module, further: Mapping[str, float]) -> float:
+        """Return the part of the validation loss that is no mean over `Totals.weight`, from the `further_metrics`."""
+        return 0.0
+
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """Return the model's named outputs for a batch that may lack its labels. `mlhpc.load` needs this."""
         raise InputError(f"{type(self).__name__} cannot predict until it defines predict(model, batch)")
@@ -139,6 +143,10 @@ class Benchmark(ABC, Generic[SettingsT]):
     def warmup_batch(self, samples: Sequence[Sample]) -> Batch:
         """Return a batch whose pieces have every shape that is to be tuned or captured for this many samples."""
         return self.collate(samples)
+
+    def training_batches(self, batches: Iterator[Batch], pending: int) -> Iterator[Batch]:
+        """Yield an epoch's batches as `loss` gets them. The first update has had `pending` steps. Collective."""
+        return batches
 
     def pieces(self, batch: Batch) -> Sequence[Batch]:
         """Return the parts in which a batch goes through `loss` or `score`. Small ones stay in a processor's cache."""

@@ -121,6 +121,7 @@ class Loop:
         assert settings.seed is not None
         rank = self._world.rank
         batches, count = self.pipeline.training(position.epochs, meters.batches)
+        batches = self._benchmark.training_batches(batches, position.pending)
         train_step.model.train()
         loads: list[int] = []
         began, stopped = time.perf_counter() - meters.seconds, False

@@ -49,4 +49,5 @@ def validate(
     if count == 0:
         raise world.agreed(InputError("the validation samples hold nothing to score; use more of them"))
     means = zip(names, rest[::2], rest[1::2], strict=True)
-    return Quality(loss / count, metric / count, {name: total / weight for name, total, weight in means if weight})
+    further = {name: total / weight for name, total, weight in means if weight}
+    return Quality(loss / count + benchmark.further_loss(model, further), metric / count, further)

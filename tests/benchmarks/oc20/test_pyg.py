@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import runpy
 import sys
+import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from mlhpc.core.config.settings import Batching
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.distributed.device import Hardware
 from mlhpc.core.kernels.tracing import Trace
+from mlhpc.core.training.validation import validate
 from tests.support import commands
 from tests.support.training import settings_of
 
@@ -82,7 +85,7 @@ def test_the_examples_forces_are_the_slope_of_its_energy_across_the_cells_bounda
 
 
 @pytest.mark.parametrize("kind", ["tables", "padded tables", "pyg"])
-def test_the_energys_term_is_its_error_weighted_by_free_atoms_and_reaches_the_weights(schnet, kind):
+def test_the_energys_term_is_its_mean_error_over_the_frames_and_reaches_the_weights(schnet, kind):
     torch.manual_seed(0)
     samples, chosen = frames(4, 9, 6), WithPyg if kind == "pyg" else OpenCatalyst
     plain, both = built(chosen), built(chosen, "hparams.energy_coefficient=3")
@@ -98,8 +101,8 @@ def test_the_energys_term_is_its_error_weighted_by_free_atoms_and_reaches_the_we
 
     errors = torch.cat([whole(plain, "predict", [frame])["energy"] - frame["y"][0] for frame in samples]).abs()
     free = torch.tensor([(~frame["fixed"]).sum() for frame in samples])
-    wanted = 3 * (errors * free).sum() / both.settings.hparams.grad_target_std
-    found = whole(both, "loss").total - whole(plain, "loss").total
+    wanted = 3 * errors.mean() / both.settings.hparams.grad_target_std
+    found = (whole(both, "loss").total - whole(plain, "loss").total) / free.sum()
     assert found.item() == approx(wanted.item(), rel=1e-4)
     slopes = [torch.autograd.grad(value, last)[0] for value in (found, wanted)]
     assert slopes[1].any() and torch.allclose(*slopes, rtol=1e-3, atol=1e-3)
@@ -110,12 +113,31 @@ def test_the_energys_term_is_its_error_weighted_by_free_atoms_and_reaches_the_we
         both.collate([{name: array for name, array in samples[0].items() if name != "y"}])
 
 
+def test_an_update_and_a_validation_weight_all_frames_alike_however_they_are_divided(schnet):
+    samples, model = frames(4, 30, 6, 9, 5), schnet(8, 8, 1, cutoff=6.0)
+    benchmark = built(WithPyg, "hparams.energy_coefficient=30")
+    benchmark.batching = Batching(1, 2, 3)
+
+    def losses(batches, pending):
+        weighted = benchmark.training_batches((benchmark.collate(some) if some else {} for some in batches), pending)
+        return [benchmark.loss(model, piece).total.item() for batch in weighted for piece in benchmark.pieces(batch)]
+
+    (whole,) = losses([samples], 0)
+    resumed, *parts = losses([samples[:1], samples[:2], [], samples[2:]], 2)
+    assert sum(parts) == approx(whole, rel=1e-5) and [resumed] == losses([samples[:1]], 0)
+    world = types.SimpleNamespace(hardware=benchmark.hardware, group=benchmark.group, watchdog=mock.Mock())
+    quality = validate(benchmark, model, map(benchmark.collate, (samples[:2], samples[2:])), world)
+    assert quality.loss == approx(whole / sum((~frame["fixed"]).sum() for frame in samples), rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("kind", "forward", "said"),
     [
         (OpenCatalyst, lambda batch: batch["pos"], "set `pyg_batches = True`"),
         (OpenCatalyst, lambda batch: batch.atomic_numbers, "set `pyg_batches = True`"),
         (WithPyg, lambda batch: batch.pos.sum(1), r"an energy for each frame, of the shape \[2\], not the shape \[9\]"),
+        (OpenCatalyst, lambda z, pos, batch=None: z, r"takes \(z, pos, batch\), but it gets one batch"),
+        (WithPyg, lambda z, pos, batch=None: z, r"takes \(z, pos, batch\), but it gets one batch"),
         (WithPyg, lambda batch: batch.y, "no gradient for the positions"),
         (WithPyg, lambda batch: (batch.y, batch.y), "a force for each atom second"),
     ],

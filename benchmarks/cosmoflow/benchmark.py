@@ -29,10 +29,20 @@ class CosmoFlow(Benchmark[CosmoFlowSettings]):
     def model(self) -> nn.Module:
         return CosmoFlowNet(self.facts["shape"], self.settings.hparams, self.settings.channels_last is not False)
 
+    def _penalised(self, model: nn.Module) -> list[nn.Parameter]:
+        """Return the weights that `hparams.l2` acts on. A changed model needs them only if that is above 0."""
+        kernels = [parameter for name, parameter in model.named_parameters() if name in _PENALISED]
+        if self.settings.hparams.l2 and len(kernels) < len(_PENALISED):
+            raise InputError(
+                f"hparams.l2 acts on the dense layers hidden[0] and hidden[1], which {type(model).__name__} lacks; "
+                "set hparams.l2=0, or replace the benchmark's optimizer and penalty"
+            )
+        return kernels
+
     def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer:
         hparams = self.settings.hparams
         others = [parameter for name, parameter in model.named_parameters() if name not in _PENALISED]
-        penalised = {"params": list(map(model.get_parameter, _PENALISED)), "weight_decay": 2 * hparams.l2}
+        penalised = {"params": self._penalised(model), "weight_decay": 2 * hparams.l2}
         return KerasSGD([penalised, {"params": others}], hparams.momentum)
 
     def learning_rate(self, update: int, epoch: int) -> float:
@@ -65,9 +75,9 @@ class CosmoFlow(Benchmark[CosmoFlowSettings]):
 
     def penalty(self, model: nn.Module) -> Tensor | float:
         """Return the L2 penalty. Its gradient comes from `KerasSGD`'s weight decay, unless `optim.name` is set."""
-        l2, kernels = self.settings.hparams.l2, map(model.get_parameter, _PENALISED)
-        if not l2:
+        if not (l2 := self.settings.hparams.l2):
             return 0.0
+        kernels = self._penalised(model)
         if self.settings.optim.name is None:
             return l2 * sum(kernel.detach().square().sum() for kernel in kernels)
         return l2 * sum(kernel.square().sum() for kernel in kernels)

@@ -23,7 +23,8 @@ from mlhpc.core.data.source import Sample
 from mlhpc.errors import InputError
 from mlhpc.utils.files import replacing
 
-_INPUTS = ("pos", "atomic_numbers", "cell", "tags", "edge_index", "cell_offsets")
+_INPUTS = ("pos", "atomic_numbers", "cell", "tags", "fixed", "edge_index", "cell_offsets")
+_FAR_CELLS = 8  # an atom that has drifted further, as in long dynamics, is brought back into the cell
 _PREDICTED = "mlhpc_predicted"  # a key of `Atoms.info`
 
 
@@ -32,9 +33,14 @@ def _fields(sample: Any) -> Mapping[str, Any]:
     if isinstance(sample, ase.Atoms):
         pos = as_array(sample.positions, "positions")
         cell = raw.periodic_cell(sample) if len(sample) else np.eye(3)
-        return {"pos": pos, "atomic_numbers": sample.numbers, "cell": cell, "tags": sample.get_tags()}
+        cells_away = np.trunc(pos @ np.linalg.pinv(cell))
+        pos = pos - np.where(np.abs(cells_away) > _FAR_CELLS, cells_away, 0) @ cell
+        marks = {"tags": sample.get_tags(), "fixed": raw.fixed_atoms(sample)}
+        return {"pos": pos, "atomic_numbers": sample.numbers, "cell": cell, **marks}
+    if getattr(sample, "num_graphs", 1) > 1:
+        raise InputError(f"this Batch holds {sample.num_graphs} frames; predict each one of its to_data_list()")
     fields = sample.to_dict() if hasattr(sample, "to_dict") else sample
-    if not isinstance(fields, Mapping) or not all(name in fields for name in _INPUTS[:3]):
+    if not isinstance(fields, Mapping) or any(fields.get(name) is None for name in _INPUTS[:3]):
         raise InputError("a frame is ASE's Atoms, or PyG's Data or a dictionary with pos, atomic_numbers and cell")
     return fields
 
@@ -137,10 +143,10 @@ class Oc20Predictor(Predictor[OpenCatalyst]):
         if fields["cell"].shape == (3, 3):
             fields["cell"] = fields["cell"][None]
         atoms = fields["pos"].shape[:1]
-        # Placeholders for the labels, which `collate` wants.
+        # Placeholders for what `collate` wants.
         labels = {"force": np.zeros((*atoms, 3)), "fixed": np.zeros(atoms), "y": 0.0}
         try:
-            return data.to_sample({**fields, **labels})
+            return data.to_sample({**labels, **fields})
         except ValueError as error:
             raise InputError(f"the frame {error}") from None
 

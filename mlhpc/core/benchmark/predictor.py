@@ -43,6 +43,8 @@ def torch_defaults() -> Iterator[None]:
 
 def as_array(value: Any, name: str) -> np.ndarray:
     """Return a user's tensor, array or list as an array of finite numbers."""
+    if hasattr(value, "to_dict") and not hasattr(value, "__array__"):  # NumPy would take PyG's Data for a list
+        raise InputError(f"the sample's {name} must be an array of numbers, not a {type(value).__name__}")
     if isinstance(value, Tensor):
         value = value.detach().cpu()
         value = value.float() if value.dtype == torch.bfloat16 else value

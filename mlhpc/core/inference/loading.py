@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mlhpc.core.benchmark.network import new_model
 from mlhpc.core.benchmark.predictor import Predictor, torch_defaults
 from mlhpc.core.config import registry, trained
 from mlhpc.core.config.registry import Description
@@ -81,7 +82,7 @@ def load(description: Description, settings: Settings, nearby: Sequence[Path] = 
     facts = _facts(description, settings, path, nearby)
     benchmark = description.benchmark()(settings, facts, Batching(1, 1, 1), hardware, Group(device=device))
     with torch.random.fork_rng(devices=[]), torch_defaults():
-        network = benchmark.model()
+        network = new_model(benchmark)
         checkpoint.load_weights(path, description.name, benchmark, network)
         network.to(device).eval()
     return predictor_class(description)(description, benchmark, network)

@@ -54,7 +54,7 @@ def read_ours(path: Path, benchmark: str) -> Mapping[str, Any] | None:
 def check_fit(state: Mapping[str, Tensor], model: nn.Module, path: Path, benchmark: str) -> None:
     wanted = model.state_dict()
     missing, extra = [name for name in wanted if name not in state], [name for name in state if name not in wanted]
-    if len(missing) > len(wanted) // 2:
+    if len(missing) > len(wanted) // 2 and (extra or not state):  # or else it is of a smaller model
         raise InputError(
             f"{path} is not a checkpoint of {benchmark}: it lacks {missing[0]} and {len(missing) - 1} more"
         )

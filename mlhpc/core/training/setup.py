@@ -13,6 +13,7 @@ from torch import nn
 
 from mlhpc.core.benchmark import selfcheck
 from mlhpc.core.benchmark.base import Benchmark
+from mlhpc.core.benchmark.network import new_model
 from mlhpc.core.config import trained
 from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Batching, Settings, plan_batches, plan_eval_batch_size
@@ -23,7 +24,6 @@ from mlhpc.core.data.staging import Staging
 from mlhpc.core.distributed.world import World
 from mlhpc.core.kernels.tracing import require_compiler
 from mlhpc.core.training import checkpoint, fingerprint
-from mlhpc.errors import InputError
 from mlhpc.formats.run_folder import RunFolder
 from mlhpc.rules import Target
 
@@ -96,9 +96,7 @@ def build(description: Description, settings: Settings, batching: Batching, data
         facts = world.from_root(lambda: checkpoint.trained_facts(weights, description, data.facts))
     benchmark = description.benchmark()(settings, facts, batching, world.hardware, world.group)
     torch.manual_seed(settings.seed)
-    model = benchmark.model()
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{type(benchmark).__name__}.model must return a torch.nn.Module, not {model!r:.60}")
+    model = new_model(benchmark)
     if weights is not None:
         world.from_root(lambda: checkpoint.load_weights(weights, description.name, benchmark, model))
     model.to(world.hardware.device)

@@ -13,6 +13,7 @@ from torch.autograd import DeviceType
 from torch.nn import functional
 
 from mlhpc.core.benchmark.base import Batch, Benchmark
+from mlhpc.core.benchmark.network import new_model
 from mlhpc.core.data.source import Sample
 from mlhpc.core.distributed.collectives import Group
 from mlhpc.core.step.train_step import TrainStep
@@ -86,7 +87,7 @@ class Trials:
         self._world, self._seat, self._samples = setup.world, seat, samples
         self._hardware, self._accumulation = setup.world.hardware, setup.benchmark.batching.accumulation
         self._benchmark = by_itself(setup.benchmark, self._hardware)
-        model = self._benchmark.model().to(self._hardware.device)
+        model = new_model(self._benchmark).to(self._hardware.device)
         if setup.settings.compile:
             self._benchmark.compile(model)
         self._train_step = ready_step(self._benchmark, model, samples)

@@ -130,6 +130,9 @@ def test_ases_optimiser_moves_the_free_atoms_along_the_predicted_forces(run_of):
     assert optimiser.nsteps == 3 and moved[4] @ force > 0 and not moved[:4].any()
     assert model.predict(molecule("H2O"))["forces"].sum(0) == approx(0, abs=1e-5)
     assert not model.predict(ase.Atoms("H"))["forces"].any()
+    force = slab.get_forces()
+    slab.positions[4] += 1000 * slab.cell[0]
+    assert slab.get_forces() == approx(force, abs=1e-4) and model.prepared(slab)["fixed"].sum() == 4
 
 
 def test_bad_input_gets_a_short_error(run_of, predict, tmp_path):
@@ -146,6 +149,7 @@ def test_bad_input_gets_a_short_error(run_of, predict, tmp_path):
         (lambda: frames.predict(ase.Atoms("X")), r"unknown element X \(0\)"),
         (lambda: frames.predict({**one, "atomic_numbers": [1.5]}), "unknown element 1.5"),
         (lambda: frames.predict({**one, "atomic_numbers": [1, 1]}), r"atomic_numbers of shape \(2,\)"),
+        (lambda: frames.predict({**one, "atomic_numbers": None}), "a frame is ASE's Atoms"),
         (lambda: frames.predict(ase.Atoms()), "has 0 atoms"),
         (lambda: frames.predict(np.zeros(3)), "a frame is ASE's Atoms"),
         (lambda: mlhpc.load(oc20, benchmark="cosmoflow"), "checkpoint of oc20, not of cosmoflow"),
@@ -165,7 +169,7 @@ def test_bad_input_gets_a_short_error(run_of, predict, tmp_path):
 
 class Line(mlhpc.Benchmark):
     def model(self):
-        return torch.nn.Linear(3, 1)
+        return torch.nn.LazyLinear(1)
 
     def predict(self, model, batch):
         return {"y": model(batch["x"])[:, 0]}
@@ -181,6 +185,18 @@ class Line(mlhpc.Benchmark):
 def point(random):
     x = random.normal(size=3)
     return {"x": x, "y": x.sum()}
+
+
+def test_a_changed_cosmoflow_needs_the_hidden_layers_only_for_l2(run_of, tmp_path):
+    def model(self):
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(4))
+
+    changed = type("Flat", (mlhpc.find("cosmoflow").benchmark(),), {"model": model})
+    flat = mlhpc.derive("flat", "one layer", base="cosmoflow", benchmark=changed)
+    settings = {"data": {"dir": run_of("cosmoflow") / "generated-data", "workers": 0}, "max_steps": 1}
+    assert mlhpc.train(flat, settings, out=tmp_path / "plain")["steps"] == 1
+    with pytest.raises(mlhpc.InputError, match=r"set hparams\.l2=0"):
+        mlhpc.train(flat, settings, hparams={"l2": 0.1}, out=tmp_path / "penalised")
 
 
 def test_a_benchmark_of_ones_own_loads_predicts_and_gives_a_dataset(tmp_path):

@@ -61,9 +61,9 @@ def kill_descendants(pid: int) -> None:
 
     killed: set[psutil.Process] = set()
     with contextlib.suppress(psutil.Error):
-        # A process may start another between the listing and its death.
-        while found := set(psutil.Process(pid).children(recursive=True)) - killed:
-            killed |= found
+        # Parents come first, so none reports its child's death. One may start another child after the listing.
+        while found := [child for child in psutil.Process(pid).children(recursive=True) if child not in killed]:
+            killed.update(found)
             for process in found:
                 with contextlib.suppress(psutil.Error):
                     process.kill()

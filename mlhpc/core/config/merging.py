@@ -125,7 +125,7 @@ def from_program(value: Any, key: str = "") -> Any:
     if not OmegaConf.is_config(value):
         if isinstance(value, Mapping):
             return {name: from_program(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-        is_sequence = isinstance(value, range) or getattr(value, "ndim", 0)  # as from NumPy
+        is_sequence = isinstance(value, range) or int(getattr(value, "ndim", 0)) > 0  # as from NumPy
         return list(value) if is_sequence else value
     try:
         if OmegaConf.is_dict(value) and "format" in value:  # stored by a run

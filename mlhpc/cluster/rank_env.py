@@ -201,7 +201,9 @@ def _by_precedence(claims: list[_Claim], environment: Environment) -> _Claim:
     claims = larger or [claim for claim in claims if not claim.size] or claims
     first = claims[0]
     for rival in claims:
-        if rival.launcher.precedence == first.launcher.precedence and not first.repeats(rival):
+        # Anything may have left RANK behind, so it beats a launcher only where the ancestors show that it came later.
+        is_peer = first.launcher is _BY_HAND or rival.launcher.precedence == first.launcher.precedence
+        if is_peer and not first.repeats(rival):
             raise InputError(
                 f"two launchers disagree on this process's rank: {first}, but {rival}; unset the pair that is inherited"
             )

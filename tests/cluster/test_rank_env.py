@@ -85,9 +85,18 @@ def test_a_world_of_one_never_beats_a_larger_one_where_ancestors_are_hidden(oute
         assert found(variables(outer) | variables(inner, rank, 3, 1))[1:] == (rank, 3)
 
 
-@pytest.mark.parametrize("inner", ["torchrun", "open-mpi", "mpich", "flux", "pmi", BARE])
+@pytest.mark.parametrize("inner", ["torchrun", "open-mpi", "mpich", "flux", "pmi"])
 def test_other_launchers_beat_the_srun_that_started_their_daemons(inner):
     assert found(variables("srun", 1, 2) | variables(inner, 5, 8))[1:] == (5, 8)
+
+
+@pytest.mark.parametrize("kind", ["srun", "srun-pmi2", "pals", "flux", "pmi", "aprun", "mpich", "open-mpi"])
+def test_a_bare_rank_beats_a_launcher_only_if_it_is_known_to_have_come_later(kind):
+    launched, bare = variables(kind, 1, 2), variables(BARE, 5, 8)
+    assert found(launched | bare, [Ancestor("bash", launched)]) == ("torchrun", 5, 8)
+    assert found(launched | bare, [Ancestor("launcher", bare)])[1:] == (1, 2)
+    with pytest.raises(InputError, match=r"disagree.*RANK=5 and WORLD_SIZE=8"):
+        found(launched | bare)
 
 
 def test_a_hooks_port_is_not_used_and_its_one_thread_is_not_taken_for_the_users():

@@ -22,6 +22,13 @@ class RunError(MlhpcError):
     """A failure while running: a lost rank, a diverged loss, a full disk."""
 
 
+def with_status(exit_status: int, message: str) -> MlhpcError:
+    """Return the failure that ends a command with this status, which is 128 + N after signal N."""
+    error = InputError(message) if exit_status == InputError.exit_status else RunError(message)
+    error.exit_status = exit_status
+    return error
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the known word that is spelt most like this one, whatever the case, or None if none is near."""
     by_lower_case = {choice.lower(): choice for choice in known}

@@ -33,12 +33,14 @@ class Stop:
 
     def __init__(self) -> None:
         self.cause: str | None = None
+        self.number = 0  # of the first signal
         self.is_warning = False  # of Slurm's time limit
         self.interrupts = 0
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.is_warning |= self.cause is None and number == signal.SIGUSR1
         self.cause = self.cause or f"the launch was stopped by {signal.Signals(number).name}"
+        self.number = self.number or number
         self.interrupts += number == signal.SIGINT
 
     def patience(self, spec: JobSpec) -> float:

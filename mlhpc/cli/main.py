@@ -12,6 +12,7 @@ from types import ModuleType
 from mlhpc import __version__
 from mlhpc.cli.output import Output
 from mlhpc.errors import InputError, MlhpcError, suggest
+from mlhpc.utils import signals
 
 # Name: (module in mlhpc.cli, summary). A module has EXAMPLE, arguments(parser) and run(args, output) -> exit status.
 COMMANDS = {
@@ -124,9 +125,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MlhpcError as error:
         output.error(str(error))
         return error.exit_status
-    except KeyboardInterrupt:
-        output.error("interrupted")
-        return 130
+    except KeyboardInterrupt as interrupt:
+        failure = signals.as_failure(interrupt)
+        output.error(str(failure))
+        return failure.exit_status
     except OSError as error:
         output.error(str(error))
         return MlhpcError.exit_status

@@ -1,4 +1,4 @@
-"""Turns a scheduler's warning, or Ctrl-C, into a request to stop at the next safe point."""
+"""Turns a scheduler's warning, or Ctrl-C, into a request to stop: at the next safe point, or at once."""
 
 import contextlib
 import signal
@@ -6,8 +6,19 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+from mlhpc.errors import MlhpcError, with_status
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 STOPPED_STATUSES = tuple(128 + number for number in STOP_SIGNALS)  # how a command exits after each
+
+
+class _Interrupt(KeyboardInterrupt):
+    """Like Ctrl-C, but from the stop signal whose number is its argument."""
+
+
+def as_failure(interrupt: KeyboardInterrupt) -> MlhpcError:
+    number = signal.Signals(interrupt.args[0] if isinstance(interrupt, _Interrupt) else signal.SIGINT)
+    return with_status(128 + number, "interrupted" if number == signal.SIGINT else f"stopped by {number.name}")
 
 
 class StopRequest:
@@ -36,3 +47,12 @@ class StopRequest:
             for number, handler in previous.items():
                 # A repeat must not turn an orderly exit into a death by signal.
                 signal.signal(number, signal.SIG_IGN if self.raised else handler)
+
+
+class StopAtOnce(StopRequest):
+    """For work that has nothing to save. Only the first signal interrupts, so that none cuts the tidying up short."""
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self.raised:
+            self.number = number
+            raise _Interrupt(number)

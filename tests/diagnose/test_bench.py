@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -31,8 +32,8 @@ from mlhpc.formats import bench_record
 from mlhpc.launch.modes import single
 from mlhpc.launch.supervisor.loop import Stop
 from tests.support import cluster
-from tests.support.commands import MLHPC, REPOSITORY, mlhpc, mlhpc_json
-from tests.support.launches import asked, forked_ranks, here, processes_of
+from tests.support.commands import MLHPC, REPOSITORY, forked, mlhpc, mlhpc_json
+from tests.support.launches import asked, eventually, forked_ranks, here, processes_of
 from tests.support.training import launcher, settings_of
 
 SAMPLE = REPOSITORY / "tests/formats/bench-1/bench.json"
@@ -254,6 +255,25 @@ def test_under_a_launcher_it_times_whole_epochs_of_given_data(tmp_path):
     assert size["samples_per_second"] * size["epoch_seconds"] == approx(10)  # the last step has only two samples
 
 
+@pytest.mark.parametrize(
+    ("size", "words", "number"),
+    [(1, [], signal.SIGUSR1), (2, [], signal.SIGINT), (1, ["launch.ranks=1"], signal.SIGTERM)],
+    ids=["alone", "ranks", "launch"],
+)
+def test_a_stop_signal_gives_its_exit_status_and_leaves_nothing(size, words, number, tmp_path):
+    out = tmp_path / "out"
+    command = [*forked(), "bench", "cosmoflow", *SMALL, *words, "bench.steps=1000000", f"out={out}"]
+    command += forked_ranks() if words else []
+    places = [{"PMI_RANK": str(rank), "PMI_SIZE": str(size)} for rank in range(size)]
+    ranks = [subprocess.Popen(command, stdin=subprocess.DEVNULL, env=os.environ | place) for place in places]
+    try:
+        eventually(lambda: any(out.glob(".bench-*/data/train")))
+    finally:
+        for rank in ranks:
+            rank.send_signal(number)
+    assert [rank.wait(120) for rank in ranks] == [128 + number] * size and not out.exists()
+
+
 def test_an_epoch_of_generated_samples_fills_every_batch(tmp_path):
     words = ["hparams.hidden_channels=8", "hparams.num_blocks=1", "data.generate={train: 2, validation: 2}"]
     done = here("bench", "oc20", *words, "batch_size=3", "bench.epochs=2", f"out={tmp_path}", "--json")
@@ -269,20 +289,24 @@ def answer_of(settings, rate, loss=1.0, has_batch_norm=False):
     return Answer(size, stored()["work"], None, [loss, 0.9, 0.8], 1.0, has_batch_norm)
 
 
-def searched(tmp_path, *words, has_batch_norm=False, seconds_ago=0):
-    """Search on an imagined GPU, where graphs and a larger batch gain, bfloat16 is wrong, and compiling fails."""
+def searched(tmp_path, *words, has_batch_norm=False, seconds_ago=0, fitting=8):
+    """Search on an imagined GPU, where graphs and a larger batch gain, bfloat16 is wrong, and compiling fails.
+
+    It has room for `fitting` samples in float32.
+    """
 
     def start(plan, task, label, seconds):
         settings = schema.flat(plan.request.settings) | {"device": "cuda"}
         usual = {"precision": "fp16", "threads": 2, "data.workers": 6, "eval_batch_size": 8, "batch_size": 2}
         usual["hparams.gradient_accumulation_frequency"] = 4
         settings |= {key: value for key, value in usual.items() if settings[key] in (None, "auto")}
-        if settings["compile"]:
+        if settings["compile"] or (settings["precision"] == "fp32" and settings["batch_size"] > fitting):
             raise RunError("out of memory")
         rate = {"fp32": 30, "fp16": 100, "bf16": 500}[settings["precision"]] * (1.5 if settings["gpu.graphs"] else 1)
         rate *= (1.2 if settings["batch_size"] == 4 else 1) * (2 if settings["data.on_device"] else 1)
         rate *= 1.02 if settings["threads"] == 1 else 1
-        return answer_of(settings, rate, 1.1 if settings["precision"] == "bf16" else 1.0, has_batch_norm)
+        loss = (1.1 if settings["precision"] == "bf16" else 1.0) * (settings["batch_size"] if has_batch_norm else 1)
+        return answer_of(settings, rate, loss, has_batch_norm)
 
     request = asked("batch_size=auto", "global_batch_size=8", f"out={tmp_path}", *words, metric="bench")
     began = time.monotonic() - seconds_ago
@@ -309,6 +333,40 @@ def test_the_search_spares_batch_norm_and_kept_settings_and_replaces_given_ones_
     assert document["tuned"]["settings"] == {"precision": "fp16", "eval_batch_size": 16}
     late = searched(tmp_path, seconds_ago=3600)
     assert len(late["trials"]) == 2 and late["tuned"]["settings"] == {} and len(late["tuned"]["untried"]) > 5
+
+
+@pytest.mark.parametrize("has_batch_norm", [False, True])
+@pytest.mark.parametrize("fitting", [2, 1])
+def test_if_plain_float32_does_not_fit_the_trials_are_checked_in_smaller_batches(fitting, has_batch_norm, tmp_path):
+    words = ["batch_size=4", "hparams.gradient_accumulation_frequency=2"]
+    document = searched(tmp_path, *words, has_batch_norm=has_batch_norm, fitting=fitting)
+    assert document["tuned"]["settings"] == {"gpu.graphs": True, "eval_batch_size": 16}
+    plain = next(one for one in document["trials"][1:] if one["samples_per_second"])
+    assert plain["settings"]["batch_size"] == fitting and plain["accepted"] != has_batch_norm
+    (wrong,) = (one for one in document["trials"] if one["settings"] == {"precision": "bf16"})
+    assert not wrong["accepted"] and "do not agree" in wrong["reason"]
+
+
+def test_given_settings_that_do_not_fit_are_split_unless_batch_norm_would_change(tmp_path):
+    words = ["precision=fp32", "bench.keep=precision", "batch_size=8", "hparams.gradient_accumulation_frequency=1"]
+    assert searched(tmp_path, *words, fitting=4)["tuned"]["settings"]["batch_size"] == 4
+    with pytest.raises(RunError, match=r"change batch norm.*out of memory"):
+        searched(tmp_path, *words, fitting=4, has_batch_norm=True)
+
+
+def test_a_trial_never_gets_an_earlier_ones_answer_so_without_plain_float32_nothing_is_written(tmp_path, monkeypatch):
+    def run(plan, command, answer, stop, seconds):
+        if plan.request.settings.precision == "bf16":
+            answer.parent.mkdir()
+            settings = stored()["sizes"][0]["settings"] | {"precision": "bf16"}
+            answer.write_text(json.dumps(vars(answer_of(settings, 1))))
+        if not answer.exists():
+            raise RunError("out of memory")
+
+    monkeypatch.setattr(single, "run", run)
+    words = [*SMALL, "precision=bf16", f"--tune={tmp_path / 'tuned.yaml'}", f"out={tmp_path / 'out'}"]
+    assert "plain float32, and that did not run: out of" in here("bench", "cosmoflow", *words, status=3).stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_parity_allows_rounding_but_no_other_gradient_and_no_other_validation():

@@ -22,7 +22,7 @@ import psutil
 from mlhpc.core.config.settings import Timeouts
 from mlhpc.core.distributed.rendezvous import Rendezvous, heartbeat_key, host_of
 from mlhpc.core.distributed.roster import name_ranks
-from mlhpc.errors import InputError, MlhpcError, RunError
+from mlhpc.errors import MlhpcError, RunError, with_status
 from mlhpc.rules import INIT_MINUTES
 
 _HEARTBEATS_PER_SECOND = 500  # of all ranks together. Each takes four requests to the store
@@ -131,7 +131,7 @@ class Watchdog:
     def fail(self, error: MlhpcError) -> NoReturn:
         """End the run on all ranks."""
         if not isinstance(error, LostContact):
-            error = type(error)(f"{self._name([self._rank])}: {error}")
+            error = with_status(error.exit_status, f"{self._name([self._rank])}: {error}")
         self._trouble = error
         while True:  # the threads have deadlines
             time.sleep(60)
@@ -187,8 +187,7 @@ class Watchdog:
                 elif (self._trouble or stalled * self._period >= self._stall) and store.add("inquiry", 1) == 1:
                     self._publish(self._find_cause())
                 if store.check(["verdict"]):
-                    is_input, message = json.loads(store.get("verdict"))
-                    self._end(InputError(message) if is_input else RunError(message))
+                    self._end(with_status(*json.loads(store.get("verdict"))))
         except RuntimeError:
             if not self._closing.is_set():
                 self._end(self._own_trouble() or RunError(f"{self._name([0])} died, or can no longer be reached"))
@@ -229,7 +228,7 @@ class Watchdog:
         return RunError(f"no progress for {self._stall:g} s (timeout.stall); {where}")
 
     def _publish(self, error: MlhpcError) -> None:
-        self._store.compare_set("verdict", "", json.dumps([isinstance(error, InputError), str(error)]))
+        self._store.compare_set("verdict", "", json.dumps([error.exit_status, str(error)]))
 
     def _end(self, error: MlhpcError) -> NoReturn:
         self._ending.acquire()

@@ -23,6 +23,7 @@ from mlhpc.core.distributed import device as devices
 from mlhpc.core.distributed.roster import Member, Roster
 from mlhpc.core.distributed.watchdog import Watchdog, leave
 from mlhpc.errors import InputError, MlhpcError, RunError
+from mlhpc.utils import signals
 
 T = TypeVar("T")
 RUNS = Path("runs")
@@ -102,7 +103,7 @@ def _in_words(error: BaseException) -> MlhpcError:
     if isinstance(error, MlhpcError):
         return error
     if isinstance(error, KeyboardInterrupt):
-        return RunError("interrupted")
+        return signals.as_failure(error)
     if isinstance(error, OSError):
         return RunError(str(error))
     summary = str(error).strip().partition("\n")[0]

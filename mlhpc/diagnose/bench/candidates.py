@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from mlhpc.core.config.settings import Batching
 from mlhpc.diagnose.bench.task import Answer
 
 Changes = dict[str, Any]  # by dotted key
@@ -20,6 +21,17 @@ def to_plain(settings: Mapping[str, Any]) -> Changes:
     """Return the changes that make these settings plain float32."""
     changes = {key: value for key, value in _PLAIN.items() if settings[key] != value}
     return changes | ({"channels_last": None} if settings["channels_last"] is not None else {})
+
+
+def with_less_memory(batching: Batching, eval_batch_size: int) -> list[Changes]:
+    """Return the changes that put the same updates into smaller batches: first of half the size, then of one sample."""
+    share = batching.size * batching.accumulation
+    half = max(count for count in range(1, max(batching.size // 2, 1) + 1) if share % count == 0)
+    return [
+        {**dict(zip(SPLIT, (size, share // size), strict=True)), "eval_batch_size": min(size, eval_batch_size)}
+        for size in dict.fromkeys((half, 1))
+        if size < max(batching.size, eval_batch_size)
+    ]
 
 
 def _on_gpu(best: Answer) -> bool:

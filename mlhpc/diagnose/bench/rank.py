@@ -71,6 +71,15 @@ def _cycle_length(settings: Settings, batching: Batching, task: Task) -> int | N
     return min(max(_CYCLE_DRAWS // batching.effective, fewest), most) * batching.effective
 
 
+def _staged_steps(task: Task, setup: Setup, window: Window) -> int:
+    """Return the steps whose samples are staged. Trials must all draw from the same samples, whatever their batch."""
+    if not task.is_trial:
+        return window.warmup + (_STAGED_STEPS if window.seconds < math.inf else window.most)
+    batching = setup.benchmark.batching
+    updates = -(-_STAGED_STEPS * setup.description.batch_size * batching.ranks // batching.effective)
+    return max(updates, COMPARED_UPDATES) * batching.accumulation
+
+
 def _validated(task: Task, setup: Setup) -> list[int] | None:
     """Return the samples on which this rank times validation, or None for its whole share."""
     world, count, batch = setup.world, setup.data.validation.count, setup.settings.eval_batch_size
@@ -122,7 +131,7 @@ def measure(description: Description, asked: Settings, task: Task, world: World,
 
     with contextlib.ExitStack() as cleanup:
         if settings.data.given and settings.data.stage_dir is not None:
-            stage_part(setup, window.warmup + (_STAGED_STEPS if window.seconds < math.inf else window.most), cleanup)
+            stage_part(setup, _staged_steps(task, setup, window), cleanup)
         validated = _validated(task, setup)
         pipeline = cleanup.enter_context(contextlib.closing(Pipeline(setup.data, setup.benchmark, world, validated)))
         timed = TimedTraining(setup, pipeline, window)

@@ -6,7 +6,6 @@ import functools
 import json
 import math
 import shutil
-import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from mlhpc.core.config.settings import plan_batches
 from mlhpc.diagnose.bench import tuning
 from mlhpc.diagnose.bench.baseline import Baseline
 from mlhpc.diagnose.bench.task import ANSWER_FILE, Answer, Task, planned_work
-from mlhpc.errors import InputError, MlhpcError, RunError
+from mlhpc.errors import InputError, MlhpcError, RunError, with_status
 from mlhpc.formats import bench_record, versions
 from mlhpc.formats.bench_record import BENCH_FILE
 from mlhpc.formats.control import RunFiles
@@ -31,6 +30,7 @@ from mlhpc.launch.modes import single
 from mlhpc.launch.modes.plan import Plan
 from mlhpc.launch.supervisor.loop import Stop
 from mlhpc.utils import files
+from mlhpc.utils.signals import StopAtOnce
 from mlhpc.utils.text import counted
 from mlhpc.utils.values import count
 
@@ -137,14 +137,12 @@ class BenchRun:
 
         request = self.request
         self._check_batches([rank_env.discover().size])
-        with contextlib.ExitStack() as cleanup, join(request.settings) as world:
-            # As after Ctrl-C, the generated data is then removed.
-            cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        with StopAtOnce().listening(), contextlib.ExitStack() as cleanup, join(request.settings) as world:
 
             def move_in() -> Path:
                 self._choose_folder()
                 scratch = cleanup.enter_context(_scratch_in(self.request.out))
-                world.watchdog.on_failure = lambda error: shutil.rmtree(scratch, ignore_errors=True)
+                world.watchdog.on_failure = lambda error: cleanup.close()  # several ranks then leave at once
                 return scratch
 
             scratch = world.from_root(move_in)
@@ -204,10 +202,13 @@ class BenchRun:
             single.run(plan, command, folder / ANSWER_FILE, stop, seconds)
         except MlhpcError:
             with contextlib.suppress(OSError):
-                if (output := RunFiles(folder).output).stat().st_size:
+                if (output := RunFiles(folder).output).stat().st_size and not stop.cause:
                     output.replace(self.request.out / f"output-{label}.txt")
             raise
-        return Answer(**files.read_json(folder / ANSWER_FILE))
+        else:
+            return Answer(**files.read_json(folder / ANSWER_FILE))
+        finally:  # or a later measurement that fails might pass for this one
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _each_size(self, plans: list[Plan], scratch: Path, stop: Stop) -> Document:
         """Measure one size after another. One that fails costs only itself."""
@@ -231,10 +232,7 @@ class BenchRun:
         search = tuning.Search(plan, str(scratch / "data"), self._began, start, stop, self.say)
         winner = search.run()
         tuning.write_config(file, self.request, winner)
-        document = self._write([winner.answer], [], search.document(file))
-        if stop.cause:
-            raise RunError(f"{stop.cause}; {file} has the fastest settings of the trials until then")
-        return document
+        return self._write([winner.answer], [], search.document(file))
 
     def script(self) -> str:
         """Make every check, and return the batch script or else what would be timed. No file is changed."""
@@ -258,8 +256,14 @@ class BenchRun:
         with _scratch_in(self.request.out) as scratch, Stop().listening() as stop:
             try:
                 if self.tuned_file is not None:
-                    return self._tune(plans[0], self.tuned_file, scratch, stop)
-                return self._each_size(plans, scratch, stop)
-            finally:
-                if stop.interrupts:  # what was measured until then has been written
-                    raise KeyboardInterrupt
+                    document = self._tune(plans[0], self.tuned_file, scratch, stop)
+                else:
+                    document = self._each_size(plans, scratch, stop)
+            except MlhpcError:
+                if not stop.cause:
+                    raise
+                raise with_status(128 + stop.number, stop.cause) from None
+        if stop.cause:
+            written = " and ".join(map(str, filter(None, [self.request.out / BENCH_FILE, self.tuned_file])))
+            raise with_status(128 + stop.number, f"{stop.cause}; what it had found is in {written}")
+        return document

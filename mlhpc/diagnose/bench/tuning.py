@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlhpc.core.config import loader, schema, yaml_text
+from mlhpc.core.config.settings import plan_batches, plan_eval_batch_size
 from mlhpc.diagnose.bench import candidates, parity, text
 from mlhpc.diagnose.bench.baseline import difference_noise
 from mlhpc.diagnose.bench.candidates import Changes
@@ -91,13 +92,15 @@ class Search:
         self._untried: list[Changes] = []
         self._given_rate: float | None = None
         self._plain: Answer
+        # Set if plain float32 needed smaller batches, and batch norm makes those another computation.
+        self._check_split: Changes = {}
         self._best: Winner
 
-    def _measure(self, changes: Changes, seconds: float, suffix: str = "") -> Winner:
+    def _measure(self, changes: Changes, seconds: float, label: str = "", task: Task | None = None) -> Winner:
         request = self._plan.request.with_values(**schema.nested(changes))
-        began, label = time.monotonic(), f"trial-{len(self._trials) + 1}{suffix}"
+        began, label = time.monotonic(), label or f"trial-{len(self._trials) + 1}"
         plan = dataclasses.replace(self._plan, request=request)
-        answer = self._start(plan, self._task, label, seconds=min(seconds, self._seconds_left()))
+        answer = self._start(plan, task or self._task, label, seconds=min(seconds, self._seconds_left()))
         return Winner(changes, answer, time.monotonic() - began)
 
     def _record(self, changes: Changes, answer: Answer | None, accepted: bool, reason: str) -> None:
@@ -109,6 +112,46 @@ class Search:
     def _seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
+    def _has_time(self) -> bool:
+        return self._seconds_left() > 0 and not self._stop.cause
+
+    def _measure_plain(self, changes: Changes) -> tuple[Winner | None, list[tuple[Changes, MlhpcError]]]:
+        """Measure plain float32, and return it with the attempts that failed.
+
+        After a failure it gets smaller batches, whatever the error says, since a lack of memory shows in many ways.
+        """
+        request, layout = self._plan.request, self._plan.layout
+        batching = plan_batches(request.settings, layout.ranks, request.description.batch_size, layout.on_gpus)
+        splits = candidates.with_less_memory(batching, plan_eval_batch_size(request.settings, batching, layout.on_gpus))
+        failed: list[tuple[Changes, MlhpcError]] = []
+        for split in [Changes(), *splits] if changes else splits:  # with no changes, it has just failed as it is
+            try:
+                plain = self._measure(changes | split, self._seconds_left(), f"plain-{len(failed) + 1}")
+            except MlhpcError as error:
+                failed.append((changes | split, error))
+                if isinstance(error, InputError) or not self._has_time():
+                    break
+            else:
+                if split and plain.answer.has_batch_norm and split["batch_size"] != batching.size:
+                    self._check_split = split
+                return plain, failed
+        return None, failed
+
+    def _disagreement(self, trial: Winner, seconds: float) -> str | None:
+        """Say why a trial does not count, if it does not."""
+        answer = trial.answer
+        if self._check_split:
+            short = dataclasses.replace(self._task, steps=1, warmup_steps=0)  # just the compared updates
+            try:
+                check = self._measure(
+                    trial.changes | self._check_split, seconds, f"check-{len(self._trials) + 1}", short
+                )
+            except MlhpcError as error:
+                return f"its losses could not be checked with {text.changes_text(self._check_split)}: {error}"
+            # Validation uses the running statistics, so its loss does not depend on the batch.
+            answer = dataclasses.replace(answer, losses=answer.losses and check.answer.losses)
+        return parity.disagreement(answer, self._plain)
+
     def _begin(self) -> None:
         """Measure the given settings, and plain float32 for the losses that every trial must agree with."""
         plain_changes = candidates.to_plain(schema.flat(self._plan.request.settings))
@@ -118,9 +161,10 @@ class Search:
         try:
             given = self._measure({}, self._seconds_left() * (1 if is_plain else 0.5))
         except MlhpcError as error:
+            if not self._has_time() or (isinstance(error, InputError) and not plain_changes):
+                raise self._without_a_start(error) from None
             failure = error
-        if failure and (not plain_changes or self._stop.cause or not self._seconds_left() > 0):
-            raise self._without_a_start(failure)
+            self._record({}, None, False, str(error))
         if given:
             self._given_rate = given.answer.size["samples_per_second"]
             plain_changes = candidates.to_plain(given.answer.size["settings"])
@@ -129,21 +173,28 @@ class Search:
             self._record({}, given.answer, True, "the given settings, which are plain float32")
             return
 
-        if given is None:
-            self._record({}, None, False, str(failure))
-        try:
-            plain = self._measure(plain_changes, self._seconds_left())
-        except MlhpcError as error:
+        plain, failed = self._measure_plain(plain_changes)
+        if plain is None:
             context = "every trial is checked against plain float32, and that did not run"
-            raise self._without_a_start(RunError(f"{context}: {error}") if given else error) from None
+            raise self._without_a_start(failure or RunError(f"{context}: {failed[-1][1]}"))
         self._plain, self._best = plain.answer, plain
+        fault = self._disagreement(given, self._seconds_left()) if given else str(failure)
         if given:
-            fault = parity.disagreement(given.answer, plain.answer)
             self._record({}, given.answer, fault is None, fault or "the given settings")
-            is_beaten = _gain(plain.answer, given.answer) and plain_changes.keys().isdisjoint(self._bench.keep)
-            if fault is None and not is_beaten:
+            is_beaten = _gain(plain.answer, given.answer) and plain.changes.keys().isdisjoint(self._bench.keep)
+            if fault is None and (self._check_split or not is_beaten):
                 self._best = given
-        self._record(plain_changes, plain.answer, True, "plain float32, with whose losses all trials must agree")
+        for changes, cause in failed:
+            self._record(changes, None, False, str(cause))
+        if not self._check_split:
+            self._record(plain.changes, plain.answer, True, "plain float32, with whose losses all trials must agree")
+        elif fault is None:
+            reason = "plain float32 in smaller batches, which change batch norm; every trial is checked in such batches"
+            self._record(plain.changes, plain.answer, False, reason)
+        else:
+            problem = "plain float32 ran only in smaller batches, which change batch norm, and the given settings"
+            remedy = "give a smaller batch_size, or another precision"
+            raise self._without_a_start(RunError(f"{problem} do not count: {fault}; {remedy}"))
 
     def _without_a_start(self, error: MlhpcError) -> MlhpcError:
         if self._seconds_left() > 0:
@@ -156,20 +207,20 @@ class Search:
         if self._seconds_left() < 2.5 * best.wall_seconds:
             return
         with contextlib.suppress(MlhpcError):
-            again = self._measure(best.changes, 2 * best.wall_seconds, "-again").answer.size
+            again = self._measure(best.changes, 2 * best.wall_seconds, f"repeat-{len(self._trials) + 1}").answer.size
             size = max(again, best.answer.size, key=lambda size: size["samples_per_second"])
             size = size | {_VALIDATION_RATE: max(again[_VALIDATION_RATE], best.answer.size[_VALIDATION_RATE])}
             self._best = dataclasses.replace(best, answer=dataclasses.replace(best.answer, size=size))
             if not best.changes:
                 self._given_rate = size["samples_per_second"]
 
-    def _judge(self, step: Changes, trial: Winner) -> tuple[bool, str]:
+    def _judge(self, step: Changes, trial: Winner, seconds: float) -> tuple[bool, str]:
         """Return whether a trial counts, and why. It becomes the best if it is the fastest by more than chance."""
         answer, best = trial.answer, self._best.answer
         if step.get("data.on_device"):
             change = answer.size["samples_per_second"] / best.size["samples_per_second"] - 1
             return False, f"it changes the rate by {change:+.0%}, but is not written, since it narrows the shuffle"
-        if fault := parity.disagreement(answer, self._plain):
+        if fault := self._disagreement(trial, seconds):
             return False, fault
         gain_of, what = (_validation_gain, "validates") if "eval_batch_size" in step else (_gain, "trains")
         if gain_of(answer, best):
@@ -185,17 +236,18 @@ class Search:
 
     def _try(self, step: Changes) -> None:
         changes, usual, left = self._best.changes | step, self._best.wall_seconds, self._seconds_left()
-        if left < 1.2 * usual or self._stop.cause:
+        if left < 1.2 * usual * (2 if self._check_split else 1) or self._stop.cause:
             self._untried.append(step)
             return
         # A trial that hangs must leave time for the others. Compiling takes as long as it takes.
         seconds = left / 2 if step.get("compile") else min(left / 2, _PATIENCE * usual + _GRACE_SECONDS)
+        seconds = max(seconds, 2 * usual)
         try:
-            trial = self._measure(changes, max(seconds, 2 * usual))
+            trial = self._measure(changes, seconds)
         except MlhpcError as error:
             self._record(changes, None, False, str(error))
         else:
-            self._record(changes, trial.answer, *self._judge(step, trial))
+            self._record(changes, trial.answer, *self._judge(step, trial, seconds))
 
     def run(self) -> Winner:
         self._begin()

@@ -267,6 +267,8 @@ def discover(environment: Environment = os.environ, ancestors: Iterable[Ancestor
         identity += _mpiexec_address()
     elif launcher in (_TORCHRUN, _BY_HAND) and "MASTER_ADDR" in environment and "MASTER_PORT" in environment:
         address = environment["MASTER_ADDR"], _count(environment, "MASTER_PORT", launcher.name)
+        if size > 1 and not 0 < address[1] < 2**16:
+            raise InputError(f"MASTER_PORT is {address[1]}; choose a port from 1024 to 65535")
         identity += str(address[1])
     digest = hashlib.sha256(os.fsencode(identity or " ".join(sys.argv[1:]))).hexdigest()[:16]
     hosted = address is not None and environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"

@@ -1,5 +1,6 @@
 """`bench.json`: reading one that anybody may have edited."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ def _fault(document: Document) -> str | None:
         return "work"
     if not all(isinstance(work.get(key, 0), dict | None) for key in ("generated", "shapes")):
         return "work"
+    try:
+        json.dumps(document, allow_nan=False)
+    except ValueError:  # 1e999 is read as infinity, which no result could quote
+        return "a number"
     return next(filter(None, map(_fault_of_size, document["sizes"])), None)
 
 

@@ -120,6 +120,7 @@ def test_a_hooks_port_is_not_used_and_its_one_thread_is_not_taken_for_the_users(
         (f"{PMIX} {STEP}", "PMIX_RANK=0"),
         (f"{PMIX} {BARE}", "PMIX_RANK=0"),
         ("PMI_RANK=2 PMI_SIZE=2", "PMI_RANK is 2, but PMI_SIZE is 2"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=99999", "MASTER_PORT is 99999"),
         ("FLUX_TASK_RANK=0 FLUX_JOB_SIZE=many", "not a count"),
         ("PMI_RANK=0 PMI_SIZE=2 MPI_LOCALRANKID=0 RANK=0 WORLD_SIZE=4", "PMI_SIZE=2, but RANK=0 and WORLD_SIZE=4"),
     ],

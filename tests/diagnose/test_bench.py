@@ -181,9 +181,10 @@ def test_unlike_work_is_refused_before_anything_runs(words, message, tmp_path):
 def test_a_comparison_names_a_size_without_a_verdict_and_another_way_of_timing():
     before, now = stored(), stored()
     del before["sizes"][2]
-    now["sizes"][0]["epochs"] = 2
+    now["sizes"][0]["epochs"], now["sizes"][1]["steps"] = 2, 7777
     shown = text.as_text({**now, "baseline": Baseline(SAMPLE, before, 0.05).compare(now["sizes"], now["work"])})
     assert "3 ranks: no verdict" in shown and "bench.epochs: unset -> 2 (with 1 rank(s))" in shown
+    assert f"bench.steps: {before['sizes'][1]['steps']} -> 7777 (with 2 rank(s))" in shown
 
 
 def test_data_with_samples_of_another_shape_gets_no_verdict():
@@ -199,9 +200,10 @@ def test_data_with_samples_of_another_shape_gets_no_verdict():
         ("[]", "it is damaged"),
         ('{"format": 1, "benchmark": "cosmoflow", "sizes": []}', "sizes is absent or not usable"),
         (SAMPLE.read_text().replace('"samples_per_second": ', '"samples_per_second": -'), "samples_per_second"),
+        (SAMPLE.read_text().replace('"seed": 1', '"seed": 1e999'), "a number is absent or not usable"),
         (SAMPLE.read_text().replace('"format": 1', '"format": 2'), "upgrade mlhpc"),
     ],
-    ids=["cut", "list", "empty", "negative", "newer"],
+    ids=["cut", "list", "empty", "negative", "infinite", "newer"],
 )
 def test_a_damaged_or_newer_baseline_is_named(content, message, tmp_path):
     (tmp_path / "old.json").write_text(content)
@@ -225,6 +227,13 @@ def test_a_damaged_or_newer_baseline_is_named(content, message, tmp_path):
 def test_bad_input_is_refused(words, message, tmp_path):
     assert message in here(*words, f"out={tmp_path / 'out'}", status=2).stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_the_tuned_settings_replace_neither_a_pipe_nor_the_benchs_own_files(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("pipe", "a", "a/out", "a/out/bench.json"):
+        words = [f"--tune={tmp_path / name}", f"out={tmp_path / 'a/out'}", "--dry-run"]
+        assert "name another" in here("bench", "cosmoflow", *words, status=2).stderr
 
 
 def test_against_a_faster_baseline_it_fails_and_shows_the_setting(tmp_path):

@@ -150,7 +150,7 @@ def _find(place: Placement, notice: Path, wait: Wait) -> _Connection:
     while not wait.is_over():
         if address := Address(*place.address, place.launch_id) if place.address else _read_address(notice):
             problem = f"it does not answer at {address.host}:{address.port}"
-            with contextlib.suppress(OSError, RuntimeError):
+            with contextlib.suppress(OSError, RuntimeError, UnicodeError):  # the last is for a malformed host name
                 route = find_route(address.host, address.port)  # torch would retry a closed port, with many warnings
                 store = address.connect(wait.timeout)
                 if place.launcher_hosts_store or store.check(["open"]):

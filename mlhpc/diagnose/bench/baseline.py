@@ -33,8 +33,9 @@ def _changes(before: Document, now: Document) -> Iterator[Document]:
     for section in _SECTIONS:
         for key in _differing(before[section], now[section]):
             yield {"kind": section, "key": key, "before": before[section].get(key), "now": now[section].get(key)}
-    if before.get("epochs") != now.get("epochs"):  # epochs are timed without a warm-up, and steps with one
-        yield {"kind": "settings", "key": "bench.epochs", "before": before.get("epochs"), "now": now.get("epochs")}
+    key = "epochs" if before.get("epochs") or now.get("epochs") else "steps"
+    if before.get(key) != now.get(key):
+        yield {"kind": "settings", "key": f"bench.{key}", "before": before.get(key), "now": now.get(key)}
     gone, new = (sorted(set(one["hosts"]) - set(other["hosts"])) for one, other in ((before, now), (now, before)))
     if gone or new:
         yield {"kind": "nodes", "key": "nodes", "before": gone, "now": new}

@@ -117,6 +117,7 @@ def measure(description: Description, asked: Settings, task: Task, world: World,
     settings, batching = settle(description, asked, world)
     world.from_root(lambda: settings.review(batching))
     applied = schema.flat(settings) | {"threads": world.hardware.threads, "data.workers": world.hardware.workers}
+    applied["bench.warmup_steps"] = task.warmup_steps
     progress, work = Progress(world.is_root), planned_work(settings)
     progress.say(
         f"{description.name}, preset {settings.preset}: {counted(world.size, 'rank')} on {settings.device} in "

@@ -14,6 +14,7 @@ from mlhpc.diagnose.bench.baseline import difference_noise
 from mlhpc.diagnose.bench.candidates import Changes
 from mlhpc.diagnose.bench.task import Answer, Task
 from mlhpc.errors import InputError, MlhpcError, RunError, suggest
+from mlhpc.formats.bench_record import BENCH_FILE
 from mlhpc.formats.versions import Document
 from mlhpc.launch.config.request import Request
 from mlhpc.launch.config.settings import Say
@@ -47,7 +48,10 @@ def check_request(request: Request, file: Path) -> None:
             raise InputError(f"bench.keep has {key}, which --tune does not search; {suggest(key, candidates.KEYS)}")
     if file.is_dir():
         raise InputError(f"--tune needs a file, and {file} is a folder; name one, such as {file / 'tuned.yaml'}")
-    if file.is_file() and file.stat().st_size and not file.read_bytes().startswith(_HEADER.encode()):
+    out = request.out.resolve()
+    if file.resolve() in (out / BENCH_FILE, out, *out.parents):
+        raise InputError(f"--tune cannot write {file}, since {request.out / BENCH_FILE} needs that path; name another")
+    if file.exists() and not (file.is_file() and file.read_bytes()[: len(_HEADER)] in (b"", _HEADER.encode())):
         raise InputError(f"--tune would replace {file}, which it did not write; name another file")
     files.check_writable(file.absolute().parent, "the tuned settings")
 

@@ -33,6 +33,8 @@ class Masks(NamedTuple):
         if template_cells is not None:
             counts = counts + (template_cells[..., None] * template_cells[:, :, None]).sum(1)
             cells = torch.cat([cells, template_cells], 1)
+        else:  # a view's strides follow the number of passes, and a compiled block would be compiled again for each
+            cells = cells.clone(memory_format=torch.contiguous_format)
         # Padded pairs would gain 1,000 times a bias in every block. float16 overflows, and the NaN reaches real pairs.
         counts = counts + (1 - residues[:, :, None] * residues[:, None])
         return cls(residues, cells, template_cells, counts[..., None])
@@ -150,6 +152,7 @@ class TemplatePairStack(_Stack):
     def forward(self, templates: Tensor, residue_mask: Tensor, recompute: float) -> Tensor:
         """Refine [B, T, N, N, c_t], each template on its own."""
         t, residue_mask = templates.flatten(0, 1), residue_mask.repeat_interleave(templates.shape[1], 0)
+        t = t if torch.is_grad_enabled() else t.detach()  # so that one compiled block serves the first and the rest
         for number in range(len(self.blocks)):
             t = self._run(number, recompute, t, residue_mask, Kept.draw(t) if self.drops else Kept())
         return self.layer_norm(t).view(templates.shape)

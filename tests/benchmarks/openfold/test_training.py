@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
+from torch.utils._pytree import tree_leaves
 
 import mlhpc as api
 from mlhpc import rules
 from mlhpc.benchmarks.openfold import reference_checkpoint
 from mlhpc.benchmarks.openfold.benchmark import OpenFold, learning_rate
+from mlhpc.benchmarks.openfold.data import synthetic
 from mlhpc.benchmarks.openfold.settings import OpenFoldHparams
 from mlhpc.benchmarks.openfold.spec import OPENFOLD
 from mlhpc.core.config import initial_checkpoint, loader
@@ -238,6 +240,33 @@ def test_graphs_replay_every_number_of_passes_from_adams_saved_state(gold, tmp_p
         final.append(step.weights()["model"])
     assert [graph.replays for graph in hardware.captured] == [1, 1, 0, 2]
     torch.testing.assert_close(*final)
+
+
+def test_the_warm_up_shows_the_compiler_every_kind_of_input_that_training_has(monkeypatch):
+    """torch compiles a block again for other shapes, strides or types, and gives up after 8 kinds."""
+    kinds = set()
+
+    def noting(forward, **options):
+        def call(block, *inputs):
+            tensors = [each for each in tree_leaves(inputs) if each is not None]
+            forms = ((each.shape, each.stride(), each.dtype, each.requires_grad) for each in tensors)
+            kinds.add((forward, torch.is_grad_enabled(), *forms))
+            return forward(block, *inputs)
+
+        return call
+
+    monkeypatch.setattr(torch, "compile", noting)
+    words = ["preset=mini", "compile=true", *RANDOM, "hparams.template_blocks=2", "hparams.structure_blocks=1"]
+    settings = settings_of("openfold", *words)
+    benchmark = OpenFold(settings, {}, Batching(1, 1, 1), Hardware(CPU), Group())
+    model = benchmark.model()
+    benchmark.compile(model)
+    step = warmed_up_step(benchmark, model, [1], [])
+    assert len(kinds) == 6  # three stacks, with and without gradients
+    short = dataclasses.replace(settings.hparams, train_sequence_crop_size=15, max_templates=0, num_recycling_iters=0)
+    sample = synthetic.made_up(np.random.RandomState(0), dataclasses.replace(settings, hparams=short))
+    step.accumulate(benchmark.collate([sample]))
+    assert len(kinds) == 6
 
 
 @slow

@@ -165,7 +165,7 @@ def _faults(data: ProcessedData, rows: np.ndarray) -> Iterator[tuple[InputError,
     chains, index = data.chains, data.index
     numbers, spans = index.database_numbers[rows], index.spans[rows]
     ends = np.where(spans[..., 1] > 0, spans.astype(np.uint64).sum(axis=2), 0).max(axis=1)
-    for number in np.unique(numbers[numbers >= 0]):
+    for number in np.unique(numbers):
         path = index.databases[number]
         if not path.is_file():
             yield damaged(path, "is missing"), numbers == number
@@ -196,12 +196,14 @@ def _unaligned(data: ProcessedData, rows: np.ndarray) -> InputError:
 def split(settings: OpenFoldData, name: str, complain: Complain) -> Chains:
     data = _opened(settings)
     rows = _selected_rows(data, settings, name)
-    is_sound = data.index.database_numbers[rows] >= 0
-    if not is_sound.all() and not settings.filter_by_alignments:
-        complain(_unaligned(data, rows[~is_sound]))
-    if not is_sound.any():
+    is_aligned = data.index.database_numbers[rows] >= 0
+    if not is_aligned.all() and not settings.filter_by_alignments:
+        complain(_unaligned(data, rows[~is_aligned]))
+    rows = rows[is_aligned]
+    if not len(rows):
         keys = "train_max_pdb_release_date" if name == "train" else "val_max_sequence_length, the two CAMEO dates"
         raise InputError(f"no chain of {data.chains.path} is left for the {name} split; see hparams.{keys}")
+    is_sound = np.ones(len(rows), bool)
     for error, spoilt in _faults(data, rows):
         complain(error)
         is_sound &= ~spoilt

@@ -7,9 +7,11 @@ import contextlib
 import csv
 import datetime
 import functools
+import itertools
 import json
 import math
 import operator
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -85,17 +87,25 @@ def _is_repetitive(sequence: str) -> bool:
     return 5 * max(map(sequence.count, set(sequence))) > 4 * len(sequence)
 
 
+def _fields(line: str, rest: Iterator[str]) -> list[str]:
+    """Split a line of CSV. `csv` steps through every letter of a sequence, so it gets only lines with quotes."""
+    return next(csv.reader(itertools.chain([line], rest))) if '"' in line else line.rstrip("\r\n").split(",")
+
+
 def _chain_rows(path: Path) -> Iterator[tuple[Any, ...]]:
     """Yield each chain's name, mmCIF names, release day, resolution, cluster, length, and whether it is repetitive."""
     with _opened(path) as stream:
-        rows = csv.reader(stream)
+        number = 1
         try:
-            header = next(rows, [])
+            header = _fields(stream.readline(), stream)
             if lacking := [name for name in COLUMNS if name not in header]:
                 raise damaged(path, f"has no column {lacking[0]}")
             in_order = operator.itemgetter(*map(header.index, COLUMNS))
-            for row in filter(None, rows):
-                if len(row) != len(header):
+            for line in stream:
+                number += 1
+                if len(row := _fields(line, stream)) != len(header):
+                    if line.isspace():
+                        continue
                     raise ValueError(f"it has {len(row)} fields, not {len(header)}")
                 name, entry, chain, aliases, date, resolution, cluster, length, sequence = in_order(row)
                 if name != f"{entry}_{chain}" or len(name) > _LONGEST_NAME or not entry.isalnum():
@@ -107,7 +117,7 @@ def _chain_rows(path: Path) -> Iterator[tuple[Any, ...]]:
         except UnicodeError:
             raise
         except (ValueError, csv.Error) as error:
-            raise damaged(path, f"is damaged in line {rows.line_num} ({error})") from None
+            raise damaged(path, f"is damaged in line {number} ({error})") from None
 
 
 def _read_successors(path: Path) -> dict[str, str]:
@@ -193,26 +203,27 @@ class AlignmentIndex:
     def __init__(self, path: Path, chains: ChainTable) -> None:
         self.path = path
         numbers: dict[str, int] = {}
+        places, blank = {name: 2 * place for place, name in enumerate(TEXTS)}, [0] * (2 * len(TEXTS))
+        pack = struct.Struct(f"{1 + len(blank)}q").pack
 
         def compact(entry: dict[str, Any]) -> Any:
             """Shrink each entry as it is parsed. The official index would take a gigabyte as it stands."""
             if "db" not in entry:
                 return entry
-            spans = [0] * (2 * len(TEXTS))
+            spans = blank.copy()
             for name, offset, length in entry["files"]:
-                if name in TEXTS:
-                    place = 2 * TEXTS.index(name)
-                    spans[place : place + 2] = operator.index(offset), operator.index(length)
-            return numbers.setdefault(entry["db"], len(numbers)), *spans
+                if (place := places.get(name)) is not None:
+                    spans[place], spans[place + 1] = offset, length
+            return pack(numbers.setdefault(entry["db"], len(numbers)), *spans)
 
-        absent = (-1,) + (0,) * (2 * len(TEXTS))
         with _opened(self.path) as stream:
             try:
-                entries = json.load(stream, object_hook=compact)
-                table = np.array([entries.get(name.decode(), absent) for name in chains.names.tolist()], np.int64)
+                entries, absent = json.load(stream, object_hook=compact), pack(-1, *blank)
+                rows = [entries.get(name.decode(), absent) for name in chains.names.tolist()]
+                table = np.frombuffer(b"".join(rows), np.int64).reshape(len(rows), -1)
                 self.spans = table[:, 1:].reshape(len(table), len(TEXTS), 2)  # of each text, its offset and its length
                 self.databases = [self.path.parent / name for name in numbers]
-            except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+            except (ValueError, TypeError, LookupError, AttributeError, struct.error, RecursionError) as error:
                 raise damaged(self.path, f"is cut short, or not an index of alignments ({error})") from None
         self.database_numbers = table[:, 0].astype(np.int32)  # -1 for a chain that the index lacks
         if (is_negative := (self.spans < 0).any(axis=(1, 2))).any():

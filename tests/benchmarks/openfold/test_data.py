@@ -200,6 +200,7 @@ DAMAGE = {
     "missing database": (lambda paths: (paths.alignments_dir / "1.db").unlink(), r"1\.db is missing"),
     "truncated index": (lambda paths: cut(paths.index_file, 9), r"super\.index is cut short"),
     "odd index": (lambda paths: edit_index(paths, lambda index: index.update({"7bgg_A": 3})), r"super\.index is"),
+    "fractional offset": (lambda paths: replace(paths.index_file, b'", 0, ', b'", 0.5, '), r"super\.index is"),
     "odd letter": (
         lambda paths: replace(paths.alignments_dir / "0.db", b"generated\n", b"generate\n*"),
         r"0\.db has damaged alignments for 000a_0",
@@ -242,9 +243,11 @@ def test_training_leaves_out_a_chain_that_is_over_four_fifths_one_letter(paths, 
 
 
 def test_a_table_saved_by_a_spreadsheet_is_read_and_settings_narrow_the_splits(root, paths):
+    replace(paths.chains_file, b"000a_2,000a,2,2,", b'\n"000a_2",000a,2,"2,\n3",')
     paths.chains_file.write_bytes(b"\xef\xbb\xbf" + paths.chains_file.read_bytes().replace(b"\n", b"\r\n"))
-    edit_index(paths, lambda index: index.pop("000a_1"))
-    assert opened(root, "data.filter_by_alignments=true").train.count == 5
+    edit_index(paths, lambda index: [index.pop(name) for name in ("000a_1", "7bgg_A")])
+    (paths.dicts_dir / "bg").unlink()
+    assert [source.count for source in opened(root, "data.filter_by_alignments=true").sources] == [5, 2]
     data = opened(root, "data.use_only_pdb_chain_ids=7bly_A,000a_4,000a_2")
     assert [source.name(i) for source in data.sources for i in range(source.count)] == ["000a_2", "000a_4", "7bly_A"]
     with pytest.raises(InputError, match="7bly_AAAAAAAAAAAAAAAA, which"):

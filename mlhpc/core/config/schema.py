@@ -18,7 +18,7 @@ from mlhpc.utils import variables
 
 T = TypeVar("T")
 _MAX_DEPTH, _MAX_ITEMS = 20, 50_000
-_RATE = re.compile(r"((base|start|initial)_)?(lr|learning_?rate)(_initial)?")
+RATE_NAME = re.compile(r"((base|start|initial)_)?(lr|learning_?rate)(_initial)?")
 _SEVERAL = re.compile(r"(range|choice)\(|[-+.\deE]+,[-+.\d]")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -91,8 +91,8 @@ def _meant(key: str, names: Iterable[str]) -> list[str]:
     last = {name: name.rpartition(".")[2] for name in names}
     word = key.rpartition(".")[2].lower().replace("-", "_")
     if word not in last.values():
-        if _RATE.fullmatch(word):  # each benchmark spells the learning rate its own way
-            return [name for name in last if _RATE.fullmatch(last[name])]
+        if RATE_NAME.fullmatch(word):  # each benchmark spells the learning rate its own way
+            return [name for name in last if RATE_NAME.fullmatch(last[name])]
         word = nearest(word, last.values(), cutoff=0.85) or word
     return [name for name in last if last[name] == word] or list(filter(None, [nearest(key, last)]))
 

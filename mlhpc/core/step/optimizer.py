@@ -1,5 +1,6 @@
 """Driving any torch optimiser: the rates of its groups, skipping an update, and restoring its state."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ _OWN_KEYS = ("params", "lr", "fused", "foreach", "capturable")
 class OptimizerDriver:
     """Drives an optimiser. With `on_device`, an update can be skipped or captured without a host sync."""
 
-    def __init__(self, optimizer: optim.Optimizer, on_device: bool) -> None:
-        self.optimizer, self._ratios = optimizer, _rate_ratios(optimizer)
+    def __init__(self, optimizer: optim.Optimizer, on_device: bool, named_rates: Sequence[float]) -> None:
+        self.optimizer, self._ratios = optimizer, _rate_ratios(optimizer, named_rates)
         if on_device and type(optimizer) in (optim.Adam, optim.AdamW, optim.SGD):
             self.skips_on_device = _fuse(optimizer)
         else:  # GradScaler's protocol: the optimiser's kernels do nothing while its `found_inf` is 1
@@ -45,13 +46,16 @@ class OptimizerDriver:
         _start_momenta(self.optimizer)
 
 
-def _rate_ratios(optimizer: optim.Optimizer) -> list[float]:
-    """Return each group's rate over that of a group which names none itself, or else over the largest."""
-    rates, default = [group.get("lr") or 0 for group in optimizer.param_groups], optimizer.defaults.get("lr")
-    if default and any(rate is default for rate in rates):  # such a group is given the very same object
-        return [float(rate / default) for rate in rates]
-    largest = max(rates)
-    return [float(rate / largest) if largest else 1.0 for rate in rates]
+def _rate_ratios(optimizer: optim.Optimizer, named_rates: Sequence[float]) -> list[float]:
+    """Return each group's rate over that of the group which follows the schedule.
+
+    That is one which names no rate itself, or else one which has a rate of the settings, or else the fastest. The
+    first two hold the very same object, which a rate that is only equal by chance does not.
+    """
+    rates = [group.get("lr") or 0 for group in optimizer.param_groups]
+    bases = (base for base in (optimizer.defaults.get("lr"), *named_rates) if any(rate is base for rate in rates))
+    base = next(filter(None, bases), max(rates))
+    return [float(rate / base) if base else 1.0 for rate in rates]
 
 
 def _fuse(optimizer: optim.Optimizer) -> bool:

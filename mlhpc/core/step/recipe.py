@@ -7,16 +7,28 @@ from typing import Any
 from torch import nn, optim
 
 from mlhpc.core.benchmark.base import Benchmark
+from mlhpc.core.config import schema
+from mlhpc.errors import InputError
 
 # A benchmark's MLLOG records that are no longer true once its schedule, or its optimiser, has been replaced.
 _SCHEDULE_RECORDS = re.compile(r"opt_lr|opt_.*learning_rate.*|scheduler_.*")
 _OPTIMIZER_RECORDS = re.compile(r"opt_(name|weight_decay|momentum|amsgrad|betas|eps|adam_.*)")
 
 
+def _own_optimizer(benchmark: Benchmark[Any], parameters: list[nn.Parameter], model: nn.Module) -> optim.Optimizer:
+    built, trained = benchmark.optimizer(parameters, model), set(parameters)
+    if any(each.requires_grad and each not in trained for group in built.param_groups for each in group["params"]):
+        raise InputError(
+            f"{type(benchmark).__name__}.optimizer has a parameter that is not the model's, so it would be neither "
+            "trained nor saved; make it an attribute of the model"
+        )
+    return built
+
+
 def optimizer(benchmark: Benchmark[Any], parameters: list[nn.Parameter], model: nn.Module) -> optim.Optimizer:
     asked = benchmark.settings.optim
     if asked.name is None:
-        return benchmark.optimizer(parameters, model)
+        return _own_optimizer(benchmark, parameters, model)
     options: dict[str, Any] = {}
     if asked.weight_decay is not None:
         options["weight_decay"] = asked.weight_decay
@@ -25,6 +37,12 @@ def optimizer(benchmark: Benchmark[Any], parameters: list[nn.Parameter], model: 
     elif asked.betas is not None:
         options["betas"] = tuple(asked.betas)
     return getattr(optim, asked.name)(parameters, **options)
+
+
+def named_rates(benchmark: Benchmark[Any]) -> list[float]:
+    """Return the hyperparameters whose names mark them as the learning rate, such as `start_lr`."""
+    values = schema.flat(benchmark.settings.hparams)
+    return [value for key, value in values.items() if schema.RATE_NAME.fullmatch(key.rpartition(".")[2])]
 
 
 def learning_rate(benchmark: Benchmark[Any], update: int, epoch: int, updates_in_run: int) -> float:

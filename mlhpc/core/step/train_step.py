@@ -56,7 +56,8 @@ class TrainStep:
             self.scaler = DynamicLossScaler(benchmark.batching, hardware, benchmark.initial_loss_scale())
         self.optimizer = recipe.optimizer(benchmark, self.parameters, model)
         is_sparse = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse for layer in model.modules())
-        self._driver = OptimizerDriver(self.optimizer, (self._can_overflow or hardware.graphs) and not is_sparse)
+        on_device = (self._can_overflow or hardware.graphs) and not is_sparse
+        self._driver = OptimizerDriver(self.optimizer, on_device, recipe.named_rates(benchmark))
         self._clip_norm = recipe.clip_norm(benchmark)
         self._average: WeightAverage | None = None
         if decay := recipe.average_decay(benchmark):

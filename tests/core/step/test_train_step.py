@@ -182,6 +182,26 @@ def test_parameter_groups_keep_the_ratios_of_their_rates(rates, default, wanted)
         torch.testing.assert_close(step.parameters[index].detach(), before[index] - rate * gradients[index])
 
 
+def test_the_group_with_the_settings_rate_follows_the_schedule_even_if_another_is_faster(tmp_path):
+    class FastHead(Net):
+        def optimizer(self, parameters, model):
+            rate = self.settings.hparams.learning_rate
+            return optim.SGD([{"params": parameters[:2], "lr": rate}, {"params": parameters[2:], "lr": 10 * rate}])
+
+    mlhpc.train(described(FastHead), SMALL, hparams={"learning_rate": 0.002}, max_epochs=1, out=tmp_path)
+    groups = torch.load(tmp_path / "checkpoint.pt", weights_only=True)["optimizer"]["param_groups"]
+    assert [group["lr"] for group in groups] == approx([0.002, 0.02])
+
+
+def test_a_parameter_outside_the_model_is_refused():
+    class Stray(Net):
+        def optimizer(self, parameters, model):
+            return optim.SGD([*parameters, nn.Parameter(torch.ones(1))])
+
+    with pytest.raises(mlhpc.InputError, match="a parameter that is not the model's"):
+        made(Stray)
+
+
 @pytest.mark.parametrize("name", ["adamw", "lamb", "keras"])
 def test_an_unused_parameter_does_not_decay(name):
     class Spare(OPTIMIZERS[name]):

@@ -95,12 +95,13 @@ def _data_folders(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values["data"][name] for name in names if schema.kind_of(kind, f"data.{name}") is Path}
 
 
-def _is_generated(folder: Path) -> bool:
-    """Tell whether a data set's root, or one of its splits, is marked as generated."""
+def _is_generated(key: str, folder: Path) -> bool:
+    """Tell whether a data set's root, or a split that `data.KEY` names alone, is marked as generated."""
     with contextlib.suppress(InputError):
         manifest = versions.PACKED_MANIFEST.read(folder / versions.PACKED_MANIFEST.name)
         return reasons.find(reasons.read_all(manifest.get("deviations")), Deviation.GENERATED_DATA) is not None
-    return any(os.path.exists(root / versions.GENERATED.name) for root in (folder, folder.parent))
+    roots = [folder] if key == "dir" else [folder, folder.parent]  # real data may lie within a generated set's folder
+    return any(os.path.exists(root / versions.GENERATED.name) for root in roots)
 
 
 def _beneath(description: Description, kind: Any, given: Values) -> list[Values]:
@@ -110,7 +111,7 @@ def _beneath(description: Description, kind: Any, given: Values) -> list[Values]
     deciding = merging.resolved(kind, {**deciding, "data": _data_folders(kind, given)}, named, given)
     preset = deciding.get("preset")
     if preset is None:  # the recipe of `mini` suits only generated samples
-        is_real = not all(map(_is_generated, filter(None, deciding["data"].values())))
+        is_real = not all(_is_generated(key, folder) for key, folder in deciding["data"].items() if folder)
         preset = REFERENCE_PRESET if is_real and REFERENCE_PRESET in description.preset_names else Settings.preset
     found = [layers.read_preset(description, preset), {"preset": preset}]
     if deciding.get("weights"):

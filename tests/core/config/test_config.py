@@ -127,6 +127,8 @@ def test_data_that_is_not_generated_starts_from_the_reference_preset(tmp_path):
     assert request.load(registry.find("deepcam"), "tts", None, [f"data.dir={tmp_path}"]).settings.preset == "reference"
     evaluated = loader.load_for_evaluation(registry.find("oc20"), None, [f"data.dir={tmp_path}", "weights=theirs.pt"])
     assert evaluated.preset == "reference"
+    assert settings_of("cosmoflow", f"data.dir={generated / 'downloaded'}").preset == "reference"
+    assert settings_of("oc20", f"data.train_dir={generated / 'train'}").preset == "mini"
     (tmp_path / "launch.yaml").write_text("format: 1\ndata: {dir: /data}")  # a launch of the first release
     assert loader.load(registry.find("oc20"), tmp_path / "launch.yaml").preset == "mini"
     for words in ([], [f"data.dir={generated}"], [f"data.dir={formats / 'packed-1'}"], ["data.dir=a", "preset=mini"]):

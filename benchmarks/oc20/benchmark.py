@@ -57,12 +57,15 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
     _compiled_gradients: Compiled | None = None
     _compiled_score: Compiled | None = None
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        limit_kernel_caches()  # here, since a changed model meets the same ever-new shapes
+
     @property
     def _trains_energy(self) -> bool:
         return self.settings.hparams.energy_coefficient > 0
 
     def model(self) -> nn.Module:
-        limit_kernel_caches()
         return DimeNetPlusPlus(self.settings.hparams)
 
     def optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> torch.optim.Optimizer:

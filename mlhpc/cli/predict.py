@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from mlhpc.cli.output import Output
+from mlhpc.cluster import cpus, rank_env
 from mlhpc.core.config import loader
 from mlhpc.errors import InputError
 from mlhpc.utils.text import counted
@@ -31,11 +32,17 @@ def run(args: argparse.Namespace, output: Output) -> int:
     inputs = [Path(word) for word in args.inputs if word not in pairs]
     if not inputs:
         raise InputError(f"name at least one input, as in `{EXAMPLE}`")
+    import torch
+
+    from mlhpc.core.distributed import spinning
     from mlhpc.core.inference import loading, predicting
 
     description = loading.identify(args.weights, args.benchmark)
     settings = loader.load_for_prediction(description, args.weights, args.config, pairs)
-    written = predicting.predict(description, settings, inputs, args.out)
+    threads = settings.threads or rank_env.requested_threads() or cpus.available()
+    torch.set_num_threads(threads)
+    with spinning.only_on_free_cores(threads):
+        written = predicting.predict(description, settings, inputs, args.out)
     text = f"predicted {counted(written['samples'], 'sample')}; wrote {counted(len(written['files']), 'file')}"
     output.answer(written, f"{text} to {args.out}")
     return 0

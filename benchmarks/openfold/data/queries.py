@@ -15,7 +15,7 @@ SUFFIXES = tuple(
     kind + packing for packing in ("", ".gz") for kind in (_ALIGNMENT_SUFFIX, ".fasta", ".fa", ".faa", ".fas")
 )
 _LONGEST_CHAIN = 2048  # memory grows with the square, and in attention with the cube
-_MAX_FILE_BYTES = 2**30
+_MAX_FILE_BYTES, _MOST_RECORDS = 2**30, 10**6
 _TITLE = re.compile(rb"^[ \t]*>(.*)", re.MULTILINE)
 _COMMENT = re.compile(rb"^;.*", re.MULTILINE)
 _ANNOTATIONS = (b"ss_pred", b"ss_conf", b"ss_dssp", b"sa_dssp", b"aa_dssp", b"aa_pred")  # HH-suite's records
@@ -61,6 +61,8 @@ def _text(path: Path) -> bytes:
         raise InputError(f"{path} cannot be read ({error})") from None
     if len(content) > _MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the limit of {byte_size(_MAX_FILE_BYTES)}")
+    if content.count(b">") > _MOST_RECORDS:
+        raise InputError(f"{path} has more than the limit of {_MOST_RECORDS:,} records")
     encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     return content.decode(encoding, "replace").encode()
 

@@ -107,6 +107,7 @@ def test_alignments_are_read_as_the_fields_tools_write_them(text, name, tmp_path
         ("pair.fasta", ">a\nACD:EF\n", "single chains"),
         ("pair.a3m", "#2,2\t1,1\n>101\t102\nACDE\n", "single chains"),
         ("bare.fasta", "ACD\n", "starts with a '>' line"),
+        pytest.param("database.fasta", ">\nA\n" * (10**6 + 1), "limit of 1,000,000 records", id="database"),
         ("plain.fasta.gz", ">a\nACD\n", "cannot be read"),
     ],
 )

@@ -211,3 +211,10 @@ def test_a_benchmark_of_ones_own_loads_predicts_and_gives_a_dataset(tmp_path):
             model.predict(sample)
     with pytest.raises(mlhpc.InputError, match="line, which is not installed"):
         mlhpc.load(tmp_path)
+
+
+def test_the_command_computes_with_the_threads_that_it_is_given(run_of, predict, monkeypatch):
+    run, asked = run_of("cosmoflow"), []
+    monkeypatch.setattr(torch, "set_num_threads", asked.append)
+    predict(run, run / "generated-data", "threads=3")
+    assert asked == [3]

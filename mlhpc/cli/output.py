@@ -34,8 +34,18 @@ def _write_line(text: str, stream: TextIO) -> None:
     _PipeSafe(stream).write(f"{text}\n")
 
 
+def _reopen_closed_streams() -> None:
+    """Point a stream that was closed, as by `>&-`, at nothing. Otherwise the next file opened would take its place."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            nowhere = os.open(os.devnull, os.O_RDWR)  # the lowest free descriptor
+            os.set_inheritable(nowhere, True)
+            setattr(sys, name, os.fdopen(nowhere, "r" if name == "stdin" else "w"))
+
+
 class Output:
     def __init__(self) -> None:
+        _reopen_closed_streams()
         self.wants_json = False
         self._stream: TextIO = sys.stdout
 

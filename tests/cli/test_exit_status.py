@@ -38,3 +38,8 @@ def test_a_closed_pipe_leaves_the_exit_status_as_it_is(words, status):
     os.close(reader)
     assert subprocess.run([*MLHPC, *words], stdout=writer, stderr=writer).returncode == status
     os.close(writer)
+
+
+@pytest.mark.parametrize("closing", [">&-", "<&- >&- 2>&-"])
+def test_a_closed_stream_leaves_the_exit_status_as_it_is(closing):
+    assert subprocess.run(["sh", "-c", f'"$@" {closing}', "sh", *MLHPC, "list"]).returncode == 0

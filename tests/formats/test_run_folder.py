@@ -92,7 +92,7 @@ def test_a_launch_keeps_out_of_a_folder_that_a_run_has_claimed(tmp_path):
     assert os.listdir(tmp_path) == [".claim"]
 
 
-@pytest.mark.parametrize("command", [["launch", "run"], ["assess"], ["feed"]], ids=" ".join)
+@pytest.mark.parametrize("command", [["launch", "run"], ["assess"], ["feed"], ["bench"]], ids=" ".join)
 def test_a_second_command_does_not_run_beside_the_first_in_one_out(command, tmp_path):
     with files.working_in(tmp_path, ""):
         before = os.listdir(tmp_path)

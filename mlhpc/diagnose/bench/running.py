@@ -40,17 +40,13 @@ _RANK = "mlhpc.diagnose.bench.rank"
 
 @contextlib.contextmanager
 def _scratch_in(out: Path) -> Iterator[Path]:
-    """Give a hidden folder in `out`. If nothing else has come to be in a new `out`, that goes too."""
-    is_new = not out.exists()
-    out.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".bench-", dir=out))
-    try:
-        yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        if is_new:
-            with contextlib.suppress(OSError):
-                out.rmdir()
+    """Claim `out`, and give a hidden folder in it."""
+    with files.answering(out / BENCH_FILE):
+        scratch = Path(tempfile.mkdtemp(prefix=".bench-", dir=out))
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _notes(request: Request, answers: list[Answer]) -> list[str]:

@@ -18,6 +18,7 @@ from mlhpc.core.config.registry import Description
 from mlhpc.core.config.settings import Settings
 from mlhpc.core.data import packed
 from mlhpc.errors import InputError, suggest
+from mlhpc.formats.redaction import Redactor
 from mlhpc.formats.run_folder import fresh_name
 from mlhpc.launch.config import axes as grids
 from mlhpc.launch.config.axes import MAX_POINTS, MAX_RUNS, SEED, Axes
@@ -71,6 +72,12 @@ class Request:
         """Return one point of a grid, as a time to solution."""
         values = _at(self.description, self.values, {**point, "out": str(out)})
         return _built(self.description, TTS, values, {})
+
+    def without_secrets(self, message: str) -> str:
+        """Clean a failure's message. A wrapper or a launcher may have quoted the site's arguments or variables."""
+        redactor = Redactor()
+        redactor.settings({"site": schema.plain(self.site), "cache": schema.plain(self.settings.cache)})
+        return redactor.text(message)
 
     def identity(self) -> Values:
         """Return what runs must have in common to belong to one result."""

@@ -119,7 +119,7 @@ def run(plan: Plan, command: Command, answer: Path, stop: Stop | None = None, se
     if process.comes_true(lambda: _exists(answer), _FILE_SECONDS if notes.read(ranks.done).get("status") == 0 else 0):
         return
     account = watch.account(plan.layout.ranks, backend.launcher_output(spec, ranks))
-    cause = outcome.cause(ranks, None, account.otherwise, account.launcher_output)
+    cause = request.without_secrets(outcome.cause(ranks, None, account.otherwise, account.launcher_output))
     if notes.read(ranks.fault).get("status") == InputError.exit_status:
         raise InputError(cause)
     raise RunError(f"the ranks failed: {account.verdict or cause}")

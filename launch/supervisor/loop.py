@@ -239,6 +239,8 @@ class Supervisor:
         instance, node_lost = watch.instance, self._node_lost(watch)
         account = watch.account(self._layout.ranks, self._backend.launcher_output(self._spec, watch.files), node_lost)
         outcome.settle(self._home(instance.index), self._request.metric, instance, account)
+        if instance.status == FAILED and instance.reason:
+            instance.reason = self._request.without_secrets(instance.reason)
         instance.wall_seconds = round(time.monotonic() - watch.started, 3)
         # A run with neither a heartbeat nor an error never got as far as its settings, so its nodes are at fault.
         own_error = notes.read(watch.files.fault).get("status") in (InputError.exit_status, RunError.exit_status)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 WITHHELD = "WITHHELD"
 SECRET_NAME = re.compile(
-    r"(?i)token(?!iz)|secret|passw|credential|cookie|api.?key|[_.-](key|pass|passphrase|pwd|auth|jwt|pat)\b"
+    r"(?i)token(?!iz)|secret|passw|credential|cookie|webhook|(api|access|auth|session|private|licen[cs]e).?key"
+    r"|[_.-](keys?|pass|passphrase|pwd?|auth|authori[sz]ation|creds?|licen[cs]e|jwt|pat)\b"
 )
 
 _NAME = r"(?i:token|secret|passw(?:or)?d|passphrase|(?:api|access|secret|private|auth|licen[cs]e)[_-]?key|_pass|_pwd)"

@@ -18,6 +18,7 @@ from mlhpc.launch.config.settings import Site
     [
         "module load gcc/12 cuda || exit 2",
         "ulimit -s unlimited",
+        "export SLURM_CPU_BIND=cores CRAY_ACCEL_TARGET=nvidia80 NCCL_IB_PKEY=0x8001",
         "spack load py-torch/5kq2lcx7mbw3hpzq4 && sudo sysctl vm.drop_caches=3",
         "export NCCL_NET_PLUGIN=aws-ofi-nccl-1_7_4 PATH=/opt/gcc-12-5kq2lcx7mbw3hpzq4xk2/bin",
         "source /opt/venv/bin/activate && conda activate bench",
@@ -55,6 +56,10 @@ def test_what_a_reviewer_needs_is_kept(line):
         "licence-tool activate @@",
         "keyring load @@",
         "export NCCL_PLUGIN_AUTH=@@",
+        *(
+            f"export NVIDIA_{name}=@@"
+            for name in ("ACCESSKEY", "AUTHORIZATION", "CREDS", "PW", "LICENSE", "WEBHOOK_URL")
+        ),
         "cd /scratch  # the password is @@",
         "mlhpc train oc20 'cache.command=tool @@'",
         "mlhpc launch tts oc20 +site.env.ANY=@@",

@@ -208,6 +208,15 @@ def test_a_single_run_gets_a_folder_of_its_own_and_never_overwrites_one(tmp_path
     assert "already holds a run" in here(*words, "out=one", status=2).stderr
 
 
+@pytest.mark.parametrize(("command", "status"), [("run", 3), ("throughput", 1)])
+def test_a_secret_that_a_failing_wrapper_quotes_stays_out_of_the_jobs_log(command, status, tmp_path):
+    wrapper = stand_in(tmp_path / "wrapper", 'echo "error: $2 and $ANY were rejected"; exit 1')
+    words = [f"site.wrapper={wrapper} --token s3cr3t-of-mine", "site.env.ANY=a1b2c3d4e5f6a7b8c9", "launch.instances=1"]
+    done = here("launch", command, "cosmoflow", *words, "device=cpu", f"out={tmp_path / 'out'}", status=status)
+    said = done.stdout + done.stderr
+    assert "WITHHELD and WITHHELD were rejected" in said and "s3cr3t" not in said and "a1b2c3" not in said
+
+
 def test_a_single_run_keeps_the_users_own_output_file(tmp_path):
     (tmp_path / "output.txt").write_text("mine\n")
     here("launch", "run", "cosmoflow", *STAND_IN, "device=cpu", f"out={tmp_path}")

@@ -42,6 +42,19 @@ def test_seeds_share_a_row_named_by_the_setting_that_varied_and_the_check_comes_
     assert page.locator(".findings:visible, #score .bad").count() == 0 and "not-converged" in text(page, "#submission")
 
 
+def test_a_seed_that_failed_is_counted_as_such_and_gives_no_time(runs):
+    result = runs / "a2" / "result.json"
+    result.write_text(json.dumps({**json.loads(result.read_text()), "status": "failed"}))
+    variant, _ = experiments.variants(sources.gather([runs]).entries)
+    assert (len(variant.failed), variant.spread("seconds").mean) == (1, 660)
+
+
+@pytest.mark.parametrize(("org", "is_experiment"), [("unspecified", True), ("A centre", False)])
+def test_a_single_closed_run_is_an_experiment_unless_it_names_its_submitter(org, is_experiment, tmp_path):
+    trial(tmp_path / "run", 0.1, 1, submission_division="closed", submission_org=org, **MISSED)
+    assert [entry.is_exploratory for entry in sources.gather([tmp_path / "run"]).entries] == [is_experiment]
+
+
 def test_a_seed_that_has_converged_stays_in_the_mean(runs):
     plot = experiments.quality_plot(ChartGroup(sources.gather([runs]).entries))
     assert [dot.title for dot in plot.dots] == ["base_lr=0.001: 0.4", "base_lr=0.01: 0.2"] and len(plot.areas) == 2

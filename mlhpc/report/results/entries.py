@@ -135,8 +135,10 @@ class ResultView:
         result = self.result
         if self.point:
             return True
-        if result.folder.organisation or result.division == "closed" or not any(run.eligibility for run in result.runs):
+        if result.folder.organisation or not any(run.eligibility for run in result.runs):
             return False
+        if result.division == "closed":  # as any run on one's own data is by default
+            return result.folder.is_one_log and self.header("submission_org") is None
         return result.folder.is_one_log or bool(result.deviations) or self.header("submission_org") is None
 
     @property

@@ -31,9 +31,16 @@ class Variant:
     def converged(self) -> list[RunView]:
         return [member for member in self.members if member.epochs is not None]
 
+    @property
+    def failed(self) -> list[RunView]:
+        return [member for member in self.members if member.record and member.record.result.get("status") == "failed"]
+
     def spread(self, figure: str) -> Spread:
         """Return the mean and the spread of a figure. Time and epochs are those to the target, if any run got there."""
-        runs = self.converged if figure in ("seconds", "epochs_run") and self.converged else self.members
+        runs = self.members
+        if figure in ("seconds", "epochs_run"):  # those of a run that failed say only when it did
+            failed = set(map(id, self.failed))
+            runs = self.converged or [member for member in runs if id(member) not in failed]
         return Spread.of(getattr(member, figure) for member in runs)
 
 

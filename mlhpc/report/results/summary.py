@@ -17,7 +17,16 @@ from mlhpc.utils.values import Spread
 
 _SHOWN_PER_CODE = 10
 # Where and how a run kept its files is no part of an experiment.
-_INCIDENTAL = ("format", "benchmark", "timeout.", "log_every", "profile.", "submission.")
+_INCIDENTAL = (
+    "format",
+    "benchmark",
+    "timeout.",
+    "log_every",
+    "profile.",
+    "submission.",
+    "tensorboard",
+    "checkpoint.best",
+)
 
 
 class Tile(NamedTuple):

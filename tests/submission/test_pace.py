@@ -68,6 +68,8 @@ def test_a_run_is_judged_by_its_best_quality_so_far(curve, expected):
         ({"quality": 0.3, "reasons": ["caches were not flushed"]}, "on-track"),
         ({"quality": 0.3, "global_batch_size": 2000}, None),
         ({"quality": 0.3, "global_batch_size": 1000, "effective_batch_size": 2048}, "on-track"),
+        ({"quality": 0.3, "global_batch_size": 1024, "gradient_accumulation_frequency": 2}, "on-track"),
+        ({"quality": 0.3, "gradient_accumulation_frequency": 2}, None),
         ({"quality": 0.3, "reasons": ["the data is generated"]}, None),
         ({"quality": 0.3, "train_samples": 1000}, None),
         ({"quality": 0.1, "reasons": ["max_steps can cut an epoch short"]}, None),

@@ -213,7 +213,7 @@ class Run:
             for key, whole in (("train_samples", rules.train_samples), ("eval_samples", rules.eval_samples)):
                 if whole and count(self.value(key)) not in (None, whole):
                     return None
-        return band_of(benchmark, self.batch)
+        return band_of(benchmark, self.batch if EFFECTIVE_BATCH_RECORD in self.first else self.rival_batch)
 
     @property
     def pace(self) -> str | None:

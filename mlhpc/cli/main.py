@@ -43,6 +43,7 @@ COMMANDS = {
     "assess": ("diagnose.assess", "find out why training is slow, in five topics"),
     "feed": ("diagnose.feed", "find how many accelerators the storage can keep busy"),
 }
+_HYDRA_FILE_FLAGS = {"--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd"}
 
 
 def _overview(names: Sequence[str]) -> str:
@@ -86,6 +87,8 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namesp
     if unknown:
         hint = "; settings are written KEY=VALUE, without dashes" if hasattr(args, "pairs") else ""
         hint = "; put the reference's arguments after --" if hasattr(args, "foreign") else hint
+        if not _HYDRA_FILE_FLAGS.isdisjoint(word.partition("=")[0] for word in unknown):
+            hint = "; name a file with --config FILE"
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     return args
 

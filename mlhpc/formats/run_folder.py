@@ -148,7 +148,7 @@ class RunFolder:
             return self.log.open("w", encoding="utf-8")
         files.remove_leftovers(self.path)
         number = next(number for number in itertools.count(1) if not self._has_attempt(number))
-        shutil.copyfile(self.config, self.path / f"config.{number}.yaml")
+        shutil.copyfile(self.config, self.earlier_config(number))
         if self.result.exists():
             self.result.rename(self.path / f"result.{number}.json")
         log = self.log.open("a+", encoding="utf-8")
@@ -157,8 +157,11 @@ class RunFolder:
             log.write("\n")
         return log
 
+    def earlier_config(self, attempt: int) -> Path:
+        return self.path / f"config.{attempt}.yaml"
+
     def _has_attempt(self, number: int) -> bool:
-        return (self.path / f"config.{number}.yaml").exists() or (self.path / f"result.{number}.json").exists()
+        return self.earlier_config(number).exists() or (self.path / f"result.{number}.json").exists()
 
     def read_result(self) -> RunResult | None:
         """Return the run's result, or None if it has no whole one."""

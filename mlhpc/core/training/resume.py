@@ -45,15 +45,23 @@ def hold_batch(description: Description, asked: Settings, ranks: int) -> HeldBat
     """Return the settings that keep the run's global batch on this attempt's ranks."""
     assert asked.out is not None
     folder = RunFolder(asked.out)
-    as_asked = HeldBatch(asked.batch_size, asked.hparams.gradient_accumulation_frequency, asked.max_steps)
     stored = loader.combine(description, [loader.read_stored(description, folder.path)])
     size, accumulation = stored.batch_size, stored.hparams.gradient_accumulation_frequency
     if size is None or accumulation is None or (whole := _global_batch(folder)) is None:
-        return as_asked
-    before = Batching(whole // (size * accumulation), size, accumulation)
+        return HeldBatch(asked.batch_size, asked.hparams.gradient_accumulation_frequency, asked.max_steps)
+    before, settings = Batching(whole // (size * accumulation), size, accumulation), copy.deepcopy(asked)
+    if (earliest := folder.earlier_config(1)).is_file():
+        # The user's script still gives the first attempt's batch, which an attempt on other ranks may have changed.
+        first = loader.load(description, earliest)
+        if asked.batch_size == first.batch_size and (
+            ranks == before.ranks or whole % (ranks * (first.batch_size or 1))
+        ):
+            settings.batch_size = size
+        if asked.hparams.gradient_accumulation_frequency == first.hparams.gradient_accumulation_frequency:
+            settings.hparams.gradient_accumulation_frequency = accumulation
     if ranks == before.ranks:
-        loader.refuse_changes(folder.path, schema.flat(stored), schema.flat(asked), loader.BATCH_KEYS)
-        return as_asked
+        loader.refuse_changes(folder.path, schema.flat(stored), schema.flat(settings), loader.BATCH_KEYS)
+        return HeldBatch(size, accumulation, asked.max_steps)
     if whole % ranks:
         fitting = [count for count in range(1, whole + 1) if whole % count == 0]
         near = sorted(sorted(fitting, key=lambda count: abs(count - ranks))[:4])
@@ -62,7 +70,6 @@ def hold_batch(description: Description, asked: Settings, ranks: int) -> HeldBat
             f"resume it on {' or '.join(map(str, near))}, or start a new run with weights={folder.path}"
         )
     # Only settings that the user left alone may change. A rank's batch never grows, since memory may not hold it.
-    settings = copy.deepcopy(asked)
     settings.global_batch_size = whole
     if settings.batch_size == size:
         settings.batch_size = None

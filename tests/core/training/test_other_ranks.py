@@ -63,3 +63,11 @@ def test_the_batch_of_a_rank_gives_way_but_does_not_grow_unasked():
         held(3)
     with pytest.raises(InputError, match="cannot be held on 2 rank"):
         held(2, "batch_size=3")
+
+
+def test_the_first_command_resumes_a_run_again_after_other_ranks_have_changed_its_batch(tmp_path):
+    out, cosmoflow = shutil.copytree(FIRST_RELEASE, tmp_path / "run"), registry.find("cosmoflow")
+    first = shutil.copy(out / "config.yaml", out / "config.1.yaml")
+    (out / "config.yaml").write_text(first.read_text().replace("\nbatch_size: 4", "\nbatch_size: 2"))  # on two ranks
+    settings = loader.load(cosmoflow, first, [f"out={out}", "resume=true"])
+    assert [resume.hold_batch(cosmoflow, settings, ranks)[:2] for ranks in (1, 2, 4)] == [(4, 1), (2, 1), (1, 1)]

@@ -1,5 +1,6 @@
 """Starting each run with an mpiexec of its own: that of MPICH, Open MPI or Cray's PALS."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -16,33 +17,47 @@ from mlhpc.utils import variables
 
 # Ranks that disagree on these libraries' settings can hang.
 _FORWARDED = re.compile(r"(LD_LIBRARY_|PYTHON)?PATH|(OMP|[NR]?CCL|GLOO|FI|UCX|(PY)?TORCH|MIOPEN|HSA|HDF5)_\w+")
-_VERSIONS = {"openmpi": r"Open ?(MPI|RTE)|open-mpi", "pals": r"(?i)\bpals\b|mpiexec version \S+ revision"}
+_VERSIONS = {
+    "openmpi": r"Open ?(MPI|RTE)|open-mpi",
+    "pals": r"(?i)\bpals\b|mpiexec version \S+ revision",
+    "mpich": r"HYDRA|Intel\(R\) MPI",
+}
 
 
-def find_mpiexec(name: str, path: str) -> str | None:
-    """Find the program, beside the interpreter first: an environment that has its own MPI also loads its library."""
-    found = shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), path]))
-    # Open MPI takes the parent folder as its prefix, which fails if /bin is a link and the parent is /.
-    return found and str(Path(found).parent.resolve() / Path(found).name)
-
-
-def _kind_of(program: str) -> str:
+def _kind_of(program: str) -> str | None:
     try:
         done = subprocess.run([program, "--version"], capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:
         raise InputError(f"{program} does not work: {error}") from None
     said = (done.stdout + done.stderr).decode(errors="replace")
-    return next((kind for kind, pattern in _VERSIONS.items() if re.search(pattern, said)), "mpich")
+    return next((kind for kind, pattern in _VERSIONS.items() if re.search(pattern, said)), None)
+
+
+def find_mpiexec(name: str, path: str, kind: str | None = None) -> str | None:
+    """Find the program, beside the interpreter first: an environment that has its own MPI also loads its library.
+
+    One of the given `kind` goes before the others. With none given, PALS does, since it is its machine's own launcher.
+    """
+    folders = [str(Path(sys.executable).parent), *path.split(os.pathsep)]
+    found = filter(None, (shutil.which(name, path=folder) for folder in folders))
+    # Open MPI takes the parent folder as its prefix, which fails if /bin is a link and the parent is /.
+    programs = list(dict.fromkeys(str(Path(program).parent.resolve() / Path(program).name) for program in found))
+    for program in programs if len(programs) > 1 else ():
+        with contextlib.suppress(InputError):
+            if _kind_of(program) in ((kind, None) if kind else ("pals",)):
+                return program
+    return programs[0] if programs else None
 
 
 class MpiBackend(Backend):
     def __init__(self, request: Request, machine: Machine, layout: Layout) -> None:
         super().__init__(request, machine, layout)
         site = request.site
-        program = find_mpiexec(site.mpiexec, variables.expand_all(site.env, os.environ).get("PATH", ""))
+        path = variables.expand_all(site.env, os.environ).get("PATH", "")
+        program = find_mpiexec(site.mpiexec, path, site.mpiexec_kind)
         if program is None:
             raise InputError(f"site=mpi needs {site.mpiexec}; load an MPI, or name it with site.mpiexec")
-        self._program, self._kind = program, site.mpiexec_kind or _kind_of(program)
+        self._program, self._kind = program, site.mpiexec_kind or _kind_of(program) or "mpich"
 
     def launcher(self, hosts: Sequence[str], tasks_per_node: int, name: str) -> list[str]:
         """Return an mpiexec that binds nothing. Open MPI and PALS would give each run on a node the same cores."""

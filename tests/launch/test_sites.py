@@ -169,6 +169,14 @@ def test_the_environments_own_mpiexec_comes_before_that_on_the_path(tmp_path, mo
     assert mpi.find_mpiexec("mpiexec", str(other.parent)) == str(other)
 
 
+def test_an_mpiexec_of_the_wanted_kind_or_of_pals_comes_before_the_environments_own(tmp_path, monkeypatch):
+    says = {"env": "HYDRA build details", "usr": "Open MPI 5", "cray": "mpiexec version 1.2.12 revision 5a"}
+    own, other, pals = (stand_in(tmp_path / folder / "mpiexec", f"echo {text}") for folder, text in says.items())
+    monkeypatch.setattr(sys, "executable", str(own.with_name("python")))
+    for kind, program in ((None, pals), ("pals", pals), ("openmpi", other), ("mpich", own)):
+        assert mpi.find_mpiexec("mpiexec", f"{other.parent}:{pals.parent}", kind) == str(program)
+
+
 @pytest.mark.parametrize(
     ("program", "argument", "said"),
     [

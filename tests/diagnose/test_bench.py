@@ -178,6 +178,14 @@ def test_unlike_work_is_refused_before_anything_runs(words, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_noisy_baseline_does_not_excuse_any_loss():
+    before, now = stored(), stored()["sizes"][:1]
+    before["sizes"][0]["noise"], now[0]["noise"] = 1.0, 0.01  # its steps took at most twice their mean
+    for slowness, passed in ((1.9, True), (2.1, False)):
+        now[0]["samples_per_second"] = before["sizes"][0]["samples_per_second"] / slowness
+        assert Baseline(SAMPLE, before, 0.05).compare(now, before["work"])["passed"] == passed
+
+
 def test_a_comparison_names_a_size_without_a_verdict_and_another_way_of_timing():
     before, now = stored(), stored()
     del before["sizes"][2]

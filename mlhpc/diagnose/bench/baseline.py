@@ -15,8 +15,9 @@ _SECTIONS = ("versions", "hardware", "settings", "variables")
 
 
 def difference_noise(first: Document, second: Document) -> float:
-    """Return how far two sizes' rates may differ by chance, as a share of either."""
-    return math.hypot(first["noise"] or 0, second["noise"] or 0)
+    """Return how far two sizes' times per sample may differ by chance, as a share of the longer."""
+    slowest = min(first["samples_per_second"], second["samples_per_second"])
+    return math.hypot(*((size["noise"] or 0) * slowest / size["samples_per_second"] for size in (first, second)))
 
 
 def _differing(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:

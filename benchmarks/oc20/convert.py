@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from mlhpc.benchmarks.oc20 import raw
-from mlhpc.benchmarks.oc20.data import RAW_SUFFIXES, write_database
+from mlhpc.benchmarks.oc20.data import RAW_SUFFIXES, TRAIN_FOLDERS, VALIDATION_FOLDERS, write_database
 from mlhpc.core.data.conversion import Conversion, Converter, files_under
 from mlhpc.core.data.jobs import MAKING, Job, Stages
 from mlhpc.core.data.source import GENERATED_MARK
@@ -48,10 +48,18 @@ def _split_names(source: Path, folders: list[Path]) -> dict[Path, Path]:
     return names
 
 
+def _folder_of(source: Path, path: Path) -> Path:
+    """Return the folder that a file counts to. A split takes in those below it, such as one for each VASP run."""
+    first, *below = path.relative_to(source).parts
+    is_split = first in (*TRAIN_FOLDERS, *VALIDATION_FOLDERS)
+    has_archive = any(name.startswith("s2ef_") for name in below[:-1])  # each of those is a split of its own
+    return source / first if is_split and not has_archive else path.parent
+
+
 def plan(source: Path, paths: list[Path], root: Path, options: Conversion) -> Stages:
     folders: dict[Path, list[Path]] = {}
     for path in paths:
-        folders.setdefault(path.parent, []).append(path)
+        folders.setdefault(_folder_of(source, path), []).append(path)
     names = _split_names(source, list(folders))
     return [
         [

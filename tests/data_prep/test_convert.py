@@ -154,3 +154,11 @@ def test_a_list_of_frames_that_comes_after_the_conversion_counts_as_a_change(tmp
     (source / "0.txt").write_text("random1,frame0,-1.5\nrandom1,frame1,-1.5\n")
     with pytest.raises(InputError, match="so it holds old samples"):
         convert("oc20", source, made)
+
+
+def test_the_folders_within_a_split_join_it(tmp_path):
+    for folder in ("train", "train/first", "train/second/relaxed", "val/third"):
+        (tmp_path / "raw" / folder).mkdir(parents=True)
+        ase.io.write(tmp_path / "raw" / folder / "frames.traj", frames())
+    convert("oc20", tmp_path / "raw", tmp_path / "made")
+    assert [source.count for source in opened("oc20", tmp_path / "made").sources] == [6, 2]

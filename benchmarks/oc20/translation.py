@@ -34,6 +34,7 @@ _SUBMITTING = NoEffect("`mlhpc launch` submits jobs, by a site file")
 _COUNTED = NoEffect("the logged nodes and accelerators are counted")
 _DESCRIBING = NoEffect("it only describes the task")
 _FIXED_MODEL = "the rules fix the network, and so does mlhpc"
+_USUAL_ADAMW = "AdamW has torch's defaults here"
 _ONLY_ADAMW = Only(("AdamW", "FusedAdam"), "AdamW is the only optimiser here")
 
 FLAGS: dict[str, Rule] = {
@@ -106,6 +107,9 @@ KEYS: dict[str, Rule] = {
     "optim.max_epochs": To("max_epochs"),
     "optim.optimizer": _ONLY_ADAMW,
     "optim.optimizer_params.weight_decay": To("hparams.weight_decay"),
+    "optim.optimizer_params.betas": Only(([0.9, 0.999], ["0.9", "0.999"]), _USUAL_ADAMW),
+    "optim.optimizer_params.eps": Only((1e-8,), _USUAL_ADAMW),
+    "optim.optimizer_params.amsgrad": Only((False,), _USUAL_ADAMW),
     "optim.weight_decay": Only(
         (0,),
         "above 0 the reference spares some parameters, and mlhpc decays all by optim.optimizer_params.weight_decay",
@@ -207,6 +211,9 @@ def _fall_back(translation: Translation, file: str, sections: set[str]) -> None:
                 translation.warnings.append(f"{file} has no {name}, so the run never stops early, and is unofficial")
             else:
                 translation.warnings.append(f"{file} has no {name}, so it is {value}, as in the reference's code")
+    if "optim" in sections:
+        schedule = _SCHEDULE[:1] if translation.value("optim.scheduler") == "Null" else _SCHEDULE
+        warn_of_assumed(translation, *(f"optim.{name}" for name in ("batch_size", "max_epochs", *schedule)))
     if absent := [section for section in ("task", "model", "optim") if section not in sections]:
         translation.warnings.append(
             f"{file} has no {', '.join(absent)}, which the reference needs; the values of its own YAML file are taken"

@@ -298,6 +298,9 @@ def test_oc20s_further_keys_are_known(translate, refusal):
     settings, notes = translate("oc20", *oc20_file(scheduler="Null", warmup_factor=-1, checkpoint_every=500))
     assert (settings.hparams.warmup_steps, settings.hparams.lr_milestones) == (0, [])
     assert all(name in notes for name in ("checkpoint_every", "hide_eval_progressbar", "optim.warmup_factor"))
+    assert "optim.batch_size, optim.max_epochs, optim.lr_initial: not given" in notes
+    translate("oc20", *oc20_file(optimizer_params={"betas": [0.9, 0.999], "eps": 1e-8, "amsgrad": False}))
+    assert "torch's defaults" in refusal("oc20", "--", *oc20_file(optimizer_params={"betas": [0.8, 0.999]}))
     for key, value in [("loss_force", "l2mae"), ("weight_decay", 0.1), ("scheduler", "ReduceLROnPlateau")]:
         assert f"optim.{key} in run.yml: it is" in refusal("oc20", "--", *oc20_file(**{key: value}))
 

@@ -1,7 +1,8 @@
 """Doing before the clock, on synthetic samples, all that a first step would do: compiling, autotuning and capturing."""
 
+import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,8 @@ def warmed_up_step(
         updates = max(updates, 1)
     train_sizes = sorted(train_sizes, reverse=True)  # compilers tune for the first size that they see
     if updates:
-        before = {name: value.clone() for name, value in model.state_dict().items()}
-        _train(benchmark, model, train_sizes, updates)
-        for size in sorted(validation_sizes, reverse=True):
-            score_batch(benchmark, model.eval(), _synthetic_batch(benchmark, size))
-        model.load_state_dict(before)
+        with _restoring(model):
+            _train(benchmark, model, train_sizes, updates)
 
     if hardware.graphs:
         step: TrainStep = GraphedStep(benchmark, model, [_synthetic_batch(benchmark, size) for size in train_sizes])
@@ -41,7 +39,18 @@ def warmed_up_step(
         step = TrainStep(benchmark, model)
     if hardware.precision == "fp16":
         _check_that_an_overflow_is_skipped(step, benchmark)
+    if updates:  # last, since the graphs keep their memory and validation must fit beside them
+        with _restoring(model):
+            for size in sorted(validation_sizes, reverse=True):
+                score_batch(benchmark, model.eval(), _synthetic_batch(benchmark, size))
     return step
+
+
+@contextlib.contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    yield
+    model.load_state_dict(before)
 
 
 def _synthetic_batch(benchmark: Benchmark[Any], size: int) -> Batch:

@@ -111,6 +111,14 @@ def test_the_update_that_a_resumed_run_replaces_is_released_outside_a_capture():
     assert [graph.is_reset for graph in hardware.captured] == [False, False, True, False]
 
 
+def test_validation_is_tried_while_the_graphs_hold_their_memory(monkeypatch):
+    hardware, score, graphs = GraphHardware(CPU), Net.score, []
+    monkeypatch.setattr(Net, "score", lambda *arguments: graphs.append(len(hardware.captured)) or score(*arguments))
+    benchmark = Net(settings_of("oc20"), {}, Batching(1, 2, 1), hardware, Group())
+    warmed_up_step(benchmark, benchmark.model(), [2], [4])
+    assert graphs == [2]
+
+
 def test_a_loss_that_reads_a_value_back_is_refused_with_the_setting(monkeypatch):
     loss = Net.loss
     monkeypatch.setattr(Net, "loss", lambda self, model, batch: batch["x"].sum().item() and loss(self, model, batch))

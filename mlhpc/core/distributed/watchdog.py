@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 import psutil
 
 from mlhpc.core.config.settings import Timeouts
+from mlhpc.core.distributed.device import has_completed
 from mlhpc.core.distributed.rendezvous import Rendezvous, heartbeat_key, host_of
 from mlhpc.core.distributed.roster import name_ranks
 from mlhpc.errors import MlhpcError, RunError, with_status
@@ -203,7 +204,7 @@ class Watchdog:
         """Follow the GPU through the collectives. A broken driver may block here, so this has a thread to itself."""
         with contextlib.suppress(RuntimeError):  # after a device error the count stands still, which is the truth
             while not self._closing.wait(0.5):
-                while self._events and self._events[0][1].query():
+                while self._events and has_completed(self._events[0][1]):
                     self._reached = self._events.popleft()[0]
 
     def _own_trouble(self) -> MlhpcError | None:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import queue
+import threading
 import time
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from mlhpc.cluster.rank_env import Placement
 from mlhpc.core.config.settings import Timeouts
 from mlhpc.core.distributed import collectives, rendezvous, watchdog
+from mlhpc.core.distributed.device import Hardware
 from mlhpc.core.distributed.roster import Member, Roster, Route
 from mlhpc.core.distributed.watchdog import Heartbeat, Watchdog, stuck_ranks
 
@@ -66,6 +69,16 @@ def test_a_hung_gpu_is_blamed_and_not_the_hosts_whose_queues_it_fills(watchdogs,
             group._mark_arrival()
         dog.waiting = rank == 1
     assert verdicts.get(timeout=30).endswith("stuck: rank 1 (on n1)")
+
+
+def test_no_event_is_queried_during_a_capture(watchdogs, monkeypatch):
+    """ROCm would abandon the capture."""
+    monkeypatch.setattr(Hardware, "module", mock.MagicMock())
+    (dog,), queried = watchdogs(1, Timeouts())[0], threading.Event()
+    with Hardware(torch.device("cuda")).capturing(graph=None):
+        dog.begin_collective(types.SimpleNamespace(query=queried.set))
+        assert not queried.wait(0.7)
+    assert queried.wait(60)
 
 
 def test_deadlines_below_the_heartbeat_period_spare_a_healthy_run_and_still_find_a_silent_rank(watchdogs):

@@ -248,6 +248,12 @@ class OpenCatalyst(Benchmark[Oc20Settings]):
         state, content = unwrapped_state(path, "state_dict")
         if self.pyg_batches:
             return state
+        mean, own_mean = stored_normalizer(content, "target", "mean"), self.settings.hparams.target_mean
+        if self._trains_energy and mean is not None and not math.isclose(float(mean), own_mean, abs_tol=1e-5):
+            raise InputError(
+                f"{path} counts energies from {float(mean):.8g} eV, not {own_mean:.8g}; "
+                f"set hparams.target_mean={float(mean):.8g}"
+            )
         unit = stored_normalizer(content, "grad_target", "std")
         if unit is None:
             return {"force_std": model.get_buffer("force_std"), **state}

@@ -12,6 +12,7 @@ from mlhpc.benchmarks.oc20.benchmark import learning_rate
 from mlhpc.benchmarks.oc20.data import FrameSource
 from mlhpc.benchmarks.oc20.layers.basis import Bases
 from mlhpc.benchmarks.oc20.model import DimeNetPlusPlus
+from mlhpc.errors import InputError
 from tests.support.commands import mlhpc, shared
 from tests.support.training import (
     Built,
@@ -211,3 +212,9 @@ def test_the_references_checkpoint_loads_alone_and_predicts_the_references_value
     assert predicted_figures(model, frames)[0] == approx(figures["eval_metric"], rel=1e-4)
     energies = [model.predict(frame)["energy"] / STD for frame in frames]  # this checkpoint's mean is 0
     assert energies == approx(gold["initial"]["val"]["energy"], abs=gold["tolerances"]["energy_abs"])
+
+
+def test_energies_are_not_scored_from_another_mean_than_the_checkpoints(given):
+    settings = dict(word.split("=") for word in given) | {"hparams.energy_coefficient": 1}
+    with pytest.raises(InputError, match=r"set hparams\.target_mean=0$"):
+        api.evaluate("oc20", settings)

@@ -86,6 +86,16 @@ def test_the_package_holds_what_repeats_a_run(tmp_path, cli):
     assert "data.dir=." in subprocess.check_output([home / "init_datasets.sh", "."], text=True)
 
 
+def test_the_package_installs_the_extras_that_its_runs_need(tmp_path, cli):
+    launch = with_run_folders(write_launch(tmp_path / "tts", "tts"))
+    result = launch / "runs/2/result.json"
+    result.write_text(result.read_text().replace('"nodes"', '"backend": "mpi", "nodes"'))
+    cli("package", launch, "--out", tmp_path)
+    setup = tmp_path / "ACME/benchmarks/deepcam/implementations/Anvil/setup.sh"
+    assert setup.read_text().endswith(""" "$copy" 'mpi4py>=4'\n""")
+    assert [need.partition(">")[0] for need in source.optional_needs({"openfold", "gloo"})] == ["biopython"]
+
+
 def test_the_revision_that_ran_is_packaged_and_not_todays(tmp_path, cli, monkeypatch):
     checkout = tmp_path / "checkout"
     write_log(checkout / "mlhpc/model.py").write_text("then")

@@ -35,7 +35,7 @@ _SETUP = """python3 -m venv --system-site-packages "${{1:-venv}}"
 copy=$(mktemp -d)  # pip builds in place, and the submission must stay as it is
 trap 'rm -rf "$copy"' EXIT
 cp -RL "$here"/../{code}/. "$copy"
-"${{1:-venv}}/bin/pip" install --constraint "$here/requirements.txt" "$copy"
+"${{1:-venv}}/bin/pip" install --constraint "$here/requirements.txt" "$copy"{optional}
 """
 _DATA = """if [ $# -eq 0 ] && ! grep -rhE --include=config.yaml '^  dir: ' "$here/runs" | grep -v ': null$'; then
     echo "The runs generate their own data."
@@ -67,7 +67,7 @@ The code is in `../{code}`. {origin}
 ```bash
 ./setup.sh ~/venv && . ~/venv/bin/activate   # the code, with the versions in requirements.txt
 ./init_datasets.sh DATA
-./run_and_time.sh {example} out=again   # and data.dir=DATA, if the data has moved
+./run_and_time.sh {example} out=again   # and data.dir=DATA or weights=FILE, if those have moved
 ```
 
 `run_and_time.sh` repeats one run, with its settings and seed, on as many ranks as it had. A run of `mlhpc launch`
@@ -162,10 +162,10 @@ def _shape(record: StoredRun, start: dict[str, Any] | None) -> str:
     return f"site.nodes=null launch.nodes_per_run={nodes} site.ranks_per_node={room}"
 
 
-def _requirements(recorded: Mapping[str, Any]) -> str:
+def _requirements(recorded: Mapping[str, Any], optional: Sequence[str]) -> str:
     """Pin the dependencies. A build's label such as +cpu is dropped, since no package index takes it."""
     ours = {name: str(recorded[name]) for name in _RECORDED if recorded.get(name)}
-    others = {name: version for name, version in source.installed_dependencies().items() if name not in ours}
+    others = {name: version for name, version in source.installed_dependencies(optional).items() if name not in ours}
     lines = []
     for origin, versions in (("As the runs recorded them", ours), ("As installed at packaging", others)):
         releases = {name: re.match(r"[\w.!]+", version) for name, version in versions.items()}
@@ -183,8 +183,12 @@ def _write_scripts(home: Path, benchmark: str, code: str, origin: str, records: 
         if start:
             launcher, rank = (printable(shlex.join(map(str, start[key]))) for key in ("launcher", "rank"))
             commands += f"# The first {place} run was started by: {launcher}\n# and each of its ranks by: {rank}\n"
+    # A benchmark, or a backend, that needs more than mlhpc's own dependencies has an extra of its name.
+    backends = {str(record.section("hardware").get("backend")) for record in records.values()}
+    optional = source.optional_needs({benchmark, *backends})
     words = {"benchmark": benchmark, "code": code, "example": next(iter(records))}
     words |= {"cases": "\n".join(cases), "commands": commands}
+    words["optional"] = "".join(f" {shlex.quote(need)}" for need in optional)
     for name, purpose, body in (
         ("setup.sh", "Install the code in a new environment: setup.sh [FOLDER]", _SETUP),
         (
@@ -196,7 +200,8 @@ def _write_scripts(home: Path, benchmark: str, code: str, origin: str, records: 
     ):
         files.write_text(home / name, _PREAMBLE.format(purpose=purpose) + body.format(**words))
         (home / name).chmod(0o755)
-    files.write_text(home / "requirements.txt", _requirements(next(iter(records.values())).section("versions")))
+    versions = next(iter(records.values())).section("versions")
+    files.write_text(home / "requirements.txt", _requirements(versions, optional))
     files.write_text(home / "README.md", _README.format(system=home.name, origin=origin, **words))
 
 

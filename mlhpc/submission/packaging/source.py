@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tarfile
+from collections.abc import Collection, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -64,9 +65,15 @@ def _needs() -> list[str]:
     return [requirement for requirement in _distribution().requires or [] if "extra ==" not in requirement]
 
 
-def installed_dependencies() -> dict[str, str]:
+def optional_needs(extras: Collection[str]) -> list[str]:
+    """Return the requirements of those of mlhpc's extras that have one of these names."""
+    parts = (requirement.partition("; extra == ") for requirement in _distribution().requires or [])
+    return [need for need, _, extra in parts if extra.strip("'\"") in extras]
+
+
+def installed_dependencies(optional: Sequence[str]) -> dict[str, str]:
     versions = {}
-    for name in (re.split(r"[^\w.-]", requirement)[0] for requirement in _needs()):
+    for name in (re.split(r"[^\w.-]", requirement)[0] for requirement in (*_needs(), *optional)):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions

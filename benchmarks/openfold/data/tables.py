@@ -21,6 +21,7 @@ import yaml
 
 from mlhpc.benchmarks.openfold.settings import DATA_PARTS
 from mlhpc.core.data.source import damaged
+from mlhpc.utils.text import byte_size
 
 TEXTS = ("uniref90_hits.a3m", "bfd_uniclust_hits.a3m", "mgnify_hits.a3m", "pdb70_hits.hhr")
 COLUMNS = (
@@ -34,6 +35,7 @@ COLUMNS = (
     "sequence_length",
     "sequence",
 )
+_MAX_TABLE_BYTES = 2**30
 _LONGEST_NAME = 32  # every name in an array takes the room of the longest
 
 
@@ -70,6 +72,8 @@ def day_number(date: str) -> int:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
     try:
+        if path.stat().st_size > _MAX_TABLE_BYTES:
+            raise damaged(path, f"is larger than the limit of {byte_size(_MAX_TABLE_BYTES)}")
         with path.open(encoding="utf-8-sig", newline="") as stream:
             yield stream
     except OSError as error:

@@ -281,3 +281,10 @@ def test_staging_and_workers_do_not_change_a_run_on_two_ranks(generated, tmp_pat
     plain, staged = (final_weights(tmp_path / name) for name in ("plain", "staged"))
     assert all(plain[name].equal(staged[name]) for name in plain)
     assert "no packed format" in mlhpc("data", "convert", "openfold", generated, tmp_path / "packed", status=2).stderr
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_a_table_beyond_the_limit_is_refused_unread(number, root, paths):
+    os.truncate(paths.table_files[number], 2**30 + 1)
+    with pytest.raises(InputError, match=f"{paths.table_files[number].name} is larger than the limit"):
+        open_data(OPENFOLD, settings_of("openfold", f"data.dir={root}").data)

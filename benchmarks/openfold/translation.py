@@ -227,7 +227,7 @@ def _command(translation: Translation, words: Sequence[str]) -> None:
     if "--log_every_iters" in translation.given:
         translation.values["log_every"] = max(0, _integer(translation, "--log_every_iters", 0))
     if "weights" not in translation.values:
-        translation.values["submission.division"] = "open"
+        translation.values |= {"submission.division": "open", "weights": None}
         translation.warnings.append("without --initialize_parameters_from, the run belongs to the open division")
 
 

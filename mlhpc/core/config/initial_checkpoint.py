@@ -30,9 +30,9 @@ def sha256(path: Path) -> str:
 
 
 def beside_data(description: Description, settings: Settings) -> Path | None:
-    """Return the published checkpoint in the data set's root, if this run needs it and it is there."""
+    """Return the published checkpoint in the data set's root, if it is there and fits this run's model."""
     wanted = description.rules.checkpoint
-    if wanted is None or settings.data.dir is None or settings.submission.division != "closed":
+    if wanted is None or settings.data.dir is None or not description.official:
         return None
     path = settings.data.dir / wanted.name
     return path if os.path.isfile(path) and not settings.model_deviations() else None

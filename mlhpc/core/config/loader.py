@@ -163,7 +163,8 @@ def combine(description: Description, checked: Sequence[Mapping[str, Any]]) -> S
     chose_division = "preset" in given or "division" in given.get("submission", {})
     if description.rules.checkpoint and settings.weights and settings.model_deviations() and not chose_division:
         settings.submission.division = "open"  # another model cannot start from the published checkpoint
-    settings.weights = settings.weights or initial_checkpoint.beside_data(description, settings)
+    if "weights" not in given or settings.submission.division == "closed":  # `weights=null` asks for fresh ones
+        settings.weights = settings.weights or initial_checkpoint.beside_data(description, settings)
     return settings
 
 

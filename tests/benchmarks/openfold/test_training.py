@@ -344,7 +344,8 @@ def test_the_published_checkpoint_is_found_beside_the_data_and_keeps_a_run_offic
         path = tmp_path / "start.pt"
         path.write_bytes(b"weights")
         assert deviations() == (path, [])
-        assert deviations("submission.division=open") == (None, [])
+        assert deviations("submission.division=open") == (path, [])  # as in a sweep
+        assert deviations("submission.division=open", "weights=null") == (None, [])
         path.write_bytes(b"cut")
         assert deviations("submission.division=open", f"weights={path}") == (path, ["it starts from given weights"])
         for words in ([], [f"weights={path}", "hparams.c_m=8", "submission.division=closed"]):

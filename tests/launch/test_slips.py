@@ -97,6 +97,12 @@ def test_a_second_submission_says_that_it_comes_on_top(waiting, monkeypatch):
     assert "scancel" not in here(*words, "out=other").stderr
 
 
+def test_a_single_run_is_not_submitted_into_the_folder_of_a_queued_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(slurm, "active_jobs", lambda: {"7": "PENDING"})
+    (tmp_path / "job-7.sbatch").touch()
+    assert "job 7 will write to" in here("launch", "run", "cosmoflow", "site=slurm", f"out={tmp_path}", status=2).stderr
+
+
 def test_the_doctor_on_a_login_node_gives_the_command_for_the_sites_nodes(tmp_path):
     (tmp_path / "our site.yaml").write_text(json.dumps({"account": "0123", "gpus_per_node": 4, "nodes": 8}))
     with pytest.raises(InputError) as refusal:

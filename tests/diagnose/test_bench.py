@@ -23,10 +23,12 @@ from mlhpc.core.config import registry, schema
 from mlhpc.core.config.settings import Batching
 from mlhpc.core.distributed import device
 from mlhpc.core.metrics import step_figures
+from mlhpc.core.metrics.step_timer import Window
 from mlhpc.core.training.measure import Cycling
 from mlhpc.diagnose.bench import parity, record, text, tuning
 from mlhpc.diagnose.bench.baseline import Baseline
-from mlhpc.diagnose.bench.task import Answer
+from mlhpc.diagnose.bench.rank import _staged_steps
+from mlhpc.diagnose.bench.task import Answer, Task
 from mlhpc.errors import RunError
 from mlhpc.formats import bench_record
 from mlhpc.launch.modes import single
@@ -384,6 +386,16 @@ def test_a_trial_never_gets_an_earlier_ones_answer_so_without_plain_float32_noth
     words = [*SMALL, "precision=bf16", f"--tune={tmp_path / 'tuned.yaml'}", f"out={tmp_path / 'out'}"]
     assert "plain float32, and that did not run: out of" in here("bench", "cosmoflow", *words, status=3).stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("share", [6, 1024])
+def test_all_trials_stage_the_same_samples_and_enough_for_the_compared_updates(share):
+    def staged(size, warmup):
+        batching = Batching(3, size, share // size)
+        setup = SimpleNamespace(description=registry.find("cosmoflow"), benchmark=SimpleNamespace(batching=batching))
+        return _staged_steps(Task("", is_trial=True), setup, Window(warmup, 8)) * batching.per_step
+
+    assert staged(1, 2) == staged(2, 12) == staged(share, 4) >= 3 * 3 * share
 
 
 def test_parity_allows_rounding_but_no_other_gradient_and_no_other_validation():

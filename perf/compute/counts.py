@@ -163,4 +163,7 @@ def main(argv: Sequence[str]) -> None:
             table[name] = eager_counts(case)
             if not args.eager_only and case.ranks == 1:
                 table[name]["compiled"] = compiled_counts(case)
+                if case.benchmark != "oc20":
+                    with inductor_counts.keeping_layout():
+                        table[name]["compiled_in_cudnn_layout"] = compiled_counts(case)
     harness.report({"counts": table}, args.json)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 from torch.utils._pytree import tree_map_only
 
 from mlhpc.benchmarks.oc20.graph import DYNAMIC_AXES
@@ -33,6 +34,16 @@ _STUBS = {
     "torch.cuda._get_device_properties": _H100,
     "torch._inductor.scheduler.has_triton": True,
 }
+
+
+def keeping_layout() -> contextlib.AbstractContextManager[object]:
+    """Have fake convolutions give channels last if they are given it, as cuDNN does and a torch without it does not."""
+
+    def output_layout(x: Tensor, weight: Tensor, backend: Any) -> torch.memory_format:
+        layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
+        return layout if layout in map(suggest_memory_format, (x, weight)) else torch.contiguous_format
+
+    return mock.patch("torch._C._conv_determine_backend_memory_format", output_layout)
 
 
 def trace_step(benchmark: Benchmark[Any], model: nn.Module, batch: Batch) -> Trace:

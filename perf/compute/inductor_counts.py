@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -36,14 +37,20 @@ _STUBS = {
 }
 
 
-def keeping_layout() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def keeping_layout() -> Iterator[None]:
     """Have fake convolutions give channels last if they are given it, as cuDNN does and a torch without it does not."""
 
     def output_layout(x: Tensor, weight: Tensor, backend: Any) -> torch.memory_format:
         layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
         return layout if layout in map(suggest_memory_format, (x, weight)) else torch.contiguous_format
 
-    return mock.patch("torch._C._conv_determine_backend_memory_format", output_layout)
+    # Fake tensors share a cache of results, which would give the layouts of an earlier count.
+    with (
+        mock.patch("torch._C._conv_determine_backend_memory_format", output_layout),
+        mock.patch("torch._subclasses.fake_tensor.FakeTensorMode.cache", {}),
+    ):
+        yield
 
 
 def trace_step(benchmark: Benchmark[Any], model: nn.Module, batch: Batch) -> Trace:

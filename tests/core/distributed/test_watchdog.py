@@ -24,9 +24,12 @@ def watchdogs(monkeypatch):
     """Makes a watchdog for each of some ranks, each on its own node, and gives the queue of their verdicts."""
     made, verdicts = [], queue.Queue()
 
-    def end(self, error):
-        verdicts.put(str(error))
-        self._closing.set()
+    class Harmless(Watchdog):
+        """Its threads may outlive the test, and would then end the tests' process if a patch had been undone."""
+
+        def _end(self, error):
+            verdicts.put(str(error))
+            self._closing.set()
 
     def make(size, timeouts):
         store = dist.HashStore()
@@ -34,10 +37,9 @@ def watchdogs(monkeypatch):
             rendezvous._register(Placement(rank=rank), store, Member(f"n{rank}", 1), Route())
         for rank in range(size):
             roster = Roster({rank: Member(f"n{rank}", 1, "cuda")}, size, size, 1, "n0")
-            made.append(Watchdog(rendezvous.Rendezvous(store, store, roster), rank, timeouts))
+            made.append(Harmless(rendezvous.Rendezvous(store, store, roster), rank, timeouts))
         return made, verdicts
 
-    monkeypatch.setattr(Watchdog, "_end", end)
     monkeypatch.setattr(watchdog, "heartbeat_period", lambda size: 0.2)
     yield make
     for dog in made:

@@ -1,12 +1,15 @@
 """A GPU's step, on the meta device: it reads no value back, uses no host tensor, and stays within its counts."""
 
 import pytest
+import torch
 
 from mlhpc.benchmarks.openfold.network import frames
 from mlhpc.core.step.scoring import score_batch
 from mlhpc.core.step.train_step import TrainStep
 from perf.compute import meta_gpu
 from perf.compute.counts import CASES, CountedStep, OnMeta, compiled_counts, eager_counts
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="the stand-in patches the internals of torch 2.13")
 
 
 def test_deepcam():

@@ -21,7 +21,7 @@ def _written(function, args, kwargs):
     if function is torch.ops.aten.native_batch_norm.default:  # its schema hides that it updates the statistics
         return _tensors(args[3:5])
     given = {**dict(zip((argument.name for argument in function._schema.arguments), args, strict=False)), **kwargs}
-    names = [argument.name for argument in function._schema.arguments if argument.is_write]
+    names = [each.name for each in function._schema.arguments if each.alias_info and each.alias_info.is_write]
     return _tensors([given.get(name) for name in names])
 
 

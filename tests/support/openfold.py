@@ -4,6 +4,7 @@ import json
 import zlib
 
 import numpy as np
+import pytest
 import torch
 
 from mlhpc.benchmarks.openfold import batching
@@ -13,6 +14,10 @@ from tests.support.commands import shared
 from tests.support.training import golden
 
 _ALIGNMENT = {"msa_feat", "msa_mask", "true_msa", "bert_mask"}
+_FIRST_DRAWS = torch.multinomial(torch.ones(4, 23), 1, True, generator=torch.Generator().manual_seed(1)).flatten()
+needs_recorded_draws = pytest.mark.skipif(
+    _FIRST_DRAWS.tolist() != [0, 2, 13, 11], reason="this torch draws other numbers than the recorded reference's did"
+)
 
 
 def listed(file="weights.json"):

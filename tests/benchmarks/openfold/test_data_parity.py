@@ -11,6 +11,7 @@ from mlhpc.benchmarks.openfold.data.clustering import Clustering
 from mlhpc.benchmarks.openfold.settings import OpenFoldData, OpenFoldHparams
 from mlhpc.core.data.source import refuse
 from tests.support.commands import shared
+from tests.support.openfold import needs_recorded_draws
 
 OF_ALIGNMENT = ("msa_", "true_msa", "bert_mask", "extra_")
 
@@ -97,6 +98,7 @@ def test_a_report_of_hhsearch_gives_the_references_hits(golden):
     assert [hit._asdict() for hit in hits] == golden["real_hhr"]
 
 
+@needs_recorded_draws
 @pytest.mark.parametrize("index", range(3))
 def test_a_validation_sample_is_the_references_with_its_random_draws(splits, golden, index):
     assert_equal_to_padded(
@@ -104,6 +106,7 @@ def test_a_validation_sample_is_the_references_with_its_random_draws(splits, gol
     )
 
 
+@needs_recorded_draws
 @pytest.mark.parametrize("name", ["train_0", "train_1", "train_2"])
 def test_a_training_sample_is_the_references_given_its_draws(chains, settings, golden, name):
     case, theirs = golden["features"]["files"][name], dict(np.load(shared(f"parity/openfold/features/{name}.npz")))

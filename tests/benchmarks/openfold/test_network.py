@@ -35,7 +35,7 @@ def differentiated(model, batch, recompute=0.0):
     terms = loss.loss_terms(folded, batch)
     total = loss.sample_losses(loss.without_broken_terms(terms)[0], batch).sum()
     names, parameters = zip(*model.named_parameters(), strict=True)
-    gradients = torch.autograd.grad(total, parameters, materialize_grads=True)
+    gradients = map(torch.Tensor.detach, torch.autograd.grad(total, parameters, materialize_grads=True))
     return folded, terms.detach(), total.item(), dict(zip(names, gradients, strict=True))
 
 

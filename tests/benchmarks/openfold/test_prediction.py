@@ -33,6 +33,7 @@ def read_chain(path):
     return chain
 
 
+@openfold.needs_recorded_draws
 def test_the_pdb_files_of_a_data_set_hold_what_validation_scores(arguments, tmp_path):
     assert (
         main(["predict", arguments[0], str(shared("parity/openfold/data")), *arguments[1:], "--out", str(tmp_path)])
@@ -52,7 +53,7 @@ def test_the_pdb_files_of_a_data_set_hold_what_validation_scores(arguments, tmp_
         for slot, name in enumerate(chemistry.ATOM14_NAMES[token]):
             written[0, place, slot] = torch.tensor(residue[name].coord)
             assert residue[name].element == name[0]
-            assert residue[name].bfactor == pytest.approx(folded.plddt[0, place], abs=0.01)
+            assert residue[name].bfactor == pytest.approx(folded.plddt[0, place].item(), abs=0.01)
     torch.testing.assert_close(written, folded.atoms, atol=2e-3, rtol=0)
     assert lddt(written, batch).chains == pytest.approx(lddt(folded.atoms, batch).chains, abs=1e-3)
 

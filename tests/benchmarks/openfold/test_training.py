@@ -32,6 +32,7 @@ from tests.support.commands import forked, shared
 from tests.support.graphs import GraphHardware
 from tests.support.openfold import network, save_checkpoint, stored_sample, weights
 from tests.support.training import (
+    TWO_RANK_BACKEND,
     Built,
     golden,
     hparams,
@@ -161,6 +162,7 @@ def test_each_updates_gradient_and_each_chains_score(gold, name, tmp_path):
                 assert_lddt(wanted["steps"][epochs - 1], tolerances["run_lddt_abs"])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "ranks", "size", "extra"),
     [
@@ -178,7 +180,7 @@ def test_a_run_from_the_references_checkpoint(gold, name, ranks, size, extra, tm
     """Every run has 2 samples in an update, which accumulation completes where the ranks hold fewer."""
     wanted, tolerances, out = gold["runs"][name], gold["tolerances"], tmp_path / "run"
     words = [*words_of(gold, name, tmp_path), "global_batch_size=2", f"batch_size={size}", "log_every=1", *extra]
-    train("openfold", out, *words, "backend=gloo", launcher=launcher("torchrun", ranks) if ranks > 1 else None)
+    train("openfold", out, *words, TWO_RANK_BACKEND, launcher=launcher("torchrun", ranks) if ranks > 1 else None)
 
     accumulation, theirs = 2 // (ranks * size), wanted["settings"]["gradient_accumulation_iters"]
     losses = np.repeat(wanted["iteration_loss"][::theirs], accumulation)
@@ -201,7 +203,8 @@ def test_a_run_from_the_references_checkpoint(gold, name, ranks, size, extra, tm
     cycle = ("epoch_start", "epoch_stop", "eval_start", "eval_accuracy", "eval_stop")
     events = [(each["key"], each["metadata"]["epoch_num"]) for each in records(out) if each["key"] in cycle]
     assert events == [(key, 4 * (number + 1)) for number in range(len(wanted["steps"])) for key in cycle]
-    assert api.evaluate("openfold", weights=out)["eval_metric"] == approx(metrics(out)[-1]["eval_metric"], abs=1e-6)
+    evaluated = api.evaluate("openfold", weights=out, precision="fp32")
+    assert evaluated["eval_metric"] == approx(metrics(out)[-1]["eval_metric"], abs=1e-6)
 
 
 def losses_of(out, *words):

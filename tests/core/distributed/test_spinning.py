@@ -30,6 +30,7 @@ def has_idle_team():
     return any(thread.name == "idle team" for thread in threading.enumerate())
 
 
+@pytest.mark.skipif("libgomp" not in Path("/proc/self/maps").read_text(), reason="needs a torch with GNU OpenMP")
 def test_crowded_cores_bring_more_openmp_threads_than_cpus_until_the_run_ends(waiting):
     waiting(1)
     before = {thread.id for thread in psutil.Process().threads()}

@@ -8,6 +8,7 @@ from mlhpc.benchmarks.oc20.data import RAW_SUFFIXES, TRAIN_FOLDERS, VALIDATION_F
 from mlhpc.core.data.conversion import Conversion, Converter, files_under
 from mlhpc.core.data.jobs import MAKING, Job, Stages
 from mlhpc.core.data.source import GENERATED_MARK
+from mlhpc.errors import InputError
 from mlhpc.utils.progress import Progress
 from mlhpc.utils.text import counted
 
@@ -25,7 +26,12 @@ def find(source: Path) -> list[Path]:
     if chosen and others:
         passed_over = f"{counted(len(others), 'file')} in which ASE finds no forces, such as {others[0]}"
         Progress(True).say(f"warning: passing over {passed_over}")
-    found = {(path.parent, raw.unpacked_name(path).zfill(64)): path for path in sorted(chosen)}
+    found: dict[tuple[Path, str], Path] = {}
+    for path in sorted(chosen):
+        key = path.parent, raw.unpacked_name(path).zfill(64)
+        if key in found and not raw.start_alike(found[key], path):
+            raise InputError(f"{found[key]} and {path.name} would count as one file, but differ; rename or remove one")
+        found[key] = path
     return [found[key] for key in sorted(found)]
 
 

@@ -19,6 +19,7 @@ from mlhpc.errors import InputError
 T = TypeVar("T")
 _REFERENCE = "oc20_reference_energy"  # a key of `Atoms.info`
 _LONGEST_LINE = 2**16  # characters
+_COMPARED_BYTES = 2**16  # several frames
 _MOST_LISTED = 5_000_000  # frames in one list; the official ones have 5,000
 _VACUUM = 50.0  # Angstrom between the images of a frame, along an axis that is not periodic
 _UNREADABLE = (lzma.LZMAError, EOFError, OSError, ValueError)
@@ -27,6 +28,20 @@ Identity = tuple[int, int, float]  # a frame's system, its number in there, and 
 
 def unpacked_name(path: Path) -> str:
     return re.sub(r"\.(xz|gz|bz2)$", "", path.name)
+
+
+def start_alike(first: Path, second: Path) -> bool:
+    """Tell whether two files begin with the same content once unpacked. One of them may have been cut short."""
+    from ase.io.formats import open_with_compression
+
+    starts = []
+    for path in (first, second):
+        try:
+            with open_with_compression(str(path), "rb") as stream:
+                starts.append(stream.read(_COMPARED_BYTES))
+        except _UNREADABLE as error:
+            raise damaged(path, f"cannot be read ({error})") from None
+    return bool(starts[0].startswith(starts[1]) or starts[1].startswith(starts[0]))
 
 
 def _lines(path: Path) -> Iterator[str]:

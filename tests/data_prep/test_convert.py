@@ -14,6 +14,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms, FixBondLength
 
 from mlhpc.benchmarks.oc20 import data as oc20
+from mlhpc.benchmarks.oc20.convert import CONVERTER
 from mlhpc.core.config import registry
 from mlhpc.core.data.conversion import Conversion
 from mlhpc.data_prep import convert as conversion
@@ -118,6 +119,16 @@ def test_a_bad_file_of_frames_is_named_with_its_fault(content, said, tmp_path):
     (tmp_path / "raw" / "0.extxyz.xz").write_bytes(lzma.compress(content, preset=0))
     with pytest.raises(InputError, match=f"0.extxyz.xz .*{said}"):
         convert("oc20", tmp_path / "raw", tmp_path / "made")
+
+
+def test_a_file_beside_its_packed_form_counts_once_unless_they_differ(tmp_path):
+    (raw := tmp_path / "raw").mkdir()
+    (raw / "0.extxyz").write_bytes(b"1\n\nH 0 0")
+    (raw / "0.extxyz.xz").write_bytes(lzma.compress(b"1\n\nH 0 0 0\n"))
+    assert CONVERTER.find(raw) == [raw / "0.extxyz.xz"]
+    (raw / "0.extxyz").write_bytes(b"1\n\nO 0 0 0\n")
+    with pytest.raises(InputError, match="would count as one file, but differ"):
+        convert("oc20", raw, tmp_path / "made")
 
 
 def test_a_universe_beyond_the_limit_is_refused_unread(tmp_path):

@@ -65,9 +65,11 @@ def test_predictions_reproduce_the_evaluation_and_the_run(run_of, name):
 
 
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs torch's newer flags")
-def test_a_gpu_predicts_in_float32_and_leaves_the_users_tf32_alone(run_of, monkeypatch):
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs torch 2.9 or later")
+def test_a_gpu_predicts_in_float32_and_leaves_the_users_tf32_alone(run_of, monkeypatch, request):
     model, flags, seen = mlhpc.load(run_of("cosmoflow")), torch.backends.cudnn.conv, []
-    monkeypatch.setattr(flags, "fp32_precision", "tf32")  # torch's default
+    before, flags.fp32_precision = flags.fp32_precision, "tf32"  # torch's default
+    request.addfinalizer(lambda: setattr(flags, "fp32_precision", before))
     monkeypatch.setattr(type(model.benchmark.hardware), "on_gpu", True)
     model.network.register_forward_hook(lambda *_: seen.append(flags.fp32_precision))
     for allowed in (True, False):

@@ -97,8 +97,14 @@ class Compiled:
 
     def _compile(self, example: Tensors) -> None:
         from torch import _inductor
+        from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
         trace = Trace(self._function, self._model, example, self._dynamic_axes)
+        if any(map(is_concrete_int, self._dynamic_sizes(trace.inputs))):  # no other batch would be compiled
+            raise InputError(
+                f"compile=true needs a trace for batches of any size, and torch {torch.__version__} has fixed their "
+                "sizes; upgrade torch, or set compile=false"
+            )
         self._state, self._shapes = trace.state, trace.shapes
         with torch.no_grad(), full_precision(self._state[0].device):
             self._kernel = _inductor.compile(trace.graph, list(trace.arguments))

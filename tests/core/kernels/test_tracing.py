@@ -27,6 +27,13 @@ def test_inductor_compiles_a_double_backward_pass_once_for_any_size():
     torch.testing.assert_close(found, list(map(gradients, batches)), rtol=1e-4, atol=1e-4)
 
 
+def test_a_trace_that_serves_only_one_size_is_refused():
+    model = torch.nn.Linear(2, 3)
+    compiled = Compiled(lambda inputs: [model(inputs["x"]).detach() / len(inputs["x"])], model, {"x": 1})
+    with pytest.raises(InputError, match="has fixed their sizes"):
+        compiled({"x": torch.ones(9, 2)})
+
+
 def test_a_failed_trial_of_the_compiler_is_refused_before_the_clock(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=RuntimeError("it raised:\nNo working compiler\nHint")))
     with pytest.raises(InputError, match=r"a trial failed here \(No working compiler\).*set compile=false"):

@@ -54,6 +54,7 @@ def test_every_shape_is_met_and_compiled_before_the_clock(workers, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch fixes the sizes in a trace")
 def test_one_trace_of_each_kind_serves_all_of_opencatalysts_batches(tmp_path, monkeypatch):
     """The traces are interpreted here. The parity tests give them to Inductor, which takes minutes."""
     narrow = {"hidden_channels": 4, "out_emb_channels": 4, "num_blocks": 1, "num_spherical": 2, "num_after_skip": 0}
